@@ -1,0 +1,1 @@
+"""Formulas and their terms: learn an encoding once, replay it to predict."""

@@ -1,0 +1,258 @@
+"""From a formula and a table to checked rows: the start of every analysis."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flexlogit.design import learning
+from flexlogit.design.encoding import Encoding, Variable
+from flexlogit.design.formula import Formula, Input, named_columns, read_formula
+from flexlogit.design.frame import Frame
+from flexlogit.design.response import Response, has_fractions
+from flexlogit.design.syntax import Name, columns_in, parse_expression
+from flexlogit.engine import parallel
+from flexlogit.engine.chunks import Chunks, spans
+from flexlogit.engine.families import FAMILIES, Family
+from flexlogit.engine.glm import Rows
+from flexlogit.errors import DataError, FormulaError, OptionError, check_choice
+from flexlogit.tables.columns import Labels
+from flexlogit.tables.levels import Census, learn_levels, spelling_key
+from flexlogit.tables.table import Table, Wanted
+
+
+@dataclass(frozen=True)
+class Request:
+    """A formula, and the options that say how to read the outcome."""
+
+    formula: str
+    family: str = "binomial"
+    trials: str | None = None
+    freq_weights: str | None = None
+    offset: str | None = None
+    event: Any = None
+    groups: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("family", self.family, FAMILIES)
+        for option in ("trials", "freq_weights", "offset", "groups"):
+            if not isinstance(getattr(self, option), str | None):
+                raise OptionError(f"{option} must be the name of a column. Add it to the table.")
+        if self.family != "binomial" and (self.trials or self.event is not None):
+            raise OptionError("trials and event are for the binomial family. For exposure, use offset.")
+        if self.trials and self.event is not None:
+            raise OptionError("With trials the outcome is a count, so leave out event.")
+        if read_formula(self.formula, ["."]).response is None:
+            raise FormulaError(f"{self.formula[:60]!r} has no outcome. Write it as 'outcome ~ terms'.")
+
+    def wanted(self, extra: Sequence[Input] = ()) -> Wanted:
+        names, has_dot = named_columns(self.formula)
+        names += filter(None, (self.trials, self.freq_weights, self.groups))
+        if self.offset:
+            names += [self.offset] if "(" not in self.offset else self._offset_columns()
+        inputs = [*read_formula(self.formula).inputs, *extra]
+        labels = [c for each in inputs if each.treatment == "labels" for c in each.columns]
+        names += [column for each in extra for column in each.columns]
+        return Wanted(tuple(names), tuple(labels + [self.groups] if self.groups else labels), has_dot)
+
+    def _offset_columns(self) -> list[str]:
+        assert self.offset is not None
+        try:
+            return [self.offset, *columns_in(parse_expression(self.offset))]
+        except FormulaError:
+            return [self.offset]
+
+    def resolve(self, table: Table) -> tuple[Formula, Response]:
+        """The formula with its dot written out, and the outcome's columns."""
+        formula = read_formula(self.formula)
+        assert formula.response is not None
+        offsets = formula.offsets
+        if self.offset:  # A column, or else an expression such as log(exposure).
+            is_column = self.offset in table.names or "(" not in self.offset
+            node = Name(self.offset) if is_column else parse_expression(self.offset)
+            offsets += (Input.of(node, "numbers"),)
+        is_binary = self.family == "binomial" and not self.trials
+        treatment = "numbers" if not is_binary else "plain" if self.event is None else "labels"
+        outcome = replace(formula.response, treatment=treatment)
+        trials, counts = (column_input(name, "numbers") for name in (self.trials, self.freq_weights))
+        response = Response(self.family, outcome, trials, counts, offsets)
+        if named_columns(self.formula)[1]:
+            taken = [column for each in response.inputs for column in each.columns]
+            taken += [c for smooth in formula.smooths for c in smooth.covariate.columns]
+            places = {table.position(name) for name in [*taken, *filter(None, [self.groups])]}
+            others = [name for i, name in enumerate(table.names) if name and i not in places]
+            formula = read_formula(self.formula, others)
+        if any(each.source == outcome.source for each in formula.inputs):
+            raise FormulaError(f"{outcome.label!r} is on both sides of the formula. Remove one.")
+        return formula, response
+
+
+def column_input(name: str | None, treatment: str) -> Input | None:
+    return None if name is None else Input.of(Name(name), treatment)
+
+
+class Totals(NamedTuple):
+    rows: int
+    observations: float  # Rows, counting repeats.
+    trials: float
+    counted: float  # Observations with several trials.
+
+
+@dataclass(frozen=True)
+class Dataset:
+    formula: Formula
+    response: Response
+    groups: Input | None
+    frames: Chunks[Frame]
+    variables: dict[Input, Variable]
+    totals: Totals
+    dropped: int
+    reading: str | None
+    notes: tuple[str, ...]
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.response.family]
+
+    def encoding(self, formula: Formula, centered: bool = True) -> Encoding:
+        variables = [self.variables[each] for each in formula.inputs]
+        return learning.learn_encoding(self.frames, variables, formula.terms, centered)
+
+    def rows(self, encoding: Encoding) -> Chunks[Rows]:
+        return self.frames.split(_encode, encoding, self.response, self.groups)
+
+
+def prepare(
+    request: Request, first: Table, tables: Chunks[Table], extra: Sequence[Input] = ()
+) -> Dataset:
+    """`first` shows the columns of all `tables`. Rows must be complete in `extra` too."""
+    formula, response = request.resolve(first)
+    groups = column_input(request.groups, "labels")
+    terms = list(dict.fromkeys([*formula.inputs, *extra]))
+    inputs = [*response.inputs, *terms, *filter(None, [groups])]
+    for column in dict.fromkeys(column for each in inputs for column in each.columns):
+        first.position(column)
+    frames = tables.derive(_complete_rows, inputs, response)
+    surveys = list(frames.map(_survey, response, terms))
+    notes, dropped = _dropping_notes(surveys)
+    surveys = [survey for survey in surveys if survey.rows]
+
+    censuses = [survey.outcome for survey in surveys if isinstance(survey.outcome, Census)]
+    if censuses:
+        levels, joined = learn_levels(response.outcome.label, censuses)
+        response = response.with_levels(levels, request.event)
+        notes += joined
+    else:
+        response = replace(response, is_proportion=any(survey.outcome for survey in surveys))
+    variables = {}
+    for place, source in enumerate(terms):
+        variables[source], joined = learning.learn_variable(source, [s.terms[place] for s in surveys])
+        notes += joined
+    totals = _check_outcome(frames, response)
+    return Dataset(
+        formula, response, groups, frames, variables, totals, dropped, first.reading, tuple(notes)
+    )
+
+
+def _complete_rows(table: Table, inputs: list[Input], response: Response) -> Frame:
+    return response.informative(Frame.of(table, inputs))
+
+
+class _Survey(NamedTuple):
+    rows: int
+    left_out: int
+    missing: dict[str, int]
+    notes: tuple[str, ...]
+    outcome: Census | bool  # Its levels, or whether it has fractions.
+    terms: list[Census | learning.Moments]
+
+
+def _survey(frame: Frame, response: Response, terms: list[Input]) -> _Survey:
+    column = frame.columns[response.outcome]
+    outcome: Census | bool
+    if isinstance(column, Labels):
+        outcome = Census.of(column)
+    else:
+        outcome = bool(response.trials) and has_fractions(column.values)
+    parts = [learning.summarise(frame, each, response.counts) for each in terms if len(frame)]
+    left_out = len(frame.index) - len(frame)
+    return _Survey(len(frame), left_out, frame.missing, frame.notes, outcome, parts)
+
+
+def _dropping_notes(surveys: list[_Survey]) -> tuple[list[str], int]:
+    kept, dropped = sum(s.rows for s in surveys), sum(s.left_out for s in surveys)
+    missing = sum((Counter(survey.missing) for survey in surveys), Counter[str]())
+    reasons = [f"{name!r} is missing in {count:,}" for name, count in missing.most_common(6)]
+    if dropped > missing.total():
+        reasons.append("some have a frequency weight or trials of 0")
+    if not kept:
+        raise DataError(
+            f"No row is complete: {', '.join(reasons)}. Leave out the columns that are empty."
+            if dropped
+            else "The table has no rows."
+        )
+    notes = list(dict.fromkeys(note for survey in surveys for note in survey.notes))
+    if dropped:
+        were = "was" if dropped == 1 else "were"
+        notes.insert(0, f"{dropped:,} of {kept + dropped:,} rows {were} dropped: {', '.join(reasons)}.")
+    return notes, dropped
+
+
+def _outcome_extent(frame: Frame, response: Response) -> tuple[float, float, Totals]:
+    outcome = response.read(frame)
+    counts, trials = outcome.counts, outcome.trials
+    observations = float(counts.sum()) if response.counts else float(len(frame))
+    totals = Totals(len(frame), observations, observations, 0.0)
+    means = outcome.y
+    if response.trials:
+        means = outcome.y / trials
+        totals = totals._replace(trials=counts @ trials, counted=counts @ (trials > 1))
+    return means.min(initial=np.inf), means.max(initial=-np.inf), totals
+
+
+def _check_outcome(frames: Chunks[Frame], response: Response) -> Totals:
+    lows, highs, parts = zip(*frames.map(_outcome_extent, response), strict=True)
+    low, high = min(lows), max(highs)
+    # An equal count over unequal exposures, or an equal proportion, still says something.
+    informative = (response.offsets and response.family != "binomial" and low) or (
+        response.trials and 0 < low < 1
+    )
+    if low == high and not informative:
+        raise DataError(
+            f"The outcome {response.outcome.label!r} never varies (it is always {low:g}"
+            f"{' of the trials' if response.trials else ''}), so there is nothing to model."
+        )
+    return Totals(*(sum(column) for column in zip(*parts, strict=True)))
+
+
+def group_codes(frame: Frame, groups: Input) -> np.ndarray:
+    """Consecutive codes, in the order of the groups' names."""
+    labels = frame.labels(groups)
+    keys = labels.levels if labels.declared else [spelling_key(each) for each in labels.levels]
+    ranks = np.unique(np.array(keys, dtype=object), return_inverse=True)[1]
+    used = np.zeros(len(ranks), dtype=bool)
+    used[ranks[labels.codes]] = True
+    return (np.cumsum(used) - 1)[ranks][labels.codes]
+
+
+def _encode(frame: Frame, encoding: Encoding, response: Response, groups: Input | None) -> list[Rows]:
+    values, outcome = encoding.read(frame), response.read(frame)
+    codes = None if groups is None else group_codes(frame, groups)
+    parts = spans(len(frame)) if codes is None else whole_groups(codes)
+
+    def encode(rows: slice | np.ndarray) -> Rows:
+        matrix = encoding.matrix(values, rows, len(frame))
+        within = None if codes is None or not len(matrix) else codes[rows] - codes[rows][0]
+        return Rows(matrix, outcome.take(rows), within)
+
+    return list(parallel.in_order(encode, parts))
+
+
+def whole_groups(codes: np.ndarray) -> list[np.ndarray]:
+    """Chunks of row numbers, sorted by group, with no group divided."""
+    order = np.argsort(codes, kind="stable")
+    ordered = codes[order]
+    cuts = np.unique([np.searchsorted(ordered, ordered[s.start]) for s in spans(len(codes))[1:]])
+    return np.split(order, cuts[cuts > 0].astype(np.int64))

@@ -1,0 +1,219 @@
+"""A learned encoding, which turns any frame into the same model columns."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+
+from flexlogit.design.formula import Input
+from flexlogit.design.frame import Frame
+from flexlogit.design.response import level_codes
+from flexlogit.design.splines import Spline
+from flexlogit.engine.matrix import Matrix, Pieces
+from flexlogit.engine.simd import LANES
+
+_MOST_DENSE_LEVELS = 8  # A factor with more is cheaper as a band.
+
+
+@dataclass(frozen=True)
+class Variable:
+    source: Input
+    levels: tuple[str, ...] = ()  # Empty for a number.
+    shift: float = 0.0
+    unit: float = 1.0
+    is_date: bool = False
+
+    def read(self, frame: Frame) -> np.ndarray:
+        """Level codes, or numbers."""
+        if self.levels:
+            return level_codes(frame, self.source, self.levels)
+        values = frame.numbers(self.source)
+        return values if (self.shift, self.unit) == (0, 1) else (values - self.shift) / self.unit
+
+    def width(self, full: bool) -> int:
+        return len(self.levels) - (not full) if self.levels else self.source.degree
+
+    def names(self, full: bool) -> list[str]:
+        label = self.source.label
+        if self.levels:
+            return [f"{label}[{'' if full else 'T.'}{each}]" for each in self.levels[not full :]]
+        if self.source.treatment == "poly":
+            return [f"{label}[{power + 1}]" for power in range(self.source.degree)]
+        return [label]
+
+    def columns(self, values: np.ndarray, full: bool) -> list[np.ndarray]:
+        if self.levels:
+            return [values == code for code in range(not full, len(self.levels))]
+        return [values, *(values**power for power in range(2, self.source.degree + 1))]
+
+
+@dataclass(frozen=True)
+class Block:
+    """The columns of a product of variables. A factor has a column for each level if `full`."""
+
+    term: str
+    variables: tuple[int, ...]
+    full: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A smooth term: one spline, or one for each level of `by`."""
+
+    covariate: int
+    by: int | None
+    spline: Spline
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Its columns are the dense linear ones, those of large factors, and then the splines."""
+
+    variables: tuple[Variable, ...]
+    blocks: tuple[Block, ...]
+    curves: tuple[Curve, ...]
+    # Dense columns are held centred and scaled, which keeps sums accurate in any units.
+    center: np.ndarray
+    scale: np.ndarray
+
+    @property
+    def inputs(self) -> list[Input]:
+        """What to read from new data: each column as the kind that it was in the fit."""
+        return [variable.source for variable in self.variables]
+
+    def block_width(self, block: Block) -> int:
+        return math.prod(variable.width(full) for variable, full in self._parts(block))
+
+    @cached_property
+    def dense_blocks(self) -> list[Block]:
+        return [block for block in self.blocks if not self._is_band(block)]
+
+    @cached_property
+    def band_blocks(self) -> list[Block]:
+        return [block for block in self.blocks if self._is_band(block)]
+
+    @cached_property
+    def column_blocks(self) -> list[Block]:
+        """The block of each linear column."""
+        blocks = self.dense_blocks + self.band_blocks
+        return [block for block in blocks for _ in range(self.block_width(block))]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of the linear columns."""
+        return [
+            ":".join(parts) or "Intercept"
+            for block in self.dense_blocks + self.band_blocks
+            for parts in product(*(variable.names(full) for variable, full in self._parts(block)))
+        ]
+
+    @cached_property
+    def display_order(self) -> np.ndarray:
+        """The linear columns in the formula's order."""
+        rank = {block: place for place, block in enumerate(self.blocks)}
+        return np.argsort([rank[block] for block in self.column_blocks], kind="stable")
+
+    @property
+    def has_intercept(self) -> bool:
+        return bool(self.blocks) and not self.blocks[0].variables
+
+    def to_user_units(self) -> np.ndarray:
+        """The matrix that takes the linear coefficients to those of the uncentred columns."""
+        dense = len(self.scale)
+        change = np.eye(len(self.names))
+        change[:dense, :dense] /= self.scale
+        change[:1, :dense] -= self.center / self.scale
+        return change
+
+    def splines(self) -> Iterator[tuple[Curve, int | None, str, slice]]:
+        """Each fitted curve's term, level of `by`, label and columns."""
+        start = len(self.names)
+        for curve in self.curves:
+            label = f"s({self.variables[curve.covariate].source.label})"
+            by = None if curve.by is None else self.variables[curve.by]
+            labels = [f"{label}:{name}" for name in by.names(True)] if by else [label]
+            for level, each in enumerate(labels):
+                columns = slice(start, start + curve.spline.size)
+                yield curve, level if by and by.levels else None, each, columns
+                start = columns.stop
+
+    def read(self, frame: Frame) -> list[np.ndarray]:
+        return [variable.read(frame) for variable in self.variables]
+
+    def matrix(self, values: list[np.ndarray], rows: slice | np.ndarray, size: int) -> Matrix:
+        """The model columns of some of the `size` rows that `read` gave."""
+        count = len(range(size)[rows]) if isinstance(rows, slice) else len(rows)
+        values = [column[rows] for column in values]
+        dense = np.empty((len(self.scale), count))
+        for place, column in enumerate(self.dense_columns(values, count)):
+            np.subtract(column, self.center[place], out=dense[place])
+            dense[place] *= 1 / self.scale[place]
+        pieces, cell_starts = self._pieces
+        shape = len(cell_starts), count
+        cells, positions = np.empty(shape, dtype=np.int32), np.zeros(shape)
+        multiplied = any(c.by is not None and not self.variables[c.by].levels for c in self.curves)
+        factors = np.ones(shape if multiplied else (0, count))
+        for band, block in enumerate(self.band_blocks):
+            cells[band] = values[block.variables[0]]
+        for band, curve in enumerate(self.curves, len(self.band_blocks)):
+            cells[band], positions[band] = curve.spline.locate(values[curve.covariate])
+            if curve.by is not None and self.variables[curve.by].levels:
+                cells[band] += values[curve.by] * len(curve.spline.first)
+            elif curve.by is not None:
+                factors[band] = values[curve.by]
+        cells += cell_starts[:, None]
+        return Matrix(dense, cells, positions, factors, pieces)
+
+    def encode(self, frame: Frame) -> Matrix:
+        return self.matrix(self.read(frame), slice(None), len(frame))
+
+    def dense_columns(self, values: list[np.ndarray], count: int) -> Iterator[np.ndarray]:
+        for block in self.dense_blocks:
+            pairs = zip(block.variables, block.full, strict=True)
+            for parts in product(*(self.variables[v].columns(values[v], full) for v, full in pairs)):
+                yield math.prod(parts[1:], start=parts[0]) if parts else np.ones(count)
+
+    def replaying(self) -> "Encoding":
+        """The same encoding, with no column's kind left for new data to decide."""
+        fixed = []
+        for variable in self.variables:
+            source = variable.source
+            if source.treatment == "plain":
+                source = replace(source, treatment="labels" if variable.levels else "numbers")
+            fixed.append(replace(variable, source=source))
+        return replace(self, variables=tuple(fixed))
+
+    def _parts(self, block: Block) -> list[tuple[Variable, bool]]:
+        return [(self.variables[v], f) for v, f in zip(block.variables, block.full, strict=True)]
+
+    def _is_band(self, block: Block) -> bool:
+        only = self.variables[block.variables[0]] if len(block.variables) == 1 else None
+        return only is not None and len(only.levels) > _MOST_DENSE_LEVELS
+
+    @cached_property
+    def _pieces(self) -> tuple[Pieces, np.ndarray]:
+        """All cells, and the first cell of each band."""
+        powers = max((2 * curve.spline.order for curve in self.curves), default=1)
+        lanes = -(-powers // LANES) * LANES
+        firsts, polynomials, starts = [np.zeros(0, dtype=np.int64)], [np.zeros((0, powers, lanes))], []
+
+        def add(first: np.ndarray, pieces: np.ndarray, new_band: bool) -> None:
+            if new_band:
+                starts.append(sum(map(len, firsts)))
+            firsts.append(first)
+            polynomials.append(np.zeros((len(first), powers, lanes)))
+            polynomials[-1][:, : pieces.shape[1], : pieces.shape[2]] = pieces
+
+        width = len(self.scale)
+        for block in self.band_blocks:
+            column = np.arange(-(not block.full[0]), self.block_width(block))
+            add(width + np.maximum(column, 0), (column >= 0)[:, None, None], True)
+            width += self.block_width(block)
+        for curve, level, _, columns in self.splines():
+            add(columns.start + curve.spline.first, curve.spline.polynomials, not level)
+            width = columns.stop
+        pieces = Pieces(np.concatenate(firsts), np.concatenate(polynomials), width)
+        return pieces, np.array(starts, dtype=np.int32)

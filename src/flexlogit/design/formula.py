@@ -1,0 +1,260 @@
+"""What a formula asks for: its response, its linear terms and its smooths."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from flexlogit import limits
+from flexlogit.design import syntax
+from flexlogit.design.expressions import check_expression
+from flexlogit.design.syntax import Call, Chain, Dot, Literal, Name, Node
+from flexlogit.errors import FormulaError, LimitError, check_whole, quoted
+from flexlogit.tables.columns import label_of
+
+
+@dataclass(frozen=True)
+class Input:
+    """One expression that the model reads from the data, and how it is to be treated."""
+
+    label: str
+    source: str
+    treatment: str = "plain"  # Or "labels", "numbers", "center", "scale", "poly".
+    degree: int = 1
+    reference: str | None = None
+
+    @classmethod
+    def of(cls, node: Node, treatment: str = "plain") -> "Input":
+        check_expression(node)
+        return cls(syntax.label(node), str(node), treatment)
+
+    @property
+    def columns(self) -> list[str]:
+        return syntax.columns_in(syntax.parse_expression(self.source))
+
+
+@dataclass(frozen=True)
+class SmoothRequest:
+    covariate: Input
+    by: Input | None = None
+    k: int | None = None
+    order: int = 2
+    lam: float | None = None
+    all_knots: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"s({self.covariate.label})" + (f":{self.by.label}" if self.by else "")
+
+
+Term = tuple[Input, ...]  # A product. The empty one is the intercept.
+
+
+@dataclass(frozen=True)
+class Formula:
+    response: Input | None
+    terms: tuple[Term, ...]
+    smooths: tuple[SmoothRequest, ...] = ()
+    offsets: tuple[Input, ...] = ()
+
+    @property
+    def inputs(self) -> list[Input]:
+        """Those of the terms and smooths, each once."""
+        linear = [each for term in self.terms for each in term]
+        curved = [each for s in self.smooths for each in (s.covariate, s.by) if each]
+        return list(dict.fromkeys(linear + curved))
+
+    def with_term(self, term: Term) -> "Formula":
+        return replace(self, terms=_ordered([*self.terms, term]))
+
+    def without_term(self, term: Term) -> "Formula":
+        return replace(self, terms=tuple(each for each in self.terms if each != term))
+
+
+def term_label(term: Term) -> str:
+    return ":".join(each.label for each in term) or "Intercept"
+
+
+def named_columns(text: str) -> tuple[list[str], bool]:
+    """The columns that a formula names, and whether its dot asks for all others too."""
+    left, right = syntax.parse_sides(text)
+    has_dot = any(isinstance(node, Dot) for node in syntax.walk(right))
+    return syntax.columns_in(left) + syntax.columns_in(right), has_dot
+
+
+def read_formula(text: str, others: Sequence[str] = ()) -> Formula:
+    """`others` are the columns for which a dot stands."""
+    left, right = syntax.parse_sides(text)
+    products = _Algebra(others).summed(right, [()])
+    terms, smooths, offsets = [], [], []
+    for product in products:
+        special = [n for n in product if isinstance(n, Call) and n.function in ("s", "offset")]
+        if not special:
+            terms.append(tuple(map(_input, product)))
+        elif len(product) > 1:
+            raise FormulaError(
+                f"{special[0]} cannot be part of an interaction. For a curve per group, or one "
+                "that multiplies another column, write s(u, by=other)."
+            )
+        elif special[0].function == "s":
+            smooths.append(_smooth(special[0]))
+        else:
+            offsets.append(Input.of(_arguments(special[0], ())[0], "numbers"))
+    labels = [smooth.label for smooth in smooths]
+    for repeated in {each for each in labels if labels.count(each) > 1}:
+        raise FormulaError(f"{repeated} appears twice. Keep one of them.")
+    response = None if left is None else Input.of(left)
+    return Formula(response, _ordered(terms), tuple(smooths), tuple(offsets))
+
+
+def _ordered(terms: list[Term]) -> tuple[Term, ...]:
+    distinct = {frozenset(term): term for term in reversed(terms)}
+    return tuple(sorted(dict.fromkeys(distinct[frozenset(term)] for term in terms), key=len))
+
+
+_Products = list[tuple[Node, ...]]
+
+
+class _Algebra:
+    """Expands +, -, *, /, : and ^ into a list of products."""
+
+    def __init__(self, others: Sequence[str]) -> None:
+        self.others = others
+        self.work = 0
+
+    def summed(self, node: Node, start: _Products) -> _Products:
+        """`start` holds the intercept at the top level, where 0 and -1 can remove it."""
+        parts: list[tuple[str, Node | None]] = [("+", node)]
+        if isinstance(node, Chain) and node.rest[0][0] in ("+", "-"):
+            parts = [("+", node.first), *node.rest]
+        products = {frozenset(product): product for product in start}
+        for sign, part in parts:
+            while isinstance(part, Chain) and part.first is None:
+                sign, part = "+" if sign == part.rest[0][0] else "-", part.rest[0][1]
+            if part is None:
+                continue
+            if isinstance(part, Literal) and part.value == 0:
+                sign, part = "-" if sign == "+" else "+", Literal(1.0, "1")
+            for product in self._expanded(part):
+                if sign == "+":
+                    products.setdefault(frozenset(product), product)
+                else:
+                    products.pop(frozenset(product), None)
+            self._charge(len(products), 0)
+        return list(products.values())
+
+    def _expanded(self, node: Node) -> _Products:
+        match node:
+            case Dot():
+                self._charge(len(self.others), len(self.others))
+                return [(Name(name),) for name in self.others]
+            case Literal(1.0):
+                return [()]
+            case Call("", (inner,)):
+                return self.summed(inner, [])
+            case Chain(None, _):
+                raise FormulaError(f"The sign in {node} is out of place. For arithmetic, use I().")
+            case Chain(base, (("^", power),)) if base is not None:
+                return self._power(node, base, power)
+            case Chain(first, rest) if first is not None and rest[0][0] in ("*", "/", ":"):
+                products = self._expanded(first)
+                for operator, operand in rest:
+                    products = self._combined(products, operator, self._expanded(operand))
+                return products
+            case Chain():
+                raise FormulaError(
+                    f"{node} is not a term. Put a comparison inside I(); "
+                    "random effects such as (1 | g) are not supported."
+                )
+        return [(node,)]
+
+    def _power(self, node: Node, base: Node, power: Node) -> _Products:
+        """x^2 is the square of x; (a + b)^2 is all terms of up to two of them."""
+        products = self._expanded(base)
+        if len(products) == 1 and not isinstance(base, Dot):
+            return [(Call("I", (node,)),)]
+        if not isinstance(power, Literal) or power.value not in range(1, 11):
+            raise FormulaError(f"The power in {node} must be a whole number from 1 to 10.")
+        result = products
+        for _ in range(int(power.value) - 1):
+            result = self._combined(result, "*", products)
+        return result
+
+    def _combined(self, left: _Products, operator: str, right: _Products) -> _Products:
+        self._charge(0, len(left) * len(right))
+        outer = [tuple(n for each in left for n in each)] if operator == "/" else left
+        crossed = [tuple(dict.fromkeys(a + b)) for a in outer for b in right]
+        self._charge(0, sum(map(len, crossed)))
+        products = {"*": left + right, "/": left, ":": []}[operator] + crossed
+        distinct = {frozenset(product): product for product in reversed(products)}
+        self._charge(len(distinct), 0)
+        return list(dict.fromkeys(distinct[frozenset(product)] for product in products))
+
+    def _charge(self, terms: int, work: int) -> None:
+        self.work += work
+        if terms > limits.TERMS or self.work > 50 * limits.TERMS:
+            raise LimitError(f"A formula can expand to at most {limits.TERMS:,} terms.")
+
+
+def _arguments(call: Call, allowed: Sequence[str]) -> tuple[Node, dict[str, Node]]:
+    """The first argument, and the rest by name. Only the first of `allowed` may go unnamed."""
+    given = dict(call.keywords)
+    unnamed = call.arguments[1:]
+    if call.function == "s" and unnamed:
+        raise FormulaError(f"{call} must have one covariate, and name its options: s(u, k=10).")
+    if not call.arguments or len(unnamed) > min(len(allowed), 1) or given.keys() - set(allowed):
+        options = f" and the options {quoted(allowed)}" if allowed else ""
+        raise FormulaError(f"Cannot read {call}: {call.function}() takes one column{options}.")
+    return call.arguments[0], dict(zip(allowed, unnamed, strict=False)) | given
+
+
+def _constant(node: Node) -> float | int | str:
+    if isinstance(node, Literal):
+        is_whole = isinstance(node.value, float) and node.value.is_integer()
+        return int(node.value) if is_whole else node.value
+    return syntax.label(node)
+
+
+def _input(node: Node) -> Input:
+    if not isinstance(node, Call):
+        return Input.of(node)
+    name = str(node)
+    match node.function:
+        case "C" | "factor":
+            inner, given = _arguments(node, ("ref",))
+            factor = replace(Input.of(inner, "labels"), label=f"{node.function}({inner})")
+            return replace(factor, reference=_reference(given["ref"])) if given else factor
+        case "center" | "scale":
+            return replace(Input.of(_arguments(node, ())[0], node.function), label=name)
+        case "poly":
+            inner, given = _arguments(node, ("degree",))
+            degree = _constant(given["degree"]) if given else 1
+            degree = check_whole(f"The degree of {name}", degree, 1, 10)
+            return replace(Input.of(inner, "poly"), label=name, degree=degree)
+    return Input.of(node)
+
+
+def _reference(node: Node) -> str:
+    if isinstance(node, Call) and node.function == "Treatment":  # As statsmodels users write it.
+        for level in (*node.arguments, *dict(node.keywords).values()):
+            return _reference(level)
+    return label_of(_constant(node))
+
+
+def _smooth(call: Call) -> SmoothRequest:
+    inner, given = _arguments(call, ("k", "order", "by", "lam", "knots"))
+    order = check_whole(f"order in {call}", _constant(given["order"]), 1, 3) if "order" in given else 2
+    k = _constant(given["k"]) if "k" in given else None
+    lam = _constant(given["lam"]) if "lam" in given else None
+    if isinstance(k, int) and k > limits.KNOTS:
+        raise LimitError(f"k in {call} can be at most {limits.KNOTS:,}.")
+    if lam is not None and (isinstance(lam, str) or not 0 < lam < 1e100):
+        raise FormulaError(f"lam in {call} must be a positive number.")
+    if "knots" in given and (_constant(given["knots"]) != "all" or k is not None):
+        raise FormulaError(f'In {call}, write either knots="all" or a number of knots, as k=30.')
+    return SmoothRequest(
+        covariate=Input.of(inner, "numbers"),
+        by=_input(given["by"]) if "by" in given else None,
+        k=None if k is None else check_whole(f"k in {call}", k, 3, limits.KNOTS),
+        order=order,
+        lam=None if lam is None else float(lam),
+        all_knots="knots" in given,
+    )

@@ -1,0 +1,84 @@
+"""The complete rows of a table, with every input of the model evaluated."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from flexlogit.design.expressions import evaluate
+from flexlogit.design.formula import Input
+from flexlogit.design.syntax import parse_expression
+from flexlogit.errors import DataError
+from flexlogit.tables.columns import Column, Labels, Numbers
+from flexlogit.tables.table import Table
+
+_KINDS = {"plain": "any", "labels": "labels"}
+
+
+@dataclass(frozen=True)
+class Frame:
+    columns: dict[Input, Column]
+    index: pd.Index  # Of all the table's rows.
+    kept: np.ndarray | None  # Positions of this frame's rows among them; None for all.
+    size: int
+    row_word: str
+    row_names: pd.Index
+    missing: dict[str, int]  # How many rows lack each input.
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, table: Table, inputs: Iterable[Input]) -> Self:
+        columns: dict[Input, Column] = {}
+        for each in dict.fromkeys(inputs):
+            node = parse_expression(each.source)
+            columns[each] = evaluate(node, table, _KINDS.get(each.treatment, "numbers"))
+        gaps = {each.label: column.missing() for each, column in columns.items()}
+        missing = {name: int(np.count_nonzero(gap)) for name, gap in gaps.items() if gap.any()}
+        names = table.index if table.row_numbers is None else pd.Index(table.row_numbers)
+        notes = tuple(dict.fromkeys(table.notes))
+        frame = cls(columns, table.index, None, len(table), table.row_word, names, missing, notes)
+        if not missing:
+            return frame
+        return frame.take(np.flatnonzero(~np.any([gaps[name] for name in missing], axis=0)))
+
+    def __len__(self) -> int:
+        return self.size
+
+    def take(self, rows: np.ndarray) -> Self:
+        columns = {each: column.take(rows) for each, column in self.columns.items()}
+        kept = rows if self.kept is None else self.kept[rows]
+        return replace(self, columns=columns, kept=kept, size=len(rows))
+
+    def where(self, row: int) -> str:
+        return f"{self.row_word} {self.row_names[row if self.kept is None else self.kept[row]]}"
+
+    def numbers(self, source: Input) -> np.ndarray:
+        column = self.columns[source]
+        if isinstance(column, Numbers):
+            return column.values
+        raise DataError(f"{source.label!r} holds text in some parts of the data, and not in others.")
+
+    def labels(self, source: Input) -> Labels:
+        column = self.columns[source]
+        if isinstance(column, Labels):
+            return column
+        if not self.size:
+            return Labels(np.zeros(0, dtype=np.int32), ())
+        raise DataError(f"{source.label!r} holds text in some parts of the data, and not in others.")
+
+    def require(self, good: np.ndarray, source: Input, problem: str) -> None:
+        """Stop at the first row that is not `good`."""
+        if not good.all():
+            row = int(np.argmin(good))
+            value = self.numbers(source)[row]
+            raise DataError(f"{source.label!r} is {value:g} in {self.where(row)}, {problem}")
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """Per-row values lined up with the table, with NaN for the rows left out."""
+        if self.kept is None:
+            return values
+        full = np.full((len(self.index), *values.shape[1:]), np.nan)
+        full[self.kept] = values
+        return full

@@ -1,0 +1,132 @@
+"""The outcome and what comes with it: trials, frequency weights and offsets."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from flexlogit.design.formula import Input
+from flexlogit.design.frame import Frame
+from flexlogit.engine.families import Outcome
+from flexlogit.errors import DataError, OptionError, quoted
+from flexlogit.tables.columns import Labels, label_of
+from flexlogit.tables.levels import places
+
+_EVENT_WORDS = {
+    *("1", "true", "t", "yes", "y", "ja", "oui", "si", "sí", "positive", "pos", "present"),
+    *("case", "event", "success", "dead", "died", "death", "disease", "default"),
+}
+
+
+@dataclass(frozen=True)
+class Response:
+    family: str
+    outcome: Input
+    trials: Input | None
+    counts: Input | None
+    offsets: tuple[Input, ...]
+    levels: tuple[str, ...] = ()  # For a labelled outcome: the other level, then the event.
+    is_proportion: bool = False
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [each for each in (self.outcome, self.trials, self.counts, *self.offsets) if each]
+
+    @property
+    def event(self) -> str | None:
+        """What counts as a success, if the outcome has two levels."""
+        if self.family != "binomial" or self.trials:
+            return None
+        return self.levels[1] if self.levels else "1"
+
+    def with_levels(self, levels: tuple[str, ...], event: object) -> Self:
+        name = self.outcome.label
+        if len(levels) == 1:
+            raise DataError(f"The outcome {name!r} is always {levels[0]!r}, so there is nothing to model.")
+        if len(levels) > 2:
+            raise DataError(
+                f"The outcome {name!r} has {len(levels):,} levels ({quoted(levels)}), not two. "
+                f"Correct them, or name the event in the formula: I({self.outcome.source} == "
+                f"{levels[-1][:60]!r})."
+            )
+        if event is None:
+            first, second = (level.casefold() in _EVENT_WORDS for level in levels)
+            negated = levels[1].casefold().startswith(("no ", "not ", "non"))
+            position = 0 if (first and not second) or negated else 1
+        else:
+            position = places([label_of(event)], levels)[0]
+            if position < 0:
+                raise OptionError(f"event {event!r} is not a level of {name!r}: {quoted(levels)}.")
+        return replace(self, levels=(levels[1 - position], levels[position]))
+
+    def informative(self, frame: Frame) -> Frame:
+        """Without rows that occur no times or have no trials."""
+        keep = np.ones(len(frame), dtype=bool)
+        for source in filter(None, (self.trials, self.counts)):
+            values = frame.numbers(source)
+            frame.require(_is_count(values), source, "but must be a whole number, 0 or more.")
+            keep &= values > 0.5
+        if self.trials:
+            some = (frame.numbers(self.trials) > 0.5) | (frame.numbers(self.outcome) == 0)
+            frame.require(some, self.outcome, f"where {self.trials.label!r} is 0. Correct either.")
+        return frame if keep.all() else frame.take(np.flatnonzero(keep))
+
+    def offset(self, frame: Frame) -> np.ndarray | None:
+        return np.sum([frame.numbers(each) for each in self.offsets], axis=0) if self.offsets else None
+
+    def read(self, frame: Frame) -> Outcome:
+        trials = np.rint(frame.numbers(self.trials)) if self.trials else None
+        counts = np.rint(frame.numbers(self.counts)) if self.counts else None
+        return Outcome.of(self._y(frame, trials), trials=trials, counts=counts, offset=self.offset(frame))
+
+    def _y(self, frame: Frame, trials: np.ndarray | None) -> np.ndarray:
+        if self.levels:
+            return level_codes(frame, self.outcome, self.levels).astype(float)
+        y = frame.numbers(self.outcome)
+        if self.family == "gaussian":
+            return y
+        if self.family == "poisson":
+            problem = "but counts are whole numbers, 0 or more. For a rate, use the count and offset=."
+            frame.require(_is_count(y), self.outcome, problem)
+            return np.rint(y)
+        if trials is None:
+            frame.require(
+                (y == 0) | (y == 1),
+                self.outcome,
+                "but a binary outcome is 0 or 1. For counts out of a total, name the totals in "
+                "trials=; for two other codes, name the event in event=; otherwise set family=.",
+            )
+            return y
+        assert self.trials is not None
+        frame.require(y >= 0, self.outcome, "but successes cannot be negative.")
+        if self.is_proportion:
+            frame.require(y <= 1, self.outcome, "but a column with fractions must hold proportions.")
+            # Proportions are often saved to two decimals.
+            whole = np.abs(y * trials - np.rint(y * trials)) <= 0.00501 * trials
+            problem = f"which is no whole number of successes out of {self.trials.label!r}."
+            frame.require(whole, self.outcome, problem)
+            return np.rint(y * trials)
+        problem = f"more than the trials in {self.trials.label!r}. Correct one of the two."
+        frame.require(np.rint(y) <= trials, self.outcome, problem)
+        return np.rint(y)
+
+
+def has_fractions(values: np.ndarray) -> bool:
+    return not _is_count(np.abs(values)).all()
+
+
+def _is_count(values: np.ndarray) -> np.ndarray:
+    return (values >= 0) & (np.abs(values - np.rint(values)) < 1e-9)
+
+
+def level_codes(frame: Frame, source: Input, levels: tuple[str, ...]) -> np.ndarray:
+    """Each row's place among the levels that the model knows."""
+    labels: Labels = frame.labels(source)
+    codes = places(labels.levels, levels)[labels.codes]
+    if (codes < 0).any():
+        row = int(np.argmin(codes))
+        raise DataError(
+            f"{source.label!r} is {labels.levels[labels.codes[row]]!r} in {frame.where(row)}, a "
+            f"level that the model has not seen. Recode it as one of {quoted(levels)}, or refit."
+        )
+    return codes

@@ -1,0 +1,1 @@
+"""Families, compiled row kernels, the Newton solver and chunked map-reduce."""

@@ -1,0 +1,58 @@
+"""Rows in chunks, and map-reduce over them.
+
+A method sees its data only through `map`, `total` and `derive`, so the same chunk computations
+run on threads or on a cluster's partitions. Chunk boundaries depend on the data alone and sums
+are taken in chunk order, so no result depends on the number of threads.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from typing import Any, Generic, TypeVar
+
+from flexlogit.engine import parallel
+
+C = TypeVar("C")
+T = TypeVar("T")
+
+CHUNK_ROWS = 32_768
+
+
+def spans(rows: int, most: int = CHUNK_ROWS) -> list[slice]:
+    """Equal slices; if there are several, an even number of them to keep two cores level."""
+    count = 1 if rows <= most // 2 else 2 * -(-rows // (2 * most))
+    return [slice(*ends) for ends in pairwise(rows * i // count for i in range(count + 1))]
+
+
+def add_up(parts: Iterable[Any]) -> Any:
+    """The sum of numbers, of arrays, or field by field of tuples of them."""
+    parts = iter(parts)
+    total = next(parts)
+    for part in parts:
+        if isinstance(total, tuple):
+            total = tuple(a + b for a, b in zip(total, part, strict=True))
+        else:
+            total = total + part
+    return total
+
+
+class Chunks(Generic[C]):
+    """Chunks held in this process's memory."""
+
+    def __init__(self, items: Iterable[C]) -> None:
+        self.items = list(items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+        return parallel.in_order(function, self.items, *arguments)
+
+    def total(self, function: Callable[..., T], *arguments: Any) -> T:
+        return add_up(self.map(function, *arguments))
+
+    def derive(self, function: Callable[..., T], *arguments: Any) -> "Chunks[T]":
+        return Chunks(self.map(function, *arguments))
+
+    def split(self, function: Callable[..., list[T]], *arguments: Any) -> "Chunks[T]":
+        """Like `derive`, where each chunk gives several."""
+        return Chunks(item for items in self.map(function, *arguments) for item in items)

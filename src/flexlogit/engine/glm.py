@@ -1,0 +1,204 @@
+"""The weighted, penalised fit of an exponential family, over rows in chunks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from flexlogit.engine import newton
+from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.families import Family, Outcome, RowTerms
+from flexlogit.engine.matrix import Matrix
+from flexlogit.errors import DataError, FitError, quoted
+
+# A row with less weight than this is fitted at 0 or 1, and tells nothing more.
+SATURATED_WEIGHT = 1e-7
+
+
+@dataclass(frozen=True)
+class Rows:
+    matrix: Matrix
+    outcome: Outcome
+    groups: np.ndarray | None = None  # Sorted codes from 0; a group never spans two chunks.
+
+    def __len__(self) -> int:
+        return len(self.outcome)
+
+    def eta(self, coefficients: np.ndarray) -> np.ndarray:
+        eta = self.matrix.times(coefficients)
+        offset = self.outcome.offset
+        return eta if offset.strides == (0,) and not offset[:1].any() else eta + offset
+
+    def terms(self, family: Family, coefficients: np.ndarray) -> RowTerms:
+        return family.rows(self.eta(coefficients), self.outcome)
+
+    def counted(self, values: np.ndarray) -> np.ndarray:
+        """Per-row values, times how often each row occurs."""
+        counts = self.outcome.counts
+        return values if counts.strides == (0,) and counts[:1].all() else values * counts
+
+
+class Sweep(NamedTuple):
+    """One pass over the rows, at unit dispersion."""
+
+    loglik: float  # Without constants.
+    gradient: np.ndarray
+    information: np.ndarray
+    saturated_rows: int
+
+
+def _sweep(rows: Rows, family: Family, coefficients: np.ndarray) -> Sweep:
+    terms = rows.terms(family, coefficients)
+    gram, gradient = rows.matrix.cross(rows.counted(terms.weight), rows.counted(terms.residual))
+    saturated = int(np.count_nonzero(terms.weight < SATURATED_WEIGHT))
+    return Sweep(float(rows.counted(terms.loglik).sum()), gradient, gram, saturated)
+
+
+def _firth_slope(rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+    eta = rows.eta(coefficients)
+    leverage = rows.counted(family.rows(eta, rows.outcome).weight) * rows.matrix.variances(inverse)
+    skew = 1 - 2 * family.mean(eta) if family.name == "binomial" else 1.0
+    return rows.matrix.cross(leverage, 0.5 * leverage * skew)[1]
+
+
+class Likelihood:
+    """A likelihood in parameters that `basis` takes to the matrix's coefficients."""
+
+    def __init__(
+        self, chunks: Chunks[Rows], family: Family, basis: np.ndarray | None = None
+    ) -> None:
+        self.chunks, self.family, self.basis = chunks, family, basis
+        self._last: tuple[bytes, Sweep] | None = None
+
+    def coefficients(self, parameters: np.ndarray) -> np.ndarray:
+        return parameters if self.basis is None else self.basis @ parameters
+
+    def in_parameters(self, gram: np.ndarray) -> np.ndarray:
+        return gram if self.basis is None else self.basis.T @ gram @ self.basis
+
+    def in_coefficients(self, covariance: np.ndarray) -> np.ndarray:
+        return covariance if self.basis is None else self.basis @ covariance @ self.basis.T
+
+    def at(self, parameters: np.ndarray) -> Sweep:
+        """The latest pass is remembered, since a solver starts where the last one stopped."""
+        key = parameters.tobytes()
+        if self._last is None or self._last[0] != key:
+            self.remember(parameters, self.sweep(self.coefficients(parameters)))
+        assert self._last is not None
+        return self._last[1]
+
+    def sweep(self, coefficients: np.ndarray) -> Sweep:
+        return Sweep(*self.chunks.total(_sweep, self.family, coefficients))
+
+    def remember(self, parameters: np.ndarray, sweep: Sweep) -> None:
+        """Take a pass, in the matrix's own coefficients, as the one at `parameters`."""
+        gradient = sweep.gradient if self.basis is None else sweep.gradient @ self.basis
+        moved = sweep._replace(gradient=gradient, information=self.in_parameters(sweep.information))
+        self._last = parameters.tobytes(), moved
+
+    def climb(
+        self,
+        start: np.ndarray,
+        penalty: np.ndarray | None = None,
+        *,
+        firth: bool = False,
+        tolerance: float = 1e-9,
+        max_steps: int = 200,
+    ) -> newton.Ascent:
+        """Maximise loglik - sum(penalty * parameters**2) / 2."""
+        ridge = np.zeros(start.size) if penalty is None else penalty
+
+        def objective(points: np.ndarray, _starts: np.ndarray) -> newton.Evaluation:
+            (point,) = points
+            sweep = self.at(point)
+            value = sweep.loglik - 0.5 * ridge @ point**2
+            gradient = sweep.gradient - ridge * point
+            information = sweep.information + np.diag(ridge)
+            if firth:
+                value += 0.5 * np.linalg.slogdet(information)[1]
+                inverse = self.in_coefficients(invert(information))
+                slope = self.chunks.total(_firth_slope, self.family, self.coefficients(point), inverse)
+                gradient = gradient + (slope if self.basis is None else slope @ self.basis)
+            return newton.Evaluation(np.array([value]), gradient[None], *[information[None]] * 2)
+
+        if self.family.name == "gaussian":  # The objective is in the outcome's units, squared.
+            tolerance *= 1e-9 * abs(self.at(start).loglik) + 1e-290
+        return newton.maximize(objective, start[None], tolerance=tolerance, max_steps=max_steps)
+
+    def maximum(
+        self, start: np.ndarray, penalty: np.ndarray | None = None, *, firth: bool = False
+    ) -> np.ndarray:
+        """The maximiser, to full precision."""
+        ascent = self.climb(start, penalty, firth=firth, tolerance=1e-14 if firth else 1e-9)
+        if not ascent.converged[0] and not ascent.steps[0] @ ascent.reached.gradient[0] < 1e-6:
+            raise FitError(
+                "The fit did not converge. Look for extreme values in the outcome, the offset "
+                "and the covariates."
+            )
+        point, step = ascent.points[0], ascent.steps[0]
+        # The pending step doubles the correct digits, unless it is a step toward infinity.
+        return point + step if 1e-10 < np.abs(step).max() < 1e-2 else point
+
+
+def invert(information: np.ndarray) -> np.ndarray:
+    """The inverse of a positive semi-definite matrix; huge where it is flat."""
+    scale = 1 / np.sqrt(np.maximum(np.diag(information), 1e-100))
+    scaled = information * scale * scale[:, None]
+    factor, failed = linalg.lapack.dpotrf(scaled, lower=True)
+    if failed:
+        values, vectors = np.linalg.eigh(scaled)
+        inverse = (vectors / np.maximum(values, 1e-15)) @ vectors.T
+    else:
+        root = linalg.lapack.dtrtri(factor, lower=True)[0]
+        inverse = root.T @ root
+    return inverse * scale * scale[:, None]
+
+
+def _level_sums(rows: Rows, family: Family) -> np.ndarray:
+    outcome = rows.outcome
+    exposure = np.exp(np.clip(outcome.offset, -300, 300)) if family.name == "poisson" else outcome.trials
+    parts = outcome.y, exposure, outcome.offset, np.broadcast_to(1.0, len(rows))
+    return np.array([rows.counted(part).sum() for part in parts])
+
+
+def overall_level(chunks: Chunks[Rows], family: Family) -> float:
+    """An intercept near the one that fits best alone."""
+    y, exposure, offset, count = chunks.total(_level_sums, family)
+    level = float(family.link(np.array(y / exposure)))
+    return level if family.name == "poisson" else level - offset / count
+
+
+def check_rank(information: np.ndarray, names: Sequence[str]) -> None:
+    """Name the first column that the earlier ones already span."""
+    diagonal = np.diag(information)
+    for flat in np.flatnonzero(diagonal <= 0):
+        raise DataError(
+            f"{names[flat]!r} is constant in the complete rows, so its effect cannot be estimated. "
+            "Leave it out, or join sparse levels."
+        )
+    scaled = information / np.sqrt(diagonal) / np.sqrt(diagonal)[:, None]
+    factor, failed = linalg.lapack.dpotrf(scaled, lower=True)
+    pivots = np.diag(factor)[: failed - 1 if failed else None]
+    weak = np.flatnonzero(pivots < 1e-6)
+    if weak.size or failed:
+        column = weak[0] if weak.size else failed - 1
+        loadings = np.abs(np.linalg.solve(scaled[:column, :column], scaled[:column, column]))
+        partners = dict.fromkeys(names[i] for i in np.flatnonzero(loadings > 1e-4))
+        raise DataError(
+            f"{names[column]!r} is collinear with {quoted(partners)}, so their effects cannot be "
+            "told apart. Remove one of these terms."
+        )
+
+
+def fit_linear(
+    chunks: Chunks[Rows], family: Family, names: Sequence[str]
+) -> tuple[Likelihood, np.ndarray]:
+    """The ordinary regression, with its columns checked."""
+    likelihood = Likelihood(chunks, family)
+    start = np.zeros(len(names))
+    if names[0] == "Intercept":
+        start[0] = overall_level(chunks, family)
+    check_rank(likelihood.at(start).information, names)
+    return likelihood, likelihood.maximum(start)

@@ -1,0 +1,255 @@
+"""A model matrix that never spells out its zeros, and the products that fitting needs."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from flexlogit.engine.families import packed
+from flexlogit.engine.jit import helper, kernel
+from flexlogit.engine.rowmath import BLOCK, add_gram, dot, tiled
+from flexlogit.engine.simd import LANES, add_scaled
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """The cells of all bands. A band is a set of columns of which a row touches only a few.
+
+    A spline's cells are its knot intervals, and a factor's are its levels. A row in cell c, at
+    position t, has the values sum(polynomials[c, j] * t**j) from column first[c] onward.
+    """
+
+    first: np.ndarray  # (cells,)
+    polynomials: np.ndarray  # (cells, powers, a multiple of LANES)
+    width: int  # Columns of the whole matrix, dense ones included.
+
+    @classmethod
+    def none(cls, width: int) -> Self:
+        return cls(np.zeros(0, dtype=np.int64), np.zeros((0, 1, LANES)), width)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Dense columns first, then bands. Rows run along the last axis of every array."""
+
+    dense: np.ndarray  # (dense columns, rows)
+    cells: np.ndarray  # (bands, rows)
+    positions: np.ndarray  # (bands, rows)
+    factors: np.ndarray  # (bands, rows), multiplying each band; (0, rows) if all are 1.
+    pieces: Pieces
+
+    @classmethod
+    def of(cls, dense: np.ndarray) -> Self:
+        columns, rows = dense.shape
+        empty = np.zeros((0, rows))
+        return cls(packed(dense), empty.astype(np.int32), empty, empty, Pieces.none(columns))
+
+    def __len__(self) -> int:
+        return self.dense.shape[1]
+
+    def take(self, rows: np.ndarray) -> Self:
+        names = ("dense", "cells", "positions", "factors")
+        return replace(self, **{name: getattr(self, name).take(rows, axis=1) for name in names})
+
+    def times(self, coefficients: np.ndarray) -> np.ndarray:
+        """X @ coefficients"""
+        out = np.zeros(len(self))
+        _times(*self._arrays(), self._padded(coefficients), out)
+        return out
+
+    def cross(self, weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """X' diag(weights) X, and X' values."""
+        width = self.pieces.width
+        room = width + self.pieces.polynomials.shape[2]
+        gram, sums = np.zeros((room, room)), np.zeros(room)
+        _cross(*self._arrays(), packed(weights), packed(values), gram, sums)
+        _mirror(gram)
+        return gram[:width, :width], sums[:width]
+
+    def entries(self) -> tuple[np.ndarray, np.ndarray]:
+        """The columns and values of each row's entries, both of shape (rows, entries)."""
+        lanes = self.pieces.polynomials.shape[2]
+        shape = len(self), len(self.dense)
+        columns, values = [np.broadcast_to(np.arange(shape[1]), shape)], [self.dense.T]
+        for band, cells in enumerate(self.cells):
+            out = np.empty((len(self), lanes))
+            _band_rows(*self._arrays()[1:4], self.pieces.polynomials, band, 0, len(self), out)
+            # Lanes past the last column hold zeros, so any column will do for them.
+            spanned = self.pieces.first[cells, None] + np.arange(lanes)
+            columns.append(np.minimum(spanned, self.pieces.width - 1))
+            values.append(out)
+        return np.hstack(columns), np.hstack(values)
+
+    def to_dense(self) -> np.ndarray:
+        """All columns, of shape (columns, rows)."""
+        if not len(self.cells):
+            return self.dense
+        return self.sums_by(np.arange(len(self)), len(self), np.ones(len(self))).T.copy()
+
+    def sums_by(self, labels: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
+        """The weighted sum of the rows that have each label, of shape (count, columns)."""
+        columns, values = self.entries()
+        width = self.pieces.width
+        slots = (labels[:, None].astype(np.int64) * width + columns).ravel()
+        totals = np.bincount(slots, (values * weights[:, None]).ravel(), count * width)
+        return totals.reshape(count, width)
+
+    def variances(self, covariance: np.ndarray) -> np.ndarray:
+        """x' covariance x for each row x."""
+        if not len(self.cells):
+            return np.maximum(np.einsum("ij,ij->j", covariance @ self.dense, self.dense), 0.0)
+        out = np.empty(len(self))
+        columns, values = self.entries()
+        _quadratic(np.ascontiguousarray(columns), packed(values), packed(covariance), out)
+        return np.maximum(out, 0.0)
+
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        pieces = self.pieces
+        own = (self.dense, self.cells, self.positions, self.factors)
+        return (*own, pieces.first, pieces.polynomials)
+
+    def _padded(self, coefficients: np.ndarray) -> np.ndarray:
+        return np.concatenate([coefficients, np.zeros(self.pieces.polynomials.shape[2])])
+
+
+@kernel
+def _band_rows(
+    cells: np.ndarray,
+    positions: np.ndarray,
+    factors: np.ndarray,
+    polynomials: np.ndarray,
+    band: int,
+    start: int,
+    rows: int,
+    out: np.ndarray,
+) -> None:
+    _, powers, lanes = polynomials.shape
+    flat = out.reshape(-1)
+    for i in range(rows * lanes):
+        flat[i] = 0.0
+    for lane in range(0, lanes, LANES):
+        for i in range(rows):
+            at = cells[band, start + i] * powers * lanes + lane
+            position = positions[band, start + i]
+            monomial = factors[band, start + i] if factors.shape[0] else 1.0
+            for power in range(powers):
+                add_scaled(out, i * lanes + lane, monomial, polynomials, at + power * lanes)
+                monomial *= position
+
+
+@kernel
+def _times(
+    dense: np.ndarray,
+    cells: np.ndarray,
+    positions: np.ndarray,
+    factors: np.ndarray,
+    first: np.ndarray,
+    polynomials: np.ndarray,
+    coefficients: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for column in range(dense.shape[0]):
+        coefficient = coefficients[column]
+        for i in range(out.size):
+            out[i] += coefficient * dense[column, i]
+    count, powers, lanes = polynomials.shape
+    curve = np.empty((count, powers))
+    for cell in range(count):
+        for power in range(powers):
+            curve[cell, power] = dot(polynomials[cell, power], coefficients[first[cell] :], lanes)
+    for band in range(cells.shape[0]):
+        for i in range(out.size):
+            cell, value = np.uint32(cells[band, i]), 0.0
+            for power in range(powers):
+                value = value * positions[band, i] + curve[cell, np.uint32(powers - 1 - power)]
+            out[i] += value * factors[band, i] if factors.shape[0] else value
+
+
+@helper
+def _add_band_pair(
+    gram: np.ndarray,
+    weights: np.ndarray,
+    left: np.ndarray,
+    left_first: np.ndarray,
+    right: np.ndarray,
+    right_first: np.ndarray,
+) -> None:
+    room, lanes = gram.shape[1], left.shape[1]
+    for a in range(0, lanes, LANES):
+        for b in range(0, lanes, LANES):
+            for i in range(weights.size):
+                corner = (left_first[i] + a) * room + right_first[i] + b
+                for lane in range(LANES):
+                    factor = weights[i] * left[i, np.uint32(a + lane)]
+                    add_scaled(gram, corner + lane * room, factor, right, i * lanes + b)
+
+
+@kernel
+def _cross(
+    dense: np.ndarray,
+    cells: np.ndarray,
+    positions: np.ndarray,
+    factors: np.ndarray,
+    first: np.ndarray,
+    polynomials: np.ndarray,
+    weights: np.ndarray,
+    values: np.ndarray,
+    gram: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Fills the upper triangle of `gram`."""
+    count, bands, lanes = dense.shape[0], cells.shape[0], polynomials.shape[2]
+    plain, weighted = np.zeros((tiled(count), BLOCK)), np.zeros((tiled(count), BLOCK))
+    corner = np.zeros((tiled(count), tiled(count)))
+    band_values = np.empty((bands, BLOCK, lanes))
+    band_first = np.empty((bands, BLOCK), dtype=np.int64)
+    for start in range(0, weights.size, BLOCK):
+        block_weights = weights[start : start + BLOCK]
+        block_values = values[start : start + BLOCK]
+        rows = block_weights.size
+        for column in range(count):
+            source = dense[column][start:]
+            for i in range(rows):
+                plain[column, i] = source[i]
+                weighted[column, i] = source[i] * block_weights[i]
+            sums[column] += dot(source, block_values, rows)
+        add_gram(corner, weighted, plain, count, rows)
+        for band in range(bands):
+            here, at = band_values[band], band_first[band]
+            _band_rows(cells, positions, factors, polynomials, band, start, rows, here)
+            for i in range(rows):
+                at[i] = first[cells[band, start + i]]
+            for lane in range(0, lanes, LANES):
+                for i in range(rows):
+                    source_at = i * lanes + lane
+                    add_scaled(sums, at[i] + lane, block_values[i], here, source_at)
+                    for column in range(count):
+                        target_at = column * sums.size + at[i] + lane
+                        add_scaled(gram, target_at, weighted[column, i], here, source_at)
+            for other in range(band + 1):
+                _add_band_pair(gram, block_weights, band_values[other], band_first[other], here, at)
+    for a in range(count):
+        for b in range(a, count):
+            gram[a, b] = corner[a, b]
+
+
+@kernel
+def _mirror(gram: np.ndarray) -> None:
+    for a in range(gram.shape[0]):
+        for b in range(a):
+            gram[a, b] = gram[b, a]
+
+
+@kernel
+def _quadratic(
+    columns: np.ndarray, values: np.ndarray, covariance: np.ndarray, out: np.ndarray
+) -> None:
+    for i in range(out.size):
+        total = 0.0
+        for a in range(columns.shape[1]):
+            row = covariance[columns[i, a]]
+            inner = 0.5 * row[columns[i, a]] * values[i, a]
+            for b in range(a):
+                inner += row[columns[i, b]] * values[i, b]
+            total += inner * values[i, a]
+        out[i] = 2.0 * total

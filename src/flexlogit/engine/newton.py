@@ -1,0 +1,148 @@
+"""The one solver: damped Newton ascent, run from many starts at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flexlogit.engine.jit import helper, kernel
+from flexlogit.engine.rowmath import dot
+
+
+class Evaluation(NamedTuple):
+    """An objective at a batch of points; the first axis of each array runs over the batch."""
+
+    value: np.ndarray
+    gradient: np.ndarray
+    information: np.ndarray  # Minus the Hessian, which may be indefinite.
+    # Positive semi-definite. Damping adds multiples of it to the information: the information
+    # itself gives step halving, and a mixture's complete-data information leans toward EM.
+    metric: np.ndarray
+
+
+# Takes the points, and for each the number of the start that it came from.
+Objective = Callable[[np.ndarray, np.ndarray], Evaluation]
+
+
+@dataclass(frozen=True)
+class Ascent:
+    """Where each start ended."""
+
+    points: np.ndarray
+    reached: Evaluation
+    converged: np.ndarray
+    steps: np.ndarray  # The step that would come next.
+
+
+_RUNNING, _CONVERGED, _STUCK = range(3)
+_DAMPING, _GROWTH, _EXPECTED = range(3)
+
+
+def maximize(
+    objective: Objective,
+    starts: np.ndarray,
+    *,
+    tolerance: float = 1e-9,
+    max_steps: int = 200,
+    damping: float = 0.0,
+) -> Ascent:
+    """Climb from each row of `starts` until a step promises less than `tolerance`."""
+    points = np.array(starts, dtype=float, order="C")
+    active = np.arange(len(points))
+    trial = objective(points, active)
+    reached = Evaluation(*(np.array(part, order="C") for part in trial))
+    steps = np.zeros_like(points)
+    control = np.tile([4.0 * damping, 2.0, 0.0], (len(points), 1))
+    status = np.zeros(len(points), dtype=np.int64)
+    for taken in range(max_steps + 1):
+        _advance(points, steps, control, status, active, tolerance, *reached, *trial)
+        active = np.flatnonzero(status == _RUNNING)
+        if not active.size or taken == max_steps:
+            break
+        trial = objective(points[active] + steps[active], active)
+    return Ascent(points, reached, status == _CONVERGED, steps)
+
+
+@helper
+def _solve(
+    information: np.ndarray,
+    metric: np.ndarray,
+    damping: float,
+    gradient: np.ndarray,
+    lower: np.ndarray,
+    step: np.ndarray,
+) -> bool:
+    """Cholesky solve that leaves flat directions alone; False if the matrix is indefinite."""
+    size = gradient.size
+    for a in range(size):
+        for b in range(a + 1):
+            rest = information[a, b] + damping * metric[a, b] - dot(lower[a], lower[b], b)
+            if b < a:
+                lower[a, b] = rest * lower[b, b]
+            elif rest > 1e-14 * (1.0 + damping) * metric[a, a] + 1e-200:
+                lower[a, a] = 1.0 / np.sqrt(rest)  # The diagonal is kept inverted.
+            elif rest >= -1e-9 * (1.0 + damping) * metric[a, a] - 1e-200:
+                lower[a, a] = 0.0
+            else:
+                return False
+        step[a] = (gradient[a] - dot(lower[a], step, a)) * lower[a, a]
+    for a in range(size - 1, -1, -1):
+        step[a] *= lower[a, a]
+        for b in range(a):
+            step[b] -= lower[a, b] * step[a]
+    return True
+
+
+@kernel
+def _advance(
+    points: np.ndarray,
+    steps: np.ndarray,
+    control: np.ndarray,
+    status: np.ndarray,
+    active: np.ndarray,
+    tolerance: float,
+    value: np.ndarray,
+    gradient: np.ndarray,
+    information: np.ndarray,
+    metric: np.ndarray,
+    trial_value: np.ndarray,
+    trial_gradient: np.ndarray,
+    trial_information: np.ndarray,
+    trial_metric: np.ndarray,
+) -> None:
+    """Accept or refuse each trial point, adjust the damping, and propose the next step."""
+    size = points.shape[1]
+    lower = np.empty((size, size))
+    for trial in range(active.size):
+        run = active[trial]
+        damping = control[run, _DAMPING]
+        gain = trial_value[trial] - value[run]
+        # Near the top the true gain is smaller than the rounding error of a long sum.
+        rounding = 1e-14 * abs(value[run])
+        if gain >= -rounding:
+            value[run] = trial_value[trial]
+            for a in range(size):
+                points[run, a] += steps[run, a]
+                gradient[run, a] = trial_gradient[trial, a]
+                for b in range(size):
+                    information[run, a, b] = trial_information[trial, a, b]
+                    metric[run, a, b] = trial_metric[trial, a, b]
+            if gain + rounding >= 0.2 * control[run, _EXPECTED]:
+                damping = damping / 4.0 if damping > 1e-6 else 0.0
+            control[run, _GROWTH] = 2.0
+        else:
+            control[run, _GROWTH] *= 2.0
+            damping = damping * control[run, _GROWTH] + 0.02 * control[run, _GROWTH]
+        while damping < 1e30 and not _solve(
+            information[run], metric[run], damping, gradient[run], lower, steps[run]
+        ):
+            damping = 3.0 * damping + 0.002
+        expected = dot(gradient[run], steps[run], size)
+        control[run, _DAMPING], control[run, _EXPECTED] = damping, expected
+        if not (damping < 1e30 and abs(value[run]) + abs(expected) < np.inf):
+            status[run] = _STUCK
+        elif expected * (1.0 + damping) < tolerance:
+            status[run] = _CONVERGED
+        elif expected < rounding and damping > 1e3:
+            status[run] = _CONVERGED if expected * damping < 1e-4 else _STUCK

@@ -1,0 +1,134 @@
+"""Compiled arithmetic on blocks of rows, shared by every method's kernels.
+
+exp and log are written out because calls to the C library keep a loop from being vectorised.
+Both are accurate to a unit or two in the last place.
+"""
+
+import math
+
+import numpy as np
+
+from flexlogit.engine.jit import helper, summing
+from flexlogit.engine.simd import bits_of_float, float_from_bits
+
+BINOMIAL, GAUSSIAN, POISSON = range(3)
+BLOCK = 512  # Rows whose working arrays stay in the fastest caches.
+
+_LN2 = math.log(2)
+_LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
+_ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
+_ROUNDER = 1.5 * 2.0**52
+_MANTISSA = (1 << 52) - 1
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+
+
+@helper
+def exp(x: float) -> float:
+    """exp(x) with x held within ±300, so that products of results neither overflow nor vanish."""
+    x = -300.0 if x < -300.0 else x
+    x = 300.0 if x > 300.0 else x
+    shifted = x * (1 / _LN2) + _ROUNDER
+    twos = shifted - _ROUNDER
+    rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
+    total = 0.0
+    for term in range(len(_EXP_SERIES)):
+        total = total * rest + _EXP_SERIES[term]
+    return total * float_from_bits((bits_of_float(shifted) + 1023) << 52)
+
+
+@helper
+def log1p(x: float) -> float:
+    """log(1 + x) for finite x >= 0."""
+    bits = bits_of_float(1.0 + x) - _SQRT_HALF_BITS
+    twos = bits >> 52
+    rest = x if twos == 0 else float_from_bits((bits & _MANTISSA) + _SQRT_HALF_BITS) - 1.0
+    ratio = rest / (2.0 + rest)
+    square = ratio * ratio
+    total = 0.0
+    for term in range(len(_ATANH_SERIES)):
+        total = total * square + _ATANH_SERIES[term]
+    return total * ratio + twos * _LN2
+
+
+@helper
+def family_rows(
+    family: int,
+    eta: np.ndarray,
+    y: np.ndarray,
+    trials: np.ndarray,
+    precision: float,
+    loglik: np.ndarray,
+    residual: np.ndarray,
+    weight: np.ndarray,
+) -> None:
+    """Each row's log-likelihood less its constant, and its first two derivatives in eta."""
+    if family == BINOMIAL:
+        for i in range(y.size):
+            odds = exp(-abs(eta[i]))
+            likelier = 1.0 / (1.0 + odds)
+            rarer = odds * likelier
+            # Counting the rarer outcome keeps every digit when probabilities near 0 or 1.
+            high = eta[i] > 0.0
+            surprises = trials[i] - y[i] if high else y[i]
+            excess = surprises - trials[i] * rarer
+            loglik[i] = -surprises * abs(eta[i]) - trials[i] * log1p(odds)
+            residual[i] = -excess if high else excess
+            weight[i] = trials[i] * likelier * rarer
+    elif family == POISSON:
+        for i in range(y.size):
+            mean = exp(eta[i])
+            loglik[i] = y[i] * eta[i] - mean
+            residual[i] = y[i] - mean
+            weight[i] = mean
+    else:
+        for i in range(y.size):
+            error = y[i] - eta[i]
+            loglik[i] = -0.5 * precision * error * error
+            residual[i] = precision * error
+            weight[i] = precision
+
+
+@summing
+def dot(left: np.ndarray, right: np.ndarray, size: int) -> float:
+    total = 0.0
+    for i in range(size):
+        total += left[i] * right[i]
+    return total
+
+
+@summing
+def add_gram(into: np.ndarray, left: np.ndarray, right: np.ndarray, count: int, rows: int) -> None:
+    """into[a, b] += left[a, :rows] @ right[b, :rows] for a <= b < count.
+
+    Works on tiles of 2 by 4, so all three arrays need room for `count` rounded up to 4.
+    Entries below the diagonal or past `count` are left as rubbish.
+    """
+    for a in range(0, count, 2):
+        for b in range(a - a % 4, count, 4):
+            s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = 0.0
+            for i in range(rows):
+                first, second = left[a, i], left[a + 1, i]
+                r0, r1, r2, r3 = right[b, i], right[b + 1, i], right[b + 2, i], right[b + 3, i]
+                s0 += first * r0
+                s1 += first * r1
+                s2 += first * r2
+                s3 += first * r3
+                t0 += second * r0
+                t1 += second * r1
+                t2 += second * r2
+                t3 += second * r3
+            into[a, b] += s0
+            into[a, b + 1] += s1
+            into[a, b + 2] += s2
+            into[a, b + 3] += s3
+            into[a + 1, b] += t0
+            into[a + 1, b + 1] += t1
+            into[a + 1, b + 2] += t2
+            into[a + 1, b + 3] += t3
+
+
+@helper
+def tiled(count: int) -> int:
+    """The room that `add_gram` needs for `count` columns."""
+    return (count + 3) // 4 * 4

@@ -1,0 +1,14 @@
+"""Sizes past which input is refused before any costly work. docs/reference.md lists them."""
+
+FORMULA_CHARACTERS = 20_000
+FORMULA_DEPTH = 30
+TERMS = 1_000
+LEVELS = 1_000
+COEFFICIENTS = 3_000
+KNOTS = 2_000
+CLUSTERS = 30
+MIXTURE_PARAMETERS = 1_000
+PARTITIONED_ROWS = 5_000_000
+DRAWS = 1_000_000
+MAGNITUDE = 1e100
+MODEL_FILE_BYTES = 500_000_000

@@ -1,0 +1,1 @@
+"""The statistical methods: arrays in, frozen records out."""

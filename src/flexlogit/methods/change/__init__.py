@@ -1,0 +1,1 @@
+"""Change-point tests and threshold models."""

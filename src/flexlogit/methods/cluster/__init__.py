@@ -1,0 +1,1 @@
+"""Mixtures of regressions, and the hard partitions of Criterion LG-C."""

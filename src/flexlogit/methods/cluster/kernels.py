@@ -1,0 +1,269 @@
+"""One pass over a chunk of units: the mixture's log-likelihood and its two derivatives.
+
+A cluster's own parameters are its coefficients, its log standard deviation (gaussian only) and
+its membership coefficients. `slots[cluster]` gives their places in the whole parameter vector,
+where shared ones coincide, and -1 marks one that is fixed at zero.
+"""
+
+import numpy as np
+
+from flexlogit.engine.jit import helper, kernel
+from flexlogit.engine.rowmath import GAUSSIAN, add_gram, dot, exp, family_rows, log1p, tiled
+
+
+@helper
+def _own(point: np.ndarray, slots: np.ndarray, place: int) -> float:
+    return point[slots[place]] if slots[place] >= 0 else 0.0
+
+
+@helper
+def _add_multiple(into: np.ndarray, factor: float, source: np.ndarray, size: int) -> None:
+    for i in range(size):
+        into[i] += factor * source[i]
+
+
+@helper
+def _multiply(into: np.ndarray, left: np.ndarray, right: np.ndarray, size: int) -> None:
+    for i in range(size):
+        into[i] = left[i] * right[i]
+
+
+@helper
+def _copy(into: np.ndarray, source: np.ndarray, size: int) -> None:
+    for i in range(size):
+        into[i] = source[i]
+
+
+@helper
+def _fill(into: np.ndarray, value: float, size: int) -> None:
+    for i in range(size):
+        into[i] = value
+
+
+@helper
+def _sum_by_unit(values: np.ndarray, repeats: np.ndarray, starts: np.ndarray, units: int) -> None:
+    """In place: a unit's sum never lands on a row that is still to be read."""
+    for unit in range(units):
+        total = 0.0
+        for row in range(starts[unit] - starts[0], starts[unit + 1] - starts[0]):
+            total += values[row] * repeats[row]
+        values[unit] = total
+
+
+@helper
+def _normalise(
+    joint: np.ndarray, units: int, top: np.ndarray, total: np.ndarray, counts: np.ndarray
+) -> float:
+    """Turn log weights into probabilities; return the counted sum of the log normalisers."""
+    _copy(top, joint[0], units)
+    for cluster in range(1, joint.shape[0]):
+        for i in range(units):
+            top[i] = joint[cluster, i] if joint[cluster, i] > top[i] else top[i]
+    _fill(total, 0.0, units)
+    for cluster in range(joint.shape[0]):
+        for i in range(units):
+            joint[cluster, i] = exp(joint[cluster, i] - top[i])
+            total[i] += joint[cluster, i]
+    for i in range(units):
+        top[i] += log1p(total[i] - 1.0)
+        total[i] = 1.0 / total[i]
+    for cluster in range(joint.shape[0]):
+        for i in range(units):
+            joint[cluster, i] *= total[i]
+    return dot(top, counts, units)
+
+
+@helper
+def _scatter(into: np.ndarray, sign: float, gram: np.ndarray, slots: np.ndarray, count: int) -> None:
+    """Add a symmetric matrix, given by its upper triangle, at the places of its parameters."""
+    for a in range(count):
+        for b in range(count):
+            if slots[a] >= 0 and slots[b] >= 0:
+                into[slots[a], slots[b]] += sign * (gram[a, b] if a <= b else gram[b, a])
+
+
+@kernel
+def mixture_pass(
+    family: int,
+    x: np.ndarray,
+    y: np.ndarray,
+    trials: np.ndarray,
+    offset: np.ndarray,
+    repeats: np.ndarray,
+    starts: np.ndarray,
+    counts: np.ndarray,
+    z: np.ndarray,
+    blocks: np.ndarray,
+    grouped: bool,
+    slots: np.ndarray,
+    points: np.ndarray,
+    labels: np.ndarray,
+    value: np.ndarray,
+    gradient: np.ndarray,
+    complete: np.ndarray,
+    missing: np.ndarray,
+    joints: np.ndarray,
+) -> None:
+    """Add this chunk's part at each point. The normaliser of the membership model is left out.
+
+    The observed information is `complete` less `missing` (Louis, 1982). If `labels` has rows,
+    they fix each unit's cluster. If `joints` has rows, it gets each unit's log weight in each
+    cluster, and nothing else is computed.
+    """
+    clusters, own = slots.shape
+    columns, size = x.shape[0], points.shape[1]
+    lead = own - z.shape[0]  # Coefficients, and the log standard deviation if there is one.
+    room = 0
+    for block in range(blocks.size - 1):
+        room = max(room, starts[blocks[block + 1]] - starts[blocks[block]])
+    room += 8  # Off a power of two, or the working arrays would evict each other from the cache.
+    joint = np.zeros((clusters, room))
+    residual = np.zeros((clusters, room))
+    weight = np.zeros((clusters, room))
+    eta = np.zeros(room)
+    share = np.zeros(room)
+    row_share = np.zeros(room)
+    plain = np.zeros((tiled(own), room))
+    scores = np.zeros((tiled(own), room))
+    weighted = np.zeros((tiled(own), room))
+    mean_scores = np.zeros((tiled(size), room))
+    counted_scores = np.zeros((tiled(size), room))
+    curvature = np.zeros((tiled(own), tiled(own)))
+    outer = np.zeros((tiled(own), tiled(own)))
+    whole = np.zeros((tiled(size), tiled(size)))
+    everywhere = np.arange(size)
+    for block in range(blocks.size - 1):
+        first, units = blocks[block], blocks[block + 1] - blocks[block]
+        low, high = starts[first], starts[first + units]
+        rows, bounds, times, copies = high - low, starts[first:], repeats[low:], counts[first:]
+        for column in range(columns):
+            _copy(plain[column], x[column][low:], rows)
+        for run in range(points.shape[0]):
+            point = points[run]
+            for cluster in range(clusters):
+                here, place = joint[cluster], slots[cluster]
+                _copy(eta, offset[low:], rows)
+                for column in range(columns):
+                    _add_multiple(eta, _own(point, place, column), plain[column], rows)
+                log_sigma = _own(point, place, columns) if family == GAUSSIAN else 0.0
+                precision = exp(-2.0 * log_sigma)
+                family_rows(
+                    family, eta, y[low:high], trials[low:high], precision,
+                    here, residual[cluster], weight[cluster],
+                )  # fmt: skip
+                if family == GAUSSIAN:
+                    for i in range(rows):
+                        here[i] -= log_sigma
+                if grouped:
+                    _sum_by_unit(here, times, bounds, units)
+                for column in range(lead, own):
+                    _add_multiple(here, _own(point, place, column), z[column - lead][first:], units)
+                if joints.shape[0]:
+                    _copy(joints[run, cluster][first:], here, units)
+            if joints.shape[0]:
+                continue
+
+            if labels.shape[0]:
+                for i in range(units):
+                    label = labels[run, first + i]
+                    value[run] += copies[i] * joint[label, i]
+                    for cluster in range(clusters):
+                        joint[cluster, i] = 1.0 if cluster == label else 0.0
+            else:
+                value[run] += _normalise(joint, units, eta, share, copies)
+                for slot in range(size):
+                    _fill(mean_scores[slot], 0.0, units)
+
+            for cluster in range(clusters):
+                place, slope, bend = slots[cluster], residual[cluster], weight[cluster]
+                _multiply(share, joint[cluster], copies, units)
+                if grouped:
+                    for unit in range(units):
+                        for row in range(bounds[unit] - low, bounds[unit + 1] - low):
+                            row_share[row] = share[unit] * times[row]
+                else:
+                    _copy(row_share, share, units)
+                _fill(curvature.reshape(-1), 0.0, curvature.size)
+                _multiply(eta, row_share, bend, rows)
+                for column in range(columns):
+                    _multiply(weighted[column], plain[column], eta, rows)
+                    _multiply(scores[column], plain[column], slope, rows)
+                add_gram(curvature, weighted, plain, columns, rows)
+                if family == GAUSSIAN:
+                    # Expected curvature, so that `complete` stays positive; the rest is `missing`.
+                    for i in range(rows):
+                        scores[columns, i] = slope[i] * slope[i] / bend[0] - 1.0
+                    for column in range(columns):
+                        curvature[column, columns] = 0.0
+                    curvature[columns, columns] = 2.0 * dot(eta, bend, rows) / bend[0] ** 2
+                _scatter(complete[run], 1.0, curvature, place, lead)
+                for column in range(own):
+                    if column >= lead:
+                        _copy(scores[column], z[column - lead][first:], units)
+                    elif grouped:
+                        _sum_by_unit(scores[column], times, bounds, units)
+                    if place[column] < 0:
+                        continue
+                    rise = dot(scores[column], share, units)
+                    gradient[run, place[column]] += rise
+                    if family == GAUSSIAN and column < lead:
+                        missing[run, place[column], place[columns]] -= 2.0 * rise
+                        if column < columns:
+                            missing[run, place[columns], place[column]] -= 2.0 * rise
+                if labels.shape[0]:
+                    continue
+                for column in range(own):
+                    _multiply(weighted[column], scores[column], share, units)
+                    if place[column] >= 0:
+                        for i in range(units):
+                            mean_scores[place[column], i] += joint[cluster, i] * scores[column, i]
+                _fill(outer.reshape(-1), 0.0, outer.size)
+                add_gram(outer, weighted, scores, own, units)
+                _scatter(missing[run], 1.0, outer, place, own)
+            if not labels.shape[0]:
+                for slot in range(size):
+                    _multiply(counted_scores[slot], mean_scores[slot], copies, units)
+                _fill(whole.reshape(-1), 0.0, whole.size)
+                add_gram(whole, counted_scores, mean_scores, size, units)
+                _scatter(missing[run], -1.0, whole, everywhere, size)
+
+
+@kernel
+def membership_pass(
+    z: np.ndarray,
+    counts: np.ndarray,
+    slots: np.ndarray,
+    points: np.ndarray,
+    value: np.ndarray,
+    gradient: np.ndarray,
+    complete: np.ndarray,
+) -> None:
+    """Add the part of the multinomial normaliser. `slots` are the membership coefficients'."""
+    clusters, columns = slots.shape
+    size, room = clusters * columns, min(counts.size, 504)
+    chances = np.empty((clusters, room))
+    top = np.zeros(room)
+    total = np.zeros(room)
+    plain = np.zeros((tiled(size), room))
+    weighted = np.zeros((tiled(size), room))
+    gram = np.zeros((tiled(size), tiled(size)))
+    for run in range(points.shape[0]):
+        _fill(gram.reshape(-1), 0.0, gram.size)
+        for first in range(0, counts.size, room):
+            units, copies = min(room, counts.size - first), counts[first:]
+            for cluster in range(clusters):
+                _fill(chances[cluster], 0.0, units)
+                for a in range(columns):
+                    coefficient = _own(points[run], slots[cluster], a)
+                    _add_multiple(chances[cluster], coefficient, z[a][first:], units)
+            value[run] -= _normalise(chances, units, top, total, copies)
+            for cluster in range(1, clusters):
+                for a in range(columns):
+                    at, slot = cluster * columns + a, slots[cluster, a]
+                    _multiply(plain[at], chances[cluster], z[a][first:], units)
+                    _multiply(weighted[at], plain[at], copies, units)
+                    gradient[run, slot] -= dot(plain[at], copies, units)
+                    for b in range(columns):
+                        complete[run, slot, slots[cluster, b]] += dot(weighted[at], z[b][first:], units)
+            add_gram(gram, weighted, plain, size, units)
+        _scatter(complete[run], -1.0, gram, slots.reshape(-1), size)

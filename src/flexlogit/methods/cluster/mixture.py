@@ -1,0 +1,151 @@
+"""A mixture of regressions as an objective for the solver."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from flexlogit.engine import newton, parallel
+from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.families import Family, packed
+from flexlogit.methods.cluster.kernels import membership_pass, mixture_pass
+from flexlogit.methods.cluster.units import Units
+
+_NO_LABELS = np.zeros((0, 0), dtype=np.int8)
+_WORTH_A_THREAD = 40_000  # Rows times clusters times points.
+_BATCH_ENTRIES = 4_000_000  # Of the information matrices held at once.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each cluster's own parameters lie in the vector that the solver moves.
+
+    Own parameters are a table with a row for each cluster: the coefficients, the log standard
+    deviation if the family has one, and the membership coefficients.
+    """
+
+    family: Family
+    shared: tuple[bool, ...]  # For each column of x.
+    membership: int  # Columns of z; none for a hard partition.
+    k: int = 1
+
+    @property
+    def columns(self) -> int:
+        return len(self.shared)
+
+    @property
+    def has_sigma(self) -> bool:
+        return self.family.name == "gaussian"
+
+    @property
+    def lead(self) -> int:
+        """Own parameters before the membership coefficients."""
+        return self.columns + self.has_sigma
+
+    @cached_property
+    def varying(self) -> np.ndarray:
+        return np.flatnonzero(~np.array(self.shared))
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        names = np.arange(self.k * (self.lead + self.membership)).reshape(self.k, -1)
+        names[:, np.flatnonzero(self.shared)] = np.flatnonzero(self.shared)
+        names[0, self.lead :] = -1
+        slots = np.unique(names, return_inverse=True)[1].reshape(names.shape)
+        return slots - (self.membership > 0)
+
+    @property
+    def size(self) -> int:
+        common = sum(self.shared)
+        return common + self.k * (self.lead - common) + (self.k - 1) * self.membership
+
+    def with_k(self, k: int) -> Self:
+        return replace(self, k=k)
+
+    def unpack(self, points: np.ndarray) -> np.ndarray:
+        return np.where(self.slots >= 0, points[..., self.slots], 0.0)
+
+    def pack(self, own: np.ndarray) -> np.ndarray:
+        own = own.copy()
+        own[..., self.lead :] -= own[..., :1, self.lead :].copy()
+        points = np.zeros((*own.shape[:-2], self.size + 1))
+        points[..., self.slots] = own
+        return packed(points[..., :-1])
+
+
+def _run(
+    units: Units, layout: Layout, points: np.ndarray, labels: np.ndarray, joints: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    count, size = points.shape
+    value, gradient = np.zeros(count), np.zeros((count, size))
+    complete, missing = np.zeros((2, 0 if len(joints) else count, size, size))
+    outcome = units.outcome
+    mixture_pass(
+        layout.family.code, units.x, outcome.y, outcome.trials, outcome.offset, outcome.counts,
+        units.starts, units.counts, units.z[: layout.membership], units.blocks, units.is_grouped,
+        layout.slots, points, labels, value, gradient, complete, missing, joints,
+    )  # fmt: skip
+    if layout.membership and len(units) and not len(joints):
+        slots = np.ascontiguousarray(layout.slots[:, layout.lead :])
+        membership_pass(*units.patterns, slots, points, value, gradient, complete)
+    return value, gradient, complete - missing, complete
+
+
+def _derivatives(
+    units: Units, layout: Layout, points: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    def run(part: slice) -> tuple[np.ndarray, ...]:
+        return _run(units, layout, points[part], labels[part], np.zeros((0, 0, 0)))
+
+    count = len(points)
+    parts = min(parallel.thread_count(), count, 1 + units.rows * layout.k * count // _WORTH_A_THREAD)
+    if parts == 1:
+        return run(slice(None))
+    slices = [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+    return tuple(map(np.concatenate, zip(*parallel.in_order(run, slices), strict=True)))
+
+
+def climb(
+    chunks: Chunks[Units],
+    layout: Layout,
+    starts: np.ndarray,
+    *,
+    labels: np.ndarray | None = None,
+    tolerance: float = 1e-6,
+    max_steps: int = 200,
+    damping: float = 0.0,
+) -> newton.Ascent:
+    """Maximise from each start. `labels`, a row per start, fix the partition of a single chunk."""
+
+    def objective(points: np.ndarray, runs: np.ndarray) -> newton.Evaluation:
+        fixed = _NO_LABELS if labels is None else labels[runs]
+        return newton.Evaluation(*chunks.total(_derivatives, layout, points, fixed))
+
+    return newton.maximize(objective, starts, tolerance=tolerance, max_steps=max_steps, damping=damping)
+
+
+def largest_batch(layout: Layout) -> int:
+    return max(2, _BATCH_ENTRIES // layout.size**2)
+
+
+def log_joints(units: Units, layout: Layout, points: np.ndarray) -> np.ndarray:
+    """Of shape (points, clusters, units): each unit's log weight, up to a constant per unit."""
+    joints = np.empty((len(points), layout.k, len(units)))
+    _run(units, layout, packed(points), _NO_LABELS, joints)
+    return joints
+
+
+def softmax(logs: np.ndarray) -> np.ndarray:
+    """Over the last axis but one, which is the clusters'."""
+    weights = np.exp(logs - logs.max(axis=-2, keepdims=True))
+    return weights / weights.sum(axis=-2, keepdims=True)
+
+
+def posterior(units: Units, layout: Layout, point: np.ndarray) -> np.ndarray:
+    """Of shape (clusters, units)."""
+    return softmax(log_joints(units, layout, point[None])[0])
+
+
+def prior(z: np.ndarray, layout: Layout, point: np.ndarray) -> np.ndarray:
+    return softmax(layout.unpack(point)[:, layout.lead :] @ z)

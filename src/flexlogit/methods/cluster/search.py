@@ -1,0 +1,196 @@
+"""Searching for the highest likelihood with k clusters, given the best fits with k - 1.
+
+Many starts are raced on a sample of the data; the leaders go on to larger samples, where fresh
+splits join them, and last to all of it.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from flexlogit import progress
+from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.newton import Evaluation
+from flexlogit.methods.cluster import mixture
+from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.starts import Proposer
+from flexlogit.methods.cluster.units import Units
+
+SAME_FIT = 0.01  # Log-likelihoods this close count as the same maximum.
+_FIRST_SAMPLE_ROWS = 1_500
+_MOST_SAMPLED_ROWS = 100_000
+_SAMPLE_GROWTH = 8
+_ROUND_WORK = 70_000  # Starts times rows times clusters in one round.
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Local maxima from many starts, the highest first."""
+
+    points: np.ndarray
+    values: np.ndarray
+    starts: int
+
+    def joined(self, other: Self) -> Self:
+        values = np.append(self.values, other.values)
+        order = np.argsort(-np.round(values, 6), kind="stable")
+        points = np.concatenate([self.points, other.points])
+        return type(self)(points[order], values[order], self.starts + other.starts)
+
+    @property
+    def best(self) -> float:
+        return float(self.values.max(initial=-np.inf))
+
+    @property
+    def at_best(self) -> int:
+        return int((self.values > self.best - SAME_FIT).sum())
+
+    def leaders(self, count: int) -> np.ndarray:
+        """The best points that are different maxima."""
+        return self.points[np.diff(self.values, prepend=np.inf) < -SAME_FIT][:count]
+
+    @classmethod
+    def empty(cls, layout: Layout) -> Self:
+        return cls(np.zeros((0, layout.size)), np.zeros(0), 0)
+
+
+@dataclass(frozen=True)
+class Found:
+    layout: Layout
+    pool: Pool  # On all the data.
+    starts: int
+    at_best: int
+
+    @property
+    def point(self) -> np.ndarray:
+        return self.pool.points[0]
+
+    @property
+    def own(self) -> np.ndarray:
+        return self.layout.unpack(self.point)
+
+
+def _extent(units: Units) -> np.ndarray:
+    return np.array([units.rows, len(units), units.counts.sum(), units.counts @ units.sizes])
+
+
+def _systematic(units: Units, fraction: float) -> Units:
+    """Evenly spaced units, each standing for its neighbours too."""
+    count = min(len(units), max(1, round(fraction * len(units))))
+    if count == len(units):
+        return units
+    cumulative = np.cumsum(units.counts)
+    marks = (np.arange(count) + 0.5) * cumulative[-1] / count
+    chosen, times = np.unique(np.searchsorted(cumulative, marks), return_counts=True)
+    return units.take(chosen, times * cumulative[-1] / count)
+
+
+class Search:
+    def __init__(self, chunks: Chunks[Units], layout: Layout, pooled: np.ndarray) -> None:
+        """`pooled` holds the own parameters of the single regression."""
+        self.chunks, self.layout, self.pooled = chunks, layout, pooled
+        self.rows, units, self.units, self.observations = chunks.total(_extent)
+        # A sample needs enough rows for the columns, and enough units for the clusters.
+        wanted = max(_FIRST_SAMPLE_ROWS, 100 * layout.varying.size, 15 * layout.columns)
+        wanted = max(wanted, 150 * self.rows / units)
+        sample = self._sample(wanted if 1.5 * wanted < self.rows else self.rows)
+        self.proposer = Proposer(sample, layout, pooled)
+        self.ladder = [Chunks([sample])]
+        while (wanted := wanted * _SAMPLE_GROWTH) < min(self.rows / 2, _MOST_SAMPLED_ROWS):
+            self.ladder.append(Chunks(self._sample(wanted).chunked()))
+        if sample.rows < self.rows:
+            self.ladder.append(chunks)
+
+    def single(self) -> Found:
+        start = self.layout.pack(self.pooled[None, None])
+        ascent = mixture.climb(self.chunks, self.layout, start)
+        return Found(self.layout, Pool(ascent.points, ascent.reached.value, 1), 1, 1)
+
+    def grow(self, smaller: Found, rng: np.random.Generator, effort: float = 1.0) -> Found:
+        """The best fits with one more cluster. `effort` scales the number of starts."""
+        layout = smaller.layout.with_k(smaller.layout.k + 1)
+        first = self._explore(smaller, layout, rng, effort)
+        pool, at_best = first, first.at_best
+        for rung, chunks in enumerate(self.ladder[1:], 1):
+            progress.report(f"Refining {layout.k} clusters", rung, len(self.ladder))
+            # Clusters too close to show in a sample appear as splits of a larger one's fit.
+            splits = layout.pack(self.proposer.split(rng, smaller.own, np.arange(layout.k - 1)))
+            starts = np.concatenate([pool.leaders(4 if rung == 1 else 2), splits])
+            pool = self._race(chunks, layout, starts, short=4, kept=2)
+        # Failing all else, a cluster and its copy fit as well as the smaller model did.
+        if pool.best < smaller.pool.best:
+            copied = np.concatenate([smaller.own, smaller.own[:1]])
+            copied[[0, -1], layout.lead] -= np.log(2)
+            pool = pool.joined(Pool(layout.pack(copied[None]), smaller.pool.values[:1], 0))
+        return Found(layout, pool, first.starts, at_best)
+
+    def polish(self, found: Found, tolerance: float) -> Found:
+        ascent = mixture.climb(self.chunks, found.layout, found.point[None], tolerance=tolerance)
+        if not self._admissible(found.layout, ascent.points, ascent.reached.metric)[0]:
+            return found
+        pool = Pool(ascent.points, ascent.reached.value, 0).joined(found.pool)
+        return Found(found.layout, pool, found.starts, found.at_best)
+
+    def _sample(self, rows: float) -> Units:
+        return Units.joined(list(self.chunks.map(_systematic, rows / self.rows)))
+
+    def _explore(self, smaller: Found, layout: Layout, rng: np.random.Generator, effort: float) -> Pool:
+        """Rounds of starts, until several in a row bring nothing better."""
+        proposer, k = self.proposer, layout.k
+        affordable = _ROUND_WORK / (proposer.units.rows * k)
+        count = int(min(effort * np.clip(affordable, 12, 48), mixture.largest_batch(layout)))
+        patience = int(np.clip(affordable / 24, 1, 4) * min(effort, 2))
+        quarter = max(1, count // 4)
+        pool, idle = Pool.empty(layout), -1
+        bases = smaller.layout.unpack(smaller.pool.leaders(2))
+        for number in range(4 * patience + 1):
+            progress.report(f"Searching for {k} clusters", number)
+            starts = [proposer.fresh(rng, k, quarter)]
+            if number and len(pool.points):
+                leaders = layout.unpack(pool.leaders(3))
+                leader = leaders[(number - 1) % len(leaders) if idle else 0]
+                starts.append(proposer.exchange(rng, leader, quarter))
+                bases = np.array([np.delete(leader, c, axis=0) for c in rng.permutation(k)[:2]])
+            else:
+                starts.append(proposer.split(rng, bases[0], np.arange(quarter) % (k - 1)))
+            starts.append(proposer.insert(rng, bases[0], quarter))
+            starts.append(proposer.split(rng, bases[-1], (k - 2 - np.arange(quarter)) % (k - 1)))
+            raced = self._race(self.ladder[0], layout, layout.pack(np.concatenate(starts)), 8, quarter + 1)
+            idle = 0 if raced.best > pool.best + SAME_FIT or not number else idle + 1
+            pool = pool.joined(raced)
+            if idle >= patience or (affordable < 48 and effort <= 1 and pool.at_best > quarter):
+                break
+        return pool
+
+    def _race(
+        self, chunks: Chunks[Units], layout: Layout, starts: np.ndarray, short: int, kept: int
+    ) -> Pool:
+        """A few steps from every start, and many more from the best."""
+        sprint = mixture.climb(chunks, layout, starts, tolerance=1e-4, max_steps=short, damping=0.3)
+        values = self._scored(layout, sprint.points, sprint.reached)
+        promise = values + 0.5 * np.minimum((sprint.steps * sprint.reached.gradient).sum(axis=1), 4)
+        running = np.flatnonzero(~sprint.converged & np.isfinite(promise))
+        chosen = running[np.argsort(-np.round(promise[running], 6), kind="stable")[:kept]]
+        points = sprint.points
+        if chosen.size:
+            rest = mixture.climb(chunks, layout, points[chosen], tolerance=1e-4, max_steps=60, damping=0.02)
+            points[chosen], values[chosen] = rest.points, self._scored(layout, rest.points, rest.reached)
+        finished = sprint.converged.copy()
+        finished[chosen] = True
+        finished &= np.isfinite(values)
+        return Pool.empty(layout).joined(Pool(points[finished], values[finished], len(starts)))
+
+    def _scored(self, layout: Layout, points: np.ndarray, reached: Evaluation) -> np.ndarray:
+        return np.where(self._admissible(layout, points, reached.metric), reached.value, -np.inf)
+
+    def _admissible(self, layout: Layout, points: np.ndarray, complete: np.ndarray) -> np.ndarray:
+        """A gaussian cluster that hugs a few rows makes the likelihood as high as one likes."""
+        if not layout.has_sigma:
+            return np.ones(len(points), dtype=bool)
+        slots = layout.slots[:, layout.columns]
+        log_sigma, sizes = points[:, slots], complete[:, slots, slots] / 2
+        needed = layout.varying.size + 3.5
+        narrow = log_sigma < log_sigma.max(axis=1, keepdims=True) + np.log(0.01)
+        collapsed = log_sigma < self.pooled[layout.columns] + np.log(1e-6)
+        return ~((sizes < np.where(narrow, 5 * needed, needed)) | collapsed).any(axis=1)

@@ -1,0 +1,155 @@
+"""Fitting each number of clusters in turn, and choosing among them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from flexlogit import limits
+from flexlogit.engine import parallel
+from flexlogit.engine.chunks import Chunks
+from flexlogit.errors import FitError, LimitError
+from flexlogit.methods.cluster import bootstrap, inference
+from flexlogit.methods.cluster.inference import Appraisal
+from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.partition import Partition, PartitionSearch
+from flexlogit.methods.cluster.search import Found, Search
+from flexlogit.methods.cluster.units import Units
+
+CRITERIA = ("bic", "aic", "icl", "bootstrap", "lgc")
+
+
+@dataclass
+class Candidate:
+    """The best mixture with one number of clusters."""
+
+    found: Found
+    appraisal: Appraisal
+    loglik: float
+    identified: bool
+    scores: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def k(self) -> int:
+        return self.found.layout.k
+
+
+def _constant(units: Units, layout: Layout) -> float:
+    outcome = units.outcome
+    counts = outcome.counts * units.per_row(units.counts)
+    return layout.family.constant(type(outcome)(outcome.y, outcome.trials, outcome.offset, counts))
+
+
+class Mixtures:
+    """The best mixture for each k, found when first asked for."""
+
+    def __init__(
+        self, chunks: Chunks[Units], layout: Layout, pooled: np.ndarray, seed: int, effort: float
+    ) -> None:
+        self.search, self.seed, self.effort = Search(chunks, layout, pooled), seed, effort
+        self.layout = layout
+        self.constant = chunks.total(_constant, layout)
+        self.capacity = inference.capacity(self.search.proposer.units, layout)
+        self._candidates: list[Candidate] = []
+
+    def obstacle(self, k: int) -> FitError | LimitError | None:
+        """Why k clusters cannot even be tried."""
+        size, search = self.layout.with_k(k).size, self.search
+        if k > limits.CLUSTERS or size > limits.MIXTURE_PARAMETERS:
+            return LimitError(
+                f"k={k} needs {size:,} parameters. The limits are {limits.CLUSTERS} clusters and "
+                f"{limits.MIXTURE_PARAMETERS:,} parameters: lower k, or list terms in shared=."
+            )
+        if k > 1 and (k > search.units or size >= search.observations):
+            within = f" in {search.units:,.0f} groups" if search.units < search.observations else ""
+            return FitError(
+                f"k={k} is too large for these data: it needs {size} parameters, from "
+                f"{search.observations:,.0f} rows{within}. Lower k."
+            )
+        return None
+
+    def __getitem__(self, k: int) -> Candidate:
+        while len(self._candidates) < k:
+            if self._candidates:
+                smaller = self._candidates[-1]
+                rng = parallel.generator(self.seed, smaller.k + 1)
+                found = self.search.polish(self.search.grow(smaller.found, rng, self.effort), 1e-9)
+                gains = found.pool.best > smaller.found.pool.best + 1e-3
+            else:
+                found, gains = self.search.polish(self.search.single(), 1e-12), True
+            self._candidates.append(self._candidate(found, gains))
+        return self._candidates[k - 1]
+
+    def _candidate(self, found: Found, gains: bool) -> Candidate:
+        layout = found.layout
+        appraisal = inference.appraise(self.search.chunks, layout, found.point)
+        identified = layout.k == 1 or (gains and layout.size <= self.capacity and appraisal.is_regular)
+        loglik = found.pool.best + self.constant
+        bic = -2 * loglik + layout.size * np.log(self.search.units)
+        scores = {"bic": bic, "aic": -2 * loglik + 2 * layout.size, "icl": bic + 2 * appraisal.entropy}
+        return Candidate(found, appraisal, loglik, identified, scores)
+
+
+def choose(
+    score: Callable[[int], float], allowed: Callable[[int], bool], ks: Sequence[int] | None
+) -> tuple[list[int], int]:
+    """The numbers tried and the one of lowest score. Without `ks`, go up until it stops falling."""
+    if ks is None:
+        ks = [1]
+        while allowed(ks[-1] + 1) and (len(ks) == 1 or score(ks[-1]) < score(ks[-2])):
+            ks.append(ks[-1] + 1)
+    return list(ks), min(ks, key=score)
+
+
+def by_criterion(mixtures: Mixtures, criterion: str, ks: Sequence[int] | None) -> tuple[list[int], int]:
+    def score(k: int) -> float:
+        return mixtures[k].scores[criterion] if mixtures[k].identified else np.inf
+
+    return choose(score, lambda k: mixtures.obstacle(k) is None, ks)
+
+
+def by_bootstrap(
+    mixtures: Mixtures, units: Units, ks: Sequence[int] | None, draws: int
+) -> tuple[list[int], int]:
+    """Move up while k is rejected in favour of k + 1."""
+    order = list(ks or range(1, limits.CLUSTERS + 1))
+    tried, chosen = order[:1], order[0]
+    for larger in order[1:]:
+        if mixtures.obstacle(larger):
+            break
+        tried.append(larger)
+        if not mixtures[larger].identified:
+            break
+        null = mixtures[chosen]
+        null.scores["bootstrap"] = p_value = bootstrap.bootstrap_p_value(
+            units, null.found, mixtures.search.pooled, mixtures.seed, draws
+        )
+        if p_value > bootstrap.LEVEL:
+            break
+        chosen = larger
+    return order if ks else tried, chosen
+
+
+class Partitions:
+    """The best hard partition for each k, and its criterion D_n."""
+
+    def __init__(
+        self, mixtures: Mixtures, units: Units, min_size: int, penalty: Callable[[int], float]
+    ) -> None:
+        self.mixtures, self.penalty = mixtures, penalty
+        self.search = PartitionSearch(units, mixtures.search.proposer, min_size)
+        self._partitions = [self.search.single()]
+
+    def has_room(self, k: int) -> bool:
+        units = self.search.units
+        return k <= min(len(units), limits.CLUSTERS) and k * self.search.min_size <= units.sizes.sum()
+
+    def __getitem__(self, k: int) -> Partition:
+        while (size := len(self._partitions)) < k:
+            rng = parallel.generator(self.mixtures.seed, size + 1, 3)
+            hint = self.mixtures[size + 1].found.own
+            self._partitions.append(self.search.grow(self._partitions[-1], hint, rng))
+        return self._partitions[k - 1]
+
+    def criterion(self, k: int) -> float:
+        return self.penalty(k) - self[k].value

@@ -1,0 +1,136 @@
+"""Starting points for the search. All are tables of own parameters, a row for each cluster."""
+
+import numpy as np
+
+from flexlogit.methods.cluster import mixture
+from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.units import Units
+
+_MOST_FITTED_ROWS = 60
+_SCREENED_PER_KEPT = 6
+
+
+class Proposer:
+    """Proposes clusters around the single regression, on scales that the data set."""
+
+    def __init__(self, units: Units, layout: Layout, pooled: np.ndarray) -> None:
+        self.units, self.layout, self.pooled = units, layout.with_k(1), pooled
+        family, outcome = layout.family, units.outcome
+        self.x = units.x[layout.varying]
+        mean = family.shrunk_mean(outcome.y, outcome.trials)
+        self.weights = outcome.trials * family.unit_variance(mean)
+        self.errors = family.link(mean) - pooled[: layout.columns] @ units.x - outcome.offset
+        self.row_counts = units.per_row(units.counts) * outcome.counts
+        self.gram = (self.x * self.row_counts) @ self.x.T / self.row_counts.sum()
+        self.gram += np.diag(1e-9 * np.diag(self.gram) + 1e-12 * (np.diag(self.gram) == 0))
+        # Multiplying standard normals by this moves the linear predictor by about one.
+        self.shake = np.linalg.inv(np.linalg.cholesky(self.gram)) / np.sqrt(len(self.x))
+        self.spread = float(np.exp(pooled[layout.columns])) if layout.has_sigma else 1.0
+
+    def clusters(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Single clusters: fits to a few units, and random moves from the single regression."""
+        layout = self.layout
+        own = np.tile(self.pooled, (count, 1))
+        is_binary = layout.family.name == "binomial" and self.units.outcome.trials.max() == 1
+        fitted = rng.random(count) < (0.2 if is_binary and not self.units.is_grouped else 0.75)
+        moves = self._shaken(rng, (count,)) * self.spread * _log_uniform(rng, 0.4, 3, (count, 1))
+        if is_binary:  # A mixture of steep curves looks shallow when pooled.
+            steeper = _log_uniform(rng, 1, 6, (count, 1))
+            moves = moves * steeper + (steeper - 1) * own[:, layout.varying]
+        moves[fitted] = self._subset_fits(rng, int(fitted.sum()))
+        own[:, layout.varying] += moves
+        if layout.has_sigma:
+            rows = np.unique(rng.integers(self.units.rows, size=200))
+            distances = np.sort(np.abs(self.errors[rows] - moves @ self.x[:, rows]), axis=1)
+            ranks = (rng.uniform(0.08, 0.4, count) * rows.size).astype(np.int64)
+            sigma = np.maximum(distances[np.arange(count), ranks], 1e-3 * self.spread)
+            own[:, layout.columns] = np.log(sigma)
+        return own
+
+    def fresh(self, rng: np.random.Generator, k: int, count: int) -> np.ndarray:
+        return self.clusters(rng, count * k).reshape(count, k, self.pooled.size)
+
+    def split(self, rng: np.random.Generator, own: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """For each entry of `which`, the solution with that cluster parted in two."""
+        layout, runs = self.layout, np.arange(which.size)
+        grown = np.concatenate([np.tile(own, (which.size, 1, 1)), own[which, None]], axis=1)
+        apart = np.zeros((which.size, own.shape[1]))
+        apart[:, layout.varying] = self._shaken(rng, which.shape) * rng.uniform(0.2, 0.9, (which.size, 1))
+        if layout.has_sigma:
+            apart *= np.exp(own[which, layout.columns, None])
+            apart[:, layout.columns] = rng.normal(scale=0.4, size=which.size)
+        grown[runs, which] += apart
+        grown[:, -1] -= apart
+        if layout.membership:
+            share = rng.uniform(0.2, 0.8, which.size)
+            grown[runs, which, layout.lead] += np.log(share)
+            grown[:, -1, layout.lead] += np.log1p(-share)
+        return grown
+
+    def insert(self, rng: np.random.Generator, own: np.ndarray, count: int) -> np.ndarray:
+        """The solution with one more cluster: the most promising of many that were screened."""
+        layout, units = self.layout, self.units
+        present = layout.with_k(len(own))
+        point = present.pack(own)
+        joints = mixture.log_joints(units, present, point[None])[0]
+        logits = present.unpack(point)[:, layout.lead :] @ units.z[: layout.membership]
+        density = _log_sum(joints) - _log_sum(logits)
+        candidates = self.clusters(rng, count * _SCREENED_PER_KEPT)
+        common = np.flatnonzero(layout.shared)
+        candidates[:, common] = own[0, common]
+        ratios = mixture.log_joints(units, layout, layout.pack(candidates[:, None]))[:, 0] - density
+        shares = _log_uniform(rng, 0.1, 1, (len(candidates), 1)) / (len(own) + 1)
+        gains = np.log(1 - shares + shares * np.exp(np.minimum(ratios, 600))) @ units.counts
+        kept = np.argsort(-gains, kind="stable")[:count]
+        if layout.membership:
+            candidates[:, layout.lead :] = own[:, layout.lead :].mean(axis=0)
+            candidates[:, layout.lead] = _log_sum(own[:, layout.lead]) + np.log(shares[:, 0])
+        return np.concatenate([np.tile(own, (count, 1, 1)), candidates[kept, None]], axis=1)
+
+    def exchange(self, rng: np.random.Generator, own: np.ndarray, count: int) -> np.ndarray:
+        """Pairs of clusters trade their fits on part of the data.
+
+        Where two curves cross, or a factor's levels are tied together only by the weights,
+        the wrong pairing is a local maximum that no small move escapes.
+        """
+        varying, results = self.layout.varying, np.tile(own, (count, 1, 1))
+        for result in results:
+            a, b = rng.choice(len(own), 2, replace=False)
+            column = self.x[rng.integers(len(self.x))]
+            pivot = column[rng.integers(column.size)]
+            side = (column >= pivot if rng.random() < 0.5 else column <= pivot) * self.row_counts
+            traded = self.x @ (side * ((own[b] - own[a])[varying] @ self.x)) / self.row_counts.sum()
+            move = self.shake.T @ (self.shake @ traded) * len(self.x)
+            result[a, varying] += move
+            result[b, varying] -= move
+        results[..., varying] += 0.1 * self.spread * self._shaken(rng, results.shape[:2])
+        return results
+
+    def _shaken(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.normal(size=(*shape, len(self.x))) @ self.shake
+
+    def _subset_fits(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Least squares on the link scale through a few random units."""
+        units, columns = self.units, len(self.x)
+        per_unit = min(-(-units.rows // len(units)), _MOST_FITTED_ROWS)
+        most = max(1, -(-2 * columns // per_unit))
+        cumulative = np.cumsum(units.counts)
+        chosen = np.searchsorted(cumulative, rng.random((count, most)) * cumulative[-1])
+        lengths = np.diff(units.starts)[chosen, None]
+        within = ((np.arange(per_unit) + rng.random((count, most, 1))) * lengths / per_unit).astype(np.int64)
+        rows = (units.starts[chosen, None] + within).reshape(count, most * per_unit)
+        used = np.arange(most) < rng.integers(-(-most // 2), most + 1, (count, 1))
+        weights = self.weights[rows] * np.repeat(used, per_unit, axis=1)
+        x = self.x.T[rows]
+        weighted = np.swapaxes(x * weights[..., None], 1, 2)
+        ridge = (1e-4 if self.layout.has_sigma else 0.03) * self.gram * weights.max(axis=1)[:, None, None]
+        return np.linalg.solve(weighted @ x + ridge, weighted @ self.errors[rows][..., None])[..., 0]
+
+
+def _log_uniform(rng: np.random.Generator, low: float, high: float, shape: tuple[int, ...]) -> np.ndarray:
+    return np.exp(rng.uniform(np.log(low), np.log(high), shape))
+
+
+def _log_sum(logs: np.ndarray) -> np.ndarray:
+    top = logs.max(axis=0)
+    return top + np.log(np.exp(logs - top).sum(axis=0))

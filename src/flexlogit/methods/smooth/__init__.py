@@ -1,0 +1,1 @@
+"""Penalised spline regression with REML smoothing."""

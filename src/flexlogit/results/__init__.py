@@ -1,0 +1,1 @@
+"""What the verbs return: tidy tables, prediction and saving."""

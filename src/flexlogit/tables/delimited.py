@@ -1,0 +1,109 @@
+"""CSV and its relatives."""
+
+import codecs
+import csv
+import io
+import re
+import warnings
+
+import chardet
+import pandas as pd
+
+from flexlogit.errors import DataError, OptionError
+from flexlogit.tables import header, numbers
+from flexlogit.tables.table import ReadOptions, Table, Wanted, matching
+
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_HEAD_BYTES = 1 << 20
+_SAMPLE_ROWS = 200
+
+
+def read_delimited(
+    raw: bytes, name: str, wanted: Wanted, options: ReadOptions, verbatim: bool
+) -> Table:
+    """With `verbatim`, every cell stays the text that it was."""
+    detected = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
+    encoding = options.get("encoding") or detected["encoding"]
+    if encoding is None:
+        raise DataError(f"{name} is not a text file. Save it as CSV, xlsx or Parquet.")
+    try:
+        return _read(raw, name, encoding, wanted, options, verbatim)
+    except UnicodeError:
+        raise DataError(
+            f"{name} is not valid {encoding} text. Name its encoding with encoding= (--encoding)."
+        ) from None
+    except LookupError:
+        raise OptionError(f"There is no encoding {encoding!r}. Try 'utf-8' or 'cp1252'.") from None
+    except (csv.Error, pd.errors.ParserError, pd.errors.ParserWarning) as error:
+        ragged = re.search(r"Expected \d+ fields in line (\d+)", str(error))
+        if ragged or isinstance(error, pd.errors.ParserWarning):
+            raise DataError(
+                f"In {name}, {f'line {ragged[1]}' if ragged else 'a line'} has more cells than "
+                "the header. Put quotes around values that contain the separator."
+            ) from None
+        raise DataError(f"{name} cannot be read; look for an unclosed quote. {error}") from None
+
+
+def _read(
+    raw: bytes, name: str, encoding: str, wanted: Wanted, options: ReadOptions, verbatim: bool
+) -> Table:
+    head = codecs.getincrementaldecoder(encoding)().decode(raw[:_HEAD_BYTES]).lstrip("\ufeff")
+    lines = re.split(r"\r\n|\n|\r", head, maxsplit=header.SEARCHED_ROWS + _SAMPLE_ROWS)
+    if not head.strip():
+        raise DataError(f"{name} is empty.")
+    separator, rows, position = _layout(lines[: header.SEARCHED_ROWS + _SAMPLE_ROWS], wanted)
+    names = [" ".join(cell.split()) for cell in rows[position]]
+    used = [i for i, each in enumerate(names) if wanted.everything or matching(wanted.names, [each])]
+    sample = rows[position + 1 : position + _SAMPLE_ROWS]
+    decimal = options.get("decimal") or numbers.evident_mark(
+        numbers.readings(row[i]) for row in sample for i in used if i < len(row)
+    )
+    as_text = [i for i, each in enumerate(names) if matching(wanted.labels, [each])]
+    if decimal is None and separator == ";":
+        as_text = used  # Here 1.234 may be a thousand and more, so the columns must be examined.
+    # One spare column takes a trailing separator, and shows a line that overflows.
+    width = len(names) + 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", pd.errors.ParserWarning)
+        warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+        frame = pd.read_csv(
+            io.BytesIO(raw),
+            encoding=encoding,
+            sep=separator,
+            skiprows=position + 1,
+            names=range(width),
+            index_col=False,
+            decimal=decimal or ".",
+            dtype=dict.fromkeys(range(width) if verbatim else as_text, str),
+            keep_default_na=False,
+            na_values=[""],
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            low_memory=decimal != ",",  # Typed in pieces, a column could mix both decimal marks.
+        )
+    frame, row_numbers = header.without_blank_rows(frame, position + 2)
+    spare = frame.pop(width - 1).notna().to_numpy()
+    if spare.any():
+        raise pd.errors.ParserError(f"Expected {width} fields in line {row_numbers[spare][0]}")
+    frame.columns = names
+    described = [f"{len(frame):,} rows", f"separated by {_SEPARATORS[separator]}", encoding]
+    described += ["decimal commas"] * (decimal == ",")
+    described += [f"header on line {position + 1}"] * (position > 0)
+    reading = f"Read {name}: {', '.join(described)}."
+    return Table(frame, options, reading, "line", row_numbers, decimal)
+
+
+def _layout(lines: list[str], wanted: Wanted) -> tuple[str, list[list[str]], int]:
+    """The separator is the one under which some line best matches the wanted names."""
+    text = "\n".join(lines)
+    best = None
+    for separator in _SEPARATORS:
+        rows = list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True))
+        (found, cells), position = header.find_header(rows, wanted)
+        # A title that mentions the columns must not pass for a header separated by spaces.
+        quality = found > 0 and cells > 1 and separator != " ", found, cells * (separator != " ")
+        if best is None or quality > best[0]:
+            best = quality, (separator, rows, position)
+    assert best is not None
+    return best[1]

@@ -1,0 +1,93 @@
+"""One view of a user's table, whichever library or file it came from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+
+from flexlogit.errors import DataError, suggestion
+
+
+class ReadOptions(TypedDict, total=False):
+    """What settles an ambiguous file."""
+
+    sheet: str | int | None
+    decimal: str | None
+    dayfirst: bool | None
+    encoding: str | None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that an analysis names. They locate a file's header."""
+
+    names: tuple[str, ...]
+    labels: tuple[str, ...] = ()  # Read as text, so that the identifiers 007 and 7 stay apart.
+    everything: bool = False
+
+
+def folded(name: object) -> str:
+    """A header without the case and spacing that people do not keep constant."""
+    return " ".join(str(name).split()).casefold()
+
+
+def matching(wanted: Iterable[str], names: Iterable[Any]) -> list[Any]:
+    """Those of a file's column names that may be meant."""
+    keys = {folded(name) for name in wanted}
+    return [name for name in names if folded(name) in keys]
+
+
+@dataclass
+class Table:
+    frame: Any  # A pandas frame, or a narwhals one.
+    options: ReadOptions = field(default_factory=lambda: ReadOptions())
+    reading: str | None = None  # How a file was read; None for a frame.
+    row_word: str = "row"
+    row_numbers: np.ndarray | None = None  # As the user's editor or spreadsheet shows them.
+    usual_decimal: str | None = "."  # The mark to assume when a column itself does not tell.
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @property
+    def names(self) -> list[str]:
+        return [str(name) for name in self.frame.columns]
+
+    @property
+    def index(self) -> pd.Index:
+        return self.frame.index if isinstance(self.frame, pd.DataFrame) else pd.RangeIndex(len(self))
+
+    def where(self, row: int) -> str:
+        number = self.index[row] if self.row_numbers is None else self.row_numbers[row]
+        return f"{self.row_word} {number}"
+
+    def position(self, name: str) -> int:
+        names = self.names
+        found = [place for place, each in enumerate(names) if each == name]
+        if not found and self.reading is not None:
+            found = [place for place, each in enumerate(names) if folded(each) == folded(name)]
+        if not found:
+            raise DataError(f"There is no column {name!r}. {suggestion(name, names)}")
+        if len(found) > 1:
+            raise DataError(f"{len(found)} columns are named {name!r}. Rename all but one.")
+        return found[0]
+
+    def series(self, name: str) -> pd.Series:
+        position = self.position(name)
+        if isinstance(self.frame, pd.DataFrame):
+            label = self.frame.columns[position]
+            unique = self.frame.columns.is_unique
+            return self.frame[label] if unique else self.frame.iloc[:, position]
+        column = self.frame.get_column(self.frame.columns[position])
+        if column.dtype == nw.Categorical:
+            # These list their levels in order of appearance, which must not choose the baseline.
+            series = column.to_pandas()
+            if not series.cat.ordered:
+                return series.cat.reorder_categories(series.cat.categories.sort_values())
+        if column.dtype.is_float():
+            return pd.Series(column.to_numpy(), copy=False)
+        return column.to_pandas()
