@@ -33,6 +33,10 @@ class ModelFileError(FlexlogitError):
     """A saved model is damaged, or was written by a newer version."""
 
 
+class FlexlogitWarning(UserWarning):
+    """A result that can be used, with a caveat."""
+
+
 def quoted(names: Iterable[object], most: int = 8) -> str:
     """Names as a short list for a message."""
     shown = [repr(str(name)[:60]) for name in names]

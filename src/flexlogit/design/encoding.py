@@ -8,20 +8,32 @@ from itertools import product
 
 import numpy as np
 
+from flexlogit import limits
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
 from flexlogit.design.response import level_codes
 from flexlogit.design.splines import Spline
 from flexlogit.engine.matrix import Matrix, Pieces
 from flexlogit.engine.simd import LANES
+from flexlogit.errors import DataError, LimitError
+from flexlogit.tables.columns import Numbers
 
 _MOST_DENSE_LEVELS = 8  # A factor with more is cheaper as a band.
+
+
+def too_wide(columns: int) -> LimitError:
+    return LimitError(
+        f"The model has {columns:,} coefficients, and can have {limits.COEFFICIENTS:,}. "
+        "Use fewer terms, levels or knots."
+    )
 
 
 @dataclass(frozen=True)
 class Variable:
     source: Input
-    levels: tuple[str, ...] = ()  # Empty for a number.
+    levels: tuple[str, ...]  # Empty for a number.
+    typical: float  # The mean, or the code of the commonest level.
+    extent: tuple[float, float]
     shift: float = 0.0
     unit: float = 1.0
     is_date: bool = False
@@ -30,8 +42,11 @@ class Variable:
         """Level codes, or numbers."""
         if self.levels:
             return level_codes(frame, self.source, self.levels)
-        values = frame.numbers(self.source)
-        return values if (self.shift, self.unit) == (0, 1) else (values - self.shift) / self.unit
+        column = frame.columns[self.source]
+        if len(frame) and isinstance(column, Numbers) and column.is_date != self.is_date:
+            kinds = "dates, not numbers" if self.is_date else "numbers, not dates"
+            raise DataError(f"The model knows {self.source.label!r} as {kinds}. Convert the column.")
+        return frame.numbers(self.source)
 
     def width(self, full: bool) -> int:
         return len(self.levels) - (not full) if self.levels else self.source.degree
@@ -47,6 +62,8 @@ class Variable:
     def columns(self, values: np.ndarray, full: bool) -> list[np.ndarray]:
         if self.levels:
             return [values == code for code in range(not full, len(self.levels))]
+        if (self.shift, self.unit) != (0, 1):
+            values = (values - self.shift) / self.unit
         return [values, *(values**power for power in range(2, self.source.degree + 1))]
 
 
@@ -79,9 +96,26 @@ class Encoding:
     center: np.ndarray
     scale: np.ndarray
 
+    def __post_init__(self) -> None:
+        """Kernels do not check their bounds, so an encoding read from a file is checked here."""
+        known = range(len(self.variables))
+        used = [v for block in self.blocks for v in block.variables]
+        used += [v for curve in self.curves for v in (curve.covariate, curve.by) if v is not None]
+        if not all(v in known for v in used) or any(self.variables[c.covariate].levels for c in self.curves):
+            raise ValueError("a term refers to no fitting variable")
+        if any(each.levels and each.typical not in range(len(each.levels)) for each in self.variables):
+            raise ValueError("a factor's typical level is not one of its levels")
+        curves = [c.spline.size * (1 if c.by is None else self.variables[c.by].width(True)) for c in self.curves]
+        columns = sum(map(self.block_width, self.blocks)) + sum(curves)
+        if columns > limits.COEFFICIENTS:
+            raise too_wide(columns)
+
+    @property
+    def width(self) -> int:
+        return self._pieces[0].width
+
     @property
     def inputs(self) -> list[Input]:
-        """What to read from new data: each column as the kind that it was in the fit."""
         return [variable.source for variable in self.variables]
 
     def block_width(self, block: Block) -> int:
@@ -170,21 +204,16 @@ class Encoding:
     def encode(self, frame: Frame) -> Matrix:
         return self.matrix(self.read(frame), slice(None), len(frame))
 
+    def check_scaling(self) -> None:
+        dense = (sum(map(self.block_width, self.dense_blocks)),)
+        if self.center.shape != dense or self.scale.shape != dense or not self.scale.all():
+            raise ValueError("the columns and their scales differ in number")
+
     def dense_columns(self, values: list[np.ndarray], count: int) -> Iterator[np.ndarray]:
         for block in self.dense_blocks:
             pairs = zip(block.variables, block.full, strict=True)
             for parts in product(*(self.variables[v].columns(values[v], full) for v, full in pairs)):
                 yield math.prod(parts[1:], start=parts[0]) if parts else np.ones(count)
-
-    def replaying(self) -> "Encoding":
-        """The same encoding, with no column's kind left for new data to decide."""
-        fixed = []
-        for variable in self.variables:
-            source = variable.source
-            if source.treatment == "plain":
-                source = replace(source, treatment="labels" if variable.levels else "numbers")
-            fixed.append(replace(variable, source=source))
-        return replace(self, variables=tuple(fixed))
 
     def _parts(self, block: Block) -> list[tuple[Variable, bool]]:
         return [(self.variables[v], f) for v, f in zip(block.variables, block.full, strict=True)]

@@ -16,7 +16,8 @@ class Input:
     """One expression that the model reads from the data, and how it is to be treated."""
 
     label: str
-    source: str
+    source: str  # The expression to evaluate.
+    spelling: str  # As a formula writes it.
     treatment: str = "plain"  # Or "labels", "numbers", "center", "scale", "poly".
     degree: int = 1
     reference: str | None = None
@@ -24,7 +25,7 @@ class Input:
     @classmethod
     def of(cls, node: Node, treatment: str = "plain") -> "Input":
         check_expression(node)
-        return cls(syntax.label(node), str(node), treatment)
+        return cls(syntax.label(node), str(node), str(node), treatment)
 
     @property
     def columns(self) -> list[str]:
@@ -61,6 +62,14 @@ class Formula:
         linear = [each for term in self.terms for each in term]
         curved = [each for s in self.smooths for each in (s.covariate, s.by) if each]
         return list(dict.fromkeys(linear + curved))
+
+    def __str__(self) -> str:
+        """Smooths are written with their default options."""
+        parts = [":".join(each.spelling for each in term) for term in self.terms if term]
+        parts += [f"s({each.covariate.spelling})" for each in self.smooths]
+        parts += [f"offset({each.spelling})" for each in self.offsets]
+        right = " + ".join(parts if () in self.terms else ["0", *parts]) or "1"
+        return f"{self.response.spelling if self.response else ''} ~ {right}"
 
     def with_term(self, term: Term) -> "Formula":
         return replace(self, terms=_ordered([*self.terms, term]))
@@ -220,15 +229,15 @@ def _input(node: Node) -> Input:
     match node.function:
         case "C" | "factor":
             inner, given = _arguments(node, ("ref",))
-            factor = replace(Input.of(inner, "labels"), label=f"{node.function}({inner})")
+            factor = replace(Input.of(inner, "labels"), label=f"{node.function}({inner})", spelling=name)
             return replace(factor, reference=_reference(given["ref"])) if given else factor
         case "center" | "scale":
-            return replace(Input.of(_arguments(node, ())[0], node.function), label=name)
+            return replace(Input.of(_arguments(node, ())[0], node.function), label=name, spelling=name)
         case "poly":
             inner, given = _arguments(node, ("degree",))
             degree = _constant(given["degree"]) if given else 1
             degree = check_whole(f"The degree of {name}", degree, 1, 10)
-            return replace(Input.of(inner, "poly"), label=name, degree=degree)
+            return replace(Input.of(inner, "poly"), label=name, spelling=name, degree=degree)
     return Input.of(node)
 
 

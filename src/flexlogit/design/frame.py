@@ -1,6 +1,6 @@
 """The complete rows of a table, with every input of the model evaluated."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -29,11 +29,15 @@ class Frame:
     notes: tuple[str, ...]
 
     @classmethod
-    def of(cls, table: Table, inputs: Iterable[Input]) -> Self:
+    def of(cls, table: Table, inputs: Iterable[Input], factors: Container[Input] | None = None) -> Self:
+        """A fitted model knows its `factors`; otherwise each column's contents decide its kind."""
         columns: dict[Input, Column] = {}
         for each in dict.fromkeys(inputs):
             node = parse_expression(each.source)
-            columns[each] = evaluate(node, table, _KINDS.get(each.treatment, "numbers"))
+            kind = _KINDS.get(each.treatment, "numbers")
+            if factors is not None:
+                kind = "labels" if each in factors else "numbers"
+            columns[each] = evaluate(node, table, kind)
         gaps = {each.label: column.missing() for each, column in columns.items()}
         missing = {name: int(np.count_nonzero(gap)) for name, gap in gaps.items() if gap.any()}
         names = table.index if table.row_numbers is None else pd.Index(table.row_numbers)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
 from flexlogit import limits
-from flexlogit.design.encoding import Block, Encoding, Variable
+from flexlogit.design.encoding import Block, Encoding, Variable, too_wide
 from flexlogit.design.formula import Input, Term, term_label
 from flexlogit.design.frame import Frame
 from flexlogit.engine.chunks import Chunks
@@ -18,40 +19,60 @@ from flexlogit.tables.levels import Census, learn_levels, places
 
 _SAMPLED_ROWS = 256
 
-# Whether it is a date, then its count, mean, and sum of squares about the mean.
-Moments = tuple[bool, float, float, float]
+
+class Moments(NamedTuple):
+    is_date: bool
+    size: float
+    mean: float
+    squares: float  # About the mean; only for inputs that are to be scaled.
+    low: float
+    high: float
 
 
 def summarise(frame: Frame, source: Input, counts: Input | None) -> Census | Moments:
     column = frame.columns[source]
+    weights = frame.numbers(counts) if counts else None
     if isinstance(column, Labels):
-        return Census.of(column)
-    if source.treatment not in ("center", "scale", "poly"):
-        return column.is_date, 1.0, 0.0, 0.0
-    weights = frame.numbers(counts) if counts else np.ones(len(frame))
-    mean = float(np.average(column.values, weights=weights))
-    return column.is_date, weights.sum(), mean, float(weights @ (column.values - mean) ** 2)
+        return Census.of(column, weights)
+    values = column.values
+    size = len(frame) if weights is None else weights.sum()
+    mean = (values.sum() if weights is None else weights @ values) / size
+    is_scaled = source.treatment in ("scale", "poly")
+    squares = size * np.average((values - mean) ** 2, weights=weights) if is_scaled else 0.0
+    return Moments(column.is_date, size, mean, squares, values.min(), values.max())
 
 
 def learn_variable(source: Input, parts: Sequence[Census | Moments]) -> tuple[Variable, list[str]]:
     """The variable, and notes on it."""
     censuses = [part for part in parts if isinstance(part, Census)]
     if censuses:
-        distinct = max(len(census.counts) for census in censuses)
-        levels, notes = learn_levels(source.label, censuses) if distinct <= 3 * limits.LEVELS else ((), [])
-        if not 0 < len(levels) <= limits.LEVELS:
-            raise LimitError(
-                f"{source.label!r} has {len(levels) or distinct:,} levels, and a factor can have "
-                f"{limits.LEVELS:,}. If it identifies rows, leave it out of the formula."
-            )
-        return Variable(source, _reference_first(source, levels)), notes
-    is_date, counts, means, squares = np.array(parts).T
-    variable = Variable(source, is_date=bool(is_date.any()))
-    if source.treatment not in ("center", "scale", "poly"):
-        return variable, []
-    mean = float(np.average(means, weights=counts))
-    sd = math.sqrt((squares.sum() + counts @ (means - mean) ** 2) / max(counts.sum() - 1, 1))
-    return replace(variable, shift=mean, unit=1.0 if source.treatment == "center" else sd or 1.0), []
+        return _learn_factor(source, censuses)
+    is_date, sizes, means, squares, lows, highs = np.array(parts).T
+    mean, shift, unit = float(sizes @ means / sizes.sum()), 0.0, 1.0
+    if source.treatment in ("center", "scale", "poly"):
+        shift = mean
+    if source.treatment in ("scale", "poly"):
+        variance = (squares.sum() + sizes @ (means - mean) ** 2) / max(sizes.sum() - 1, 1)
+        unit = math.sqrt(variance) or 1.0
+    extent = float(lows.min()), float(highs.max())
+    return Variable(source, (), mean, extent, shift, unit, bool(is_date.any())), []
+
+
+def _learn_factor(source: Input, censuses: list[Census]) -> tuple[Variable, list[str]]:
+    distinct = max(len(census.counts) for census in censuses)
+    if distinct <= 3 * limits.LEVELS:  # Some may be other spellings of the same level.
+        levels, notes = learn_levels(source.label, censuses)
+        distinct = len(levels)
+    if distinct > limits.LEVELS:
+        raise LimitError(
+            f"{source.label!r} has {distinct:,} levels, and a factor can have {limits.LEVELS:,}. "
+            "If it identifies rows, leave it out of the formula."
+        )
+    levels = _reference_first(source, levels)
+    counts = np.zeros(len(levels))
+    for census in censuses:
+        np.add.at(counts, places(list(census.counts), levels), list(census.counts.values()))
+    return Variable(source, levels, float(np.argmax(counts)), (0.0, len(levels) - 1.0)), notes
 
 
 def _reference_first(source: Input, levels: tuple[str, ...]) -> tuple[str, ...]:
@@ -78,7 +99,6 @@ def learn_encoding(
             )
     nothing = np.zeros(0)
     encoding = Encoding(tuple(variables), _blocks(variables, terms), (), nothing, nothing)
-    check_width(sum(map(encoding.block_width, encoding.blocks)))
     if not encoding.blocks:
         raise FormulaError("The formula has no terms. For an intercept alone, write ~ 1.")
     if len(set(encoding.names)) < len(encoding.names):
@@ -91,14 +111,6 @@ def learn_encoding(
     typical = distances[:, 3 * sample.shape[1] // 4]
     typical = np.where(typical > 0, typical, distances[:, -1])
     return replace(encoding, center=center, scale=np.where(typical > 0, typical, 1.0))
-
-
-def check_width(columns: int) -> None:
-    if columns > limits.COEFFICIENTS:
-        raise LimitError(
-            f"The model has {columns:,} coefficients, and can have {limits.COEFFICIENTS:,}. "
-            "Use fewer terms, levels or knots."
-        )
 
 
 def _sample(frame: Frame, encoding: Encoding) -> np.ndarray:
@@ -116,7 +128,9 @@ def _blocks(variables: Sequence[Variable], terms: Sequence[Term]) -> tuple[Block
     for term in terms:
         members = [place[each] for each in term]
         factors = [i for i in members if variables[i].levels]
-        check_width(math.prod(len(variables[i].levels) for i in factors))
+        cells = math.prod(len(variables[i].levels) for i in factors)
+        if cells > limits.COEFFICIENTS:
+            raise too_wide(cells)
         numeric = frozenset(members) - set(factors)
         codings: list[dict[int, bool]] = []
         for size in range(len(factors) + 1):

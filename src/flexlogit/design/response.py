@@ -39,6 +39,23 @@ class Response:
             return None
         return self.levels[1] if self.levels else "1"
 
+    @property
+    def label(self) -> str:
+        """What the mean of the outcome is, for an axis."""
+        name = self.outcome.label
+        if self.family != "binomial":
+            return name
+        return f"Probability of {name}" + (f" = {self.event}" if self.levels else "")
+
+    @property
+    def description(self) -> str:
+        name = self.outcome.label
+        if self.trials:
+            return f"Binomial: {name} out of {self.trials.label}."
+        if self.event is None:
+            return f"{self.family.capitalize()} outcome {name}."
+        return f"Binary outcome; the event is {name} = {self.event}."
+
     def with_levels(self, levels: tuple[str, ...], event: object) -> Self:
         name = self.outcome.label
         if len(levels) == 1:

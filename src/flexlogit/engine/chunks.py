@@ -38,11 +38,10 @@ def add_up(parts: Iterable[Any]) -> Any:
 class Chunks(Generic[C]):
     """Chunks held in this process's memory."""
 
+    is_local = True
+
     def __init__(self, items: Iterable[C]) -> None:
         self.items = list(items)
-
-    def __len__(self) -> int:
-        return len(self.items)
 
     def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         return parallel.in_order(function, self.items, *arguments)
@@ -52,6 +51,10 @@ class Chunks(Generic[C]):
 
     def derive(self, function: Callable[..., T], *arguments: Any) -> "Chunks[T]":
         return Chunks(self.map(function, *arguments))
+
+    def kept(self) -> "Chunks[C]":
+        """The same chunks, made ready for many passes."""
+        return self
 
     def split(self, function: Callable[..., list[T]], *arguments: Any) -> "Chunks[T]":
         """Like `derive`, where each chunk gives several."""

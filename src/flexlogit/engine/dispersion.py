@@ -21,6 +21,10 @@ class Dispersion:
     average: float  # The factor, averaged by information.
     evidence: float  # The largest of three z statistics against there being no excess.
 
+    @property
+    def is_evident(self) -> bool:
+        return self.evidence > 1.645
+
     def factors(self, family: Family, outcome: Outcome, weight: np.ndarray) -> np.ndarray:
         return 1 + self.slopes @ _shapes(family, outcome, weight)
 

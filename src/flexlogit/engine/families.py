@@ -97,6 +97,11 @@ class Family:
         """The largest value that each row's term of the log-likelihood can take."""
         raise NotImplementedError
 
+    def ceiling(self, outcome: Outcome) -> float:
+        """The sum of `saturated`, to which a perfectly fitted 0 or 1 adds nothing."""
+        rows = np.flatnonzero(outcome.y > 0 if self.name == "poisson" else outcome.trials > 1)
+        return float(outcome.counts[rows] @ self.saturated(outcome.y[rows], outcome.trials[rows]))
+
     def shrunk_mean(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
         """The observed mean, moved off any value at which the link is infinite."""
         raise NotImplementedError

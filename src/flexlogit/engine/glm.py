@@ -26,10 +26,14 @@ class Rows:
     def __len__(self) -> int:
         return len(self.outcome)
 
+    @property
+    def has_offset(self) -> bool:
+        offset = self.outcome.offset
+        return offset.strides != (0,) or bool(offset[:1].any())
+
     def eta(self, coefficients: np.ndarray) -> np.ndarray:
         eta = self.matrix.times(coefficients)
-        offset = self.outcome.offset
-        return eta if offset.strides == (0,) and not offset[:1].any() else eta + offset
+        return eta + self.outcome.offset if self.has_offset else eta
 
     def terms(self, family: Family, coefficients: np.ndarray) -> RowTerms:
         return family.rows(self.eta(coefficients), self.outcome)
@@ -56,7 +60,11 @@ def _sweep(rows: Rows, family: Family, coefficients: np.ndarray) -> Sweep:
     return Sweep(float(rows.counted(terms.loglik).sum()), gradient, gram, saturated)
 
 
-def _firth_slope(rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+def _constants(rows: Rows, family: Family) -> tuple[float, float]:
+    return family.constant(rows.outcome), family.ceiling(rows.outcome)
+
+
+def _volume_slope(rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray) -> np.ndarray:
     eta = rows.eta(coefficients)
     leverage = rows.counted(family.rows(eta, rows.outcome).weight) * rows.matrix.variances(inverse)
     skew = 1 - 2 * family.mean(eta) if family.name == "binomial" else 1.0
@@ -98,6 +106,18 @@ class Likelihood:
         moved = sweep._replace(gradient=gradient, information=self.in_parameters(sweep.information))
         self._last = parameters.tobytes(), moved
 
+    def full(self, parameters: np.ndarray) -> tuple[float, float]:
+        """The log-likelihood with its constants (at unit variance), and the deviance."""
+        constant, ceiling = self.chunks.total(_constants, self.family)
+        loglik = self.at(parameters).loglik
+        return loglik + constant, max(2 * (ceiling - loglik), 0.0)
+
+    def volume_slope(self, parameters: np.ndarray, information: np.ndarray) -> np.ndarray:
+        """The gradient of half the log determinant of the penalised `information`."""
+        inverse = self.in_coefficients(invert(information))
+        slope = self.chunks.total(_volume_slope, self.family, self.coefficients(parameters), inverse)
+        return slope if self.basis is None else slope @ self.basis
+
     def climb(
         self,
         start: np.ndarray,
@@ -118,9 +138,7 @@ class Likelihood:
             information = sweep.information + np.diag(ridge)
             if firth:
                 value += 0.5 * np.linalg.slogdet(information)[1]
-                inverse = self.in_coefficients(invert(information))
-                slope = self.chunks.total(_firth_slope, self.family, self.coefficients(point), inverse)
-                gradient = gradient + (slope if self.basis is None else slope @ self.basis)
+                gradient = gradient + self.volume_slope(point, information)
             return newton.Evaluation(np.array([value]), gradient[None], *[information[None]] * 2)
 
         if self.family.name == "gaussian":  # The objective is in the outcome's units, squared.
@@ -163,11 +181,13 @@ def _level_sums(rows: Rows, family: Family) -> np.ndarray:
     return np.array([rows.counted(part).sum() for part in parts])
 
 
-def overall_level(chunks: Chunks[Rows], family: Family) -> float:
-    """An intercept near the one that fits best alone."""
-    y, exposure, offset, count = chunks.total(_level_sums, family)
-    level = float(family.link(np.array(y / exposure)))
-    return level if family.name == "poisson" else level - offset / count
+def flat_start(chunks: Chunks[Rows], family: Family, names: Sequence[str], size: int) -> np.ndarray:
+    """Zeros, but for an intercept near the one that fits best alone."""
+    start = np.zeros(size)
+    if names[0] == "Intercept":
+        y, exposure, offset, count = chunks.total(_level_sums, family)
+        start[0] = family.link(np.array(y / exposure)) - (0 if family.name == "poisson" else offset / count)
+    return start
 
 
 def check_rank(information: np.ndarray, names: Sequence[str]) -> None:
@@ -197,8 +217,6 @@ def fit_linear(
 ) -> tuple[Likelihood, np.ndarray]:
     """The ordinary regression, with its columns checked."""
     likelihood = Likelihood(chunks, family)
-    start = np.zeros(len(names))
-    if names[0] == "Intercept":
-        start[0] = overall_level(chunks, family)
+    start = flat_start(chunks, family, names, len(names))
     check_rank(likelihood.at(start).information, names)
     return likelihood, likelihood.maximum(start)

@@ -88,6 +88,8 @@ class Matrix:
 
     def sums_by(self, labels: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of the rows that have each label, of shape (count, columns)."""
+        if not len(self.cells):
+            return np.column_stack([np.bincount(labels, x * weights, count) for x in self.dense])
         columns, values = self.entries()
         width = self.pieces.width
         slots = (labels[:, None].astype(np.int64) * width + columns).ravel()

@@ -50,11 +50,23 @@ def example_path(name: str) -> Path:
     return known[name]
 
 
+def is_partitioned(data: Any) -> bool:
+    """Whether the data are a Dask frame or a folder, which are never loaded whole."""
+    if isinstance(data, str | os.PathLike):
+        return os.path.isdir(os.path.expanduser(data))
+    return type(data).__module__.startswith("dask")
+
+
 def open_table(data: Any, wanted: Wanted, options: ReadOptions, verbatim: bool = False) -> Table:
     """With `verbatim`, a text file's cells stay as they were typed."""
     _check_options(options)
     if isinstance(data, Table):
         return data
+    if is_partitioned(data):
+        raise DataError(
+            "A Dask frame or a folder would have to be loaded whole for this. Pass one file, or "
+            "work partition by partition, as in frame.map_partitions(model.predict)."
+        )
     if isinstance(data, str) and data == "-":
         data = Piped(sys.stdin.buffer.read())
     if isinstance(data, Piped):

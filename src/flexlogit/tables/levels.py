@@ -28,8 +28,8 @@ class Census:
     declared: tuple[str, ...] | None
 
     @classmethod
-    def of(cls, labels: Labels) -> Self:
-        counts = np.bincount(labels.codes, minlength=len(labels.levels)).tolist()
+    def of(cls, labels: Labels, weights: np.ndarray | None = None) -> Self:
+        counts = np.bincount(labels.codes, weights, len(labels.levels)).astype(int).tolist()
         seen = {level: count for level, count in zip(labels.levels, counts, strict=True) if count}
         return cls(seen, labels.levels if labels.declared else None)
 

@@ -65,6 +65,9 @@ class Table:
         number = self.index[row] if self.row_numbers is None else self.row_numbers[row]
         return f"{self.row_word} {number}"
 
+    def has(self, name: str) -> bool:
+        return name in self.names or (self.reading is not None and bool(matching([name], self.names)))
+
     def position(self, name: str) -> int:
         names = self.names
         found = [place for place, each in enumerate(names) if each == name]

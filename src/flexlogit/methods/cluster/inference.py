@@ -46,11 +46,11 @@ def _shares(units: Units, layout: Layout, point: np.ndarray) -> tuple[np.ndarray
     return chances @ units.counts, float(special.entr(chances).sum(axis=0) @ units.counts)
 
 
-def _constraints(units: Units, layout: Layout, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def constraints(units: Units, layout: Layout, point: np.ndarray, labels: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The Gram matrix of what the unsaturated rows pin down, and the slopes of the sizes."""
     own, slots, lead = layout.unpack(point), layout.slots, layout.lead
     gram = np.zeros((layout.size + 1, layout.size + 1))  # The last place takes fixed parameters.
-    chances = units.per_row(mixture.posterior(units, layout, point))
+    chances = units.per_row(mixture.posterior(units, layout, point) if labels is None else np.eye(layout.k)[:, labels])
     for cluster, places in enumerate(slots):
         if layout.has_sigma:
             gram[places[:lead], places[:lead]] = 1.0
@@ -75,7 +75,7 @@ def appraise(chunks: Chunks[Units], layout: Layout, point: np.ndarray) -> Apprai
     order = np.argsort(-sizes, kind="stable")
     point = layout.pack(layout.unpack(point)[order])
     reached = mixture.climb(chunks, layout, point[None], max_steps=0).reached
-    gram, slopes = chunks.total(_constraints, layout, point)
+    gram, slopes = chunks.total(constraints, layout, point)
     diverging = separation.free_directions(gram)
     basis = separation.bounded_part(diverging)
     observed, complete = (basis.T @ each[0] @ basis for each in (reached.information, reached.metric))

@@ -62,7 +62,9 @@ def _normalise(
     _fill(total, 0.0, units)
     for cluster in range(joint.shape[0]):
         for i in range(units):
-            joint[cluster, i] = exp(joint[cluster, i] - top[i])
+            # Exactly zero far out, where a floor would let an astronomic score leak through.
+            behind = joint[cluster, i] - top[i]
+            joint[cluster, i] = exp(behind) if behind > -200.0 else 0.0
             total[i] += joint[cluster, i]
     for i in range(units):
         top[i] += log1p(total[i] - 1.0)

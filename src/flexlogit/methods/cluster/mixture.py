@@ -120,7 +120,11 @@ def climb(
 
     def objective(points: np.ndarray, runs: np.ndarray) -> newton.Evaluation:
         fixed = _NO_LABELS if labels is None else labels[runs]
-        return newton.Evaluation(*chunks.total(_derivatives, layout, points, fixed))
+        found = newton.Evaluation(*chunks.total(_derivatives, layout, points, fixed))
+        # The value is a difference of two sums over these, and would be all rounding error.
+        runaway = np.abs(points[:, layout.slots[1:, layout.lead :]]).max(axis=(1, 2), initial=0) > 1e4
+        found.value[runaway] = -np.inf
+        return found
 
     return newton.maximize(objective, starts, tolerance=tolerance, max_steps=max_steps, damping=damping)
 

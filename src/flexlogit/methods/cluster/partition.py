@@ -17,9 +17,9 @@ _ROUND_WORK = 60_000  # Partitions times rows in one batch.
 _BETTER = 1e-6
 
 
-def published_penalty(k: int, n: float, p: int, lam: float) -> float:
-    """q(k) A_n, as printed in the paper."""
-    return 3 * k * (p + 3) * (math.log(n) ** lam / lam - 1)
+def published_penalty(k: int, n: float, p: int, lam: float, a_n: float | None) -> float:
+    """q(k) A_n, with A_n as printed in the paper unless it is given."""
+    return 3 * k * (p + 3) * (math.log(n) ** lam / lam - 1 if a_n is None else a_n)
 
 
 @dataclass(frozen=True)

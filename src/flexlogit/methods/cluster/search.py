@@ -11,7 +11,7 @@ import numpy as np
 
 from flexlogit import progress
 from flexlogit.engine.chunks import Chunks
-from flexlogit.engine.newton import Evaluation
+from flexlogit.engine.newton import Ascent
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.starts import Proposer
@@ -31,12 +31,14 @@ class Pool:
     points: np.ndarray
     values: np.ndarray
     starts: int
+    chance: float = -np.inf  # The highest maximum set aside as a chance alignment of a few rows.
 
     def joined(self, other: Self) -> Self:
         values = np.append(self.values, other.values)
         order = np.argsort(-np.round(values, 6), kind="stable")
         points = np.concatenate([self.points, other.points])
-        return type(self)(points[order], values[order], self.starts + other.starts)
+        chance = max(self.chance, other.chance)
+        return type(self)(points[order], values[order], self.starts + other.starts, chance)
 
     @property
     def best(self) -> float:
@@ -97,9 +99,10 @@ class Search:
         sample = self._sample(wanted if 1.5 * wanted < self.rows else self.rows)
         self.proposer = Proposer(sample, layout, pooled)
         self.ladder = [Chunks([sample])]
-        while (wanted := wanted * _SAMPLE_GROWTH) < min(self.rows / 2, _MOST_SAMPLED_ROWS):
+        most = min(self.rows / 2, _MOST_SAMPLED_ROWS) if chunks.is_local else 0
+        while (wanted := wanted * _SAMPLE_GROWTH) < most:
             self.ladder.append(Chunks(self._sample(wanted).chunked()))
-        if sample.rows < self.rows:
+        if sample.rows < self.rows or not chunks.is_local:
             self.ladder.append(chunks)
 
     def single(self) -> Found:
@@ -127,7 +130,7 @@ class Search:
 
     def polish(self, found: Found, tolerance: float) -> Found:
         ascent = mixture.climb(self.chunks, found.layout, found.point[None], tolerance=tolerance)
-        if not self._admissible(found.layout, ascent.points, ascent.reached.metric)[0]:
+        if not self._judged(found.layout, ascent)[1][0]:
             return found
         pool = Pool(ascent.points, ascent.reached.value, 0).joined(found.pool)
         return Found(found.layout, pool, found.starts, found.at_best)
@@ -140,7 +143,7 @@ class Search:
         proposer, k = self.proposer, layout.k
         affordable = _ROUND_WORK / (proposer.units.rows * k)
         count = int(min(effort * np.clip(affordable, 12, 48), mixture.largest_batch(layout)))
-        patience = int(np.clip(affordable / 24, 1, 4) * min(effort, 2))
+        patience = int(np.clip(affordable / 24, 1, 4) * min(effort, 2))  # 0 means a single round.
         quarter = max(1, count // 4)
         pool, idle = Pool.empty(layout), -1
         bases = smaller.layout.unpack(smaller.pool.leaders(2))
@@ -159,7 +162,7 @@ class Search:
             raced = self._race(self.ladder[0], layout, layout.pack(np.concatenate(starts)), 8, quarter + 1)
             idle = 0 if raced.best > pool.best + SAME_FIT or not number else idle + 1
             pool = pool.joined(raced)
-            if idle >= patience or (affordable < 48 and effort <= 1 and pool.at_best > quarter):
+            if idle >= patience or (patience < 2 and pool.at_best >= 0.75 * pool.starts):
                 break
         return pool
 
@@ -168,29 +171,33 @@ class Search:
     ) -> Pool:
         """A few steps from every start, and many more from the best."""
         sprint = mixture.climb(chunks, layout, starts, tolerance=1e-4, max_steps=short, damping=0.3)
-        values = self._scored(layout, sprint.points, sprint.reached)
+        values, credible = self._judged(layout, sprint)
         promise = values + 0.5 * np.minimum((sprint.steps * sprint.reached.gradient).sum(axis=1), 4)
         running = np.flatnonzero(~sprint.converged & np.isfinite(promise))
-        chosen = running[np.argsort(-np.round(promise[running], 6), kind="stable")[:kept]]
-        points = sprint.points
+        chosen = running[np.lexsort((-np.round(promise[running], 6), ~credible[running]))[:kept]]
+        points, finished = sprint.points, sprint.converged
         if chosen.size:
             rest = mixture.climb(chunks, layout, points[chosen], tolerance=1e-4, max_steps=60, damping=0.02)
-            points[chosen], values[chosen] = rest.points, self._scored(layout, rest.points, rest.reached)
-        finished = sprint.converged.copy()
-        finished[chosen] = True
-        finished &= np.isfinite(values)
-        return Pool.empty(layout).joined(Pool(points[finished], values[finished], len(starts)))
+            points[chosen], finished[chosen] = rest.points, True
+            values[chosen], credible[chosen] = self._judged(layout, rest)
+        chance = float(values[finished & ~credible].max(initial=-np.inf))
+        finished &= credible
+        return Pool.empty(layout).joined(Pool(points[finished], values[finished], len(starts), chance))
 
-    def _scored(self, layout: Layout, points: np.ndarray, reached: Evaluation) -> np.ndarray:
-        return np.where(self._admissible(layout, points, reached.metric), reached.value, -np.inf)
+    def _judged(self, layout: Layout, ascent: Ascent) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's value, or -inf if it is degenerate; and whether it is credible.
 
-    def _admissible(self, layout: Layout, points: np.ndarray, complete: np.ndarray) -> np.ndarray:
-        """A gaussian cluster that hugs a few rows makes the likelihood as high as one likes."""
-        if not layout.has_sigma:
-            return np.ones(len(points), dtype=bool)
-        slots = layout.slots[:, layout.columns]
-        log_sigma, sizes = points[:, slots], complete[:, slots, slots] / 2
-        needed = layout.varying.size + 3.5
-        narrow = log_sigma < log_sigma.max(axis=1, keepdims=True) + np.log(0.01)
+        A gaussian cluster that hugs a few rows makes the likelihood as high as one likes. Short
+        of that, some rows always line up by chance, and the narrower a cluster the more rows it
+        needs to be believed.
+        """
+        values = ascent.reached.value
+        if not layout.has_sigma or layout.k == 1:
+            return values, np.isfinite(values)
+        slots, columns = layout.slots[:, layout.columns], layout.varying.size
+        log_sigma, sizes = ascent.points[:, slots], ascent.reached.metric[:, slots, slots] / 2
         collapsed = log_sigma < self.pooled[layout.columns] + np.log(1e-6)
-        return ~((sizes < np.where(narrow, 5 * needed, needed)) | collapsed).any(axis=1)
+        values = np.where(((sizes < columns + 3.5) | collapsed).any(axis=1), -np.inf, values)
+        narrowness = (sizes * log_sigma).sum(axis=1, keepdims=True) / self.observations - log_sigma
+        credible = (sizes >= (columns + 1) * (1 + 1.5 * narrowness)).all(axis=1)
+        return values, credible & np.isfinite(values)

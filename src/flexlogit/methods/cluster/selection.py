@@ -13,7 +13,7 @@ from flexlogit.methods.cluster import bootstrap, inference
 from flexlogit.methods.cluster.inference import Appraisal
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.partition import Partition, PartitionSearch
-from flexlogit.methods.cluster.search import Found, Search
+from flexlogit.methods.cluster.search import SAME_FIT, Found, Search
 from flexlogit.methods.cluster.units import Units
 
 CRITERIA = ("bic", "aic", "icl", "bootstrap", "lgc")
@@ -35,9 +35,15 @@ class Candidate:
 
 
 def _constant(units: Units, layout: Layout) -> float:
-    outcome = units.outcome
-    counts = outcome.counts * units.per_row(units.counts)
-    return layout.family.constant(type(outcome)(outcome.y, outcome.trials, outcome.offset, counts))
+    return layout.family.constant(units.all_rows)
+
+
+def check_size(layout: Layout) -> None:
+    if layout.k > limits.CLUSTERS or layout.size > limits.MIXTURE_PARAMETERS:
+        raise LimitError(
+            f"k={layout.k} needs {layout.size:,} parameters. The limits are {limits.CLUSTERS} clusters and "
+            f"{limits.MIXTURE_PARAMETERS:,} parameters: lower k, or list terms in shared=."
+        )
 
 
 class Mixtures:
@@ -55,11 +61,10 @@ class Mixtures:
     def obstacle(self, k: int) -> FitError | LimitError | None:
         """Why k clusters cannot even be tried."""
         size, search = self.layout.with_k(k).size, self.search
-        if k > limits.CLUSTERS or size > limits.MIXTURE_PARAMETERS:
-            return LimitError(
-                f"k={k} needs {size:,} parameters. The limits are {limits.CLUSTERS} clusters and "
-                f"{limits.MIXTURE_PARAMETERS:,} parameters: lower k, or list terms in shared=."
-            )
+        try:
+            check_size(self.layout.with_k(k))
+        except LimitError as error:
+            return error
         if k > 1 and (k > search.units or size >= search.observations):
             within = f" in {search.units:,.0f} groups" if search.units < search.observations else ""
             return FitError(
@@ -79,6 +84,19 @@ class Mixtures:
                 found, gains = self.search.polish(self.search.single(), 1e-12), True
             self._candidates.append(self._candidate(found, gains))
         return self._candidates[k - 1]
+
+    def score(self, k: int, criterion: str) -> float:
+        return self[k].scores[criterion] if self[k].identified else np.inf
+
+    def set_aside_chance(self, ks: Sequence[int]) -> list[int]:
+        """Those of `ks` whose highest maximum is not credible. They then report it, marked."""
+        found = [k for k in ks if self[k].found.pool.chance > self[k].found.pool.best + SAME_FIT]
+        for candidate in map(self.__getitem__, found):
+            rise = candidate.found.pool.chance - candidate.found.pool.best
+            candidate.loglik, candidate.identified = candidate.loglik + rise, False
+            for name in ("bic", "aic", "icl"):
+                candidate.scores[name] -= 2 * rise
+        return found
 
     def _candidate(self, found: Found, gains: bool) -> Candidate:
         layout = found.layout
@@ -102,10 +120,7 @@ def choose(
 
 
 def by_criterion(mixtures: Mixtures, criterion: str, ks: Sequence[int] | None) -> tuple[list[int], int]:
-    def score(k: int) -> float:
-        return mixtures[k].scores[criterion] if mixtures[k].identified else np.inf
-
-    return choose(score, lambda k: mixtures.obstacle(k) is None, ks)
+    return choose(lambda k: mixtures.score(k, criterion), lambda k: mixtures.obstacle(k) is None, ks)
 
 
 def by_bootstrap(

@@ -20,7 +20,7 @@ class Proposer:
         mean = family.shrunk_mean(outcome.y, outcome.trials)
         self.weights = outcome.trials * family.unit_variance(mean)
         self.errors = family.link(mean) - pooled[: layout.columns] @ units.x - outcome.offset
-        self.row_counts = units.per_row(units.counts) * outcome.counts
+        self.row_counts = units.all_rows.counts
         self.gram = (self.x * self.row_counts) @ self.x.T / self.row_counts.sum()
         self.gram += np.diag(1e-9 * np.diag(self.gram) + 1e-12 * (np.diag(self.gram) == 0))
         # Multiplying standard normals by this moves the linear predictor by about one.

@@ -47,6 +47,11 @@ class Units:
     def is_grouped(self) -> bool:
         return self.rows > len(self) or bool((self.outcome.counts != 1).any())
 
+    @property
+    def all_rows(self) -> Outcome:
+        """The outcome, with counts that include the repeats of whole units."""
+        return replace(self.outcome, counts=self.outcome.counts * self.per_row(self.counts))
+
     @cached_property
     def sizes(self) -> np.ndarray:
         """Observations in one copy of each unit."""
@@ -107,6 +112,14 @@ class Units:
         units = np.repeat(np.arange(len(self)), self.counts.astype(np.int64))
         return self.take(units, np.ones(units.size))
 
+    def _row_columns(self) -> list[np.ndarray]:
+        outcome = self.outcome
+        return [*self.x, outcome.y, outcome.trials, outcome.offset, *self.per_row(self.z)]
+
+    def canonical_order(self) -> np.ndarray:
+        """Of the units, whatever order their rows came in. Groups are sorted by name already."""
+        return np.arange(len(self)) if self.rows > len(self) else np.argsort(mixed(self._row_columns()))
+
     def collapsed(self) -> Self:
         """Equal rows as one, in an order that depends on neither row order nor units.
 
@@ -114,8 +127,7 @@ class Units:
         """
         if not len(self):
             return self
-        outcome = self.outcome
-        columns = [*self.x, outcome.y, outcome.trials, outcome.offset, *self.per_row(self.z)]
+        outcome, columns = self.outcome, self._row_columns()
         key = mixed(columns)
         if self.is_grouped:
             unit = self.per_row(np.arange(len(self)))

@@ -1,0 +1,3 @@
+from flexlogit.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""`explore`: the three jobs run side by side, under one error rate."""

@@ -1,0 +1,117 @@
+"""Examining covariates for a curve, a step or a kink."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from flexlogit.analyses.change import ChangeOptions, Problem, threshold_model
+from flexlogit.analyses.job import Job
+from flexlogit.analyses.smooth import smooth_model
+from flexlogit.design.dataset import Dataset
+from flexlogit.design.formula import Formula, Input, SmoothRequest
+from flexlogit.design.syntax import quote
+from flexlogit.errors import DataError, FitError
+from flexlogit.methods.change.resampling import Verdict
+from flexlogit.report.document import number
+from flexlogit.results import axes
+from flexlogit.results.model import Model
+from flexlogit.results.smooth import SmoothModel
+from flexlogit.results.threshold import ThresholdModel
+
+_FEWEST_VALUES = 5
+KINDS = {"curve": "curve", "step": "threshold", "segmented": "threshold"}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    source: Input
+    shape: str
+    model: Model
+    charge: float  # For its flexibility and its search, on the scale of twice the log-likelihood.
+    evidence: float  # Twice the log Bayes factor against the plain model.
+
+    @property
+    def description(self) -> str:
+        model = self.model
+        if isinstance(model, SmoothModel):
+            return f"a curve in {self.source.label} (edf {model.smooths['edf'].iloc[0]:.1f})"
+        assert isinstance(model, ThresholdModel)
+        change, where = model.effects.loc["difference", "estimate"], axes.spelled_location(model.best, model.variable, self.shape)
+        return f"a {'step' if self.shape == 'step' else 'change of slope'} of {number(change)} {where}"
+
+
+def examinable(dataset: Dataset) -> list[Input]:
+    frame = dataset.frames.items[0]
+    alone = [term[0] for term in dataset.formula.terms if len(term) == 1]
+    numeric = [each for each in alone if each.treatment == "plain" and not dataset.variables[each].levels]
+    return [each for each in numeric if np.unique(frame.numbers(each)).size >= _FEWEST_VALUES]
+
+
+def with_curves(formula: Formula, sources: list[Input]) -> Formula:
+    for source in sources:
+        formula = formula.without_term((source,))
+    return replace(formula, smooths=tuple(map(SmoothRequest, sources)))
+
+
+def curves(job: Job, dataset: Dataset, sources: list[Input]) -> SmoothModel:
+    """Robust if gaussian, so that unequal variances do not pass for a curve."""
+    changed = replace(dataset, formula=with_curves(dataset.formula, sources), groups=None)
+    cov_type = "robust" if sources and dataset.family.name == "gaussian" else "model"
+    return smooth_model(job.about("smooth", dataset, {}), changed, cov_type=cov_type)
+
+
+class Examination:
+    """One covariate's three tests and, if asked for, its three fits."""
+
+    def __init__(self, job: Job, dataset: Dataset, source: Input, draws: int) -> None:
+        self.job, self.dataset, self.source = job, dataset, source
+        self.p_values: dict[str, float] = {}
+        self._verdicts: dict[str, Verdict] = {}
+        for shape in KINDS:
+            try:
+                if shape == "curve":
+                    self.p_values[shape] = float(self._curve.smooths["p_nonlinear"].iloc[0])
+                elif source.source == quote(source.label):  # A threshold lies in a column, not an expression.
+                    self._verdicts[shape] = self._problem(shape, draws).default_test()
+                    self.p_values[shape] = self._verdicts[shape].p_value
+            except (DataError, FitError):  # Too tied, or already fitted by other terms.
+                continue
+        self.p_values = {shape: p for shape, p in self.p_values.items() if not math.isnan(p)}
+
+    @cached_property
+    def _curve(self) -> SmoothModel:
+        return curves(self.job, self.dataset, [self.source])
+
+    def _problem(self, shape: str, draws: int | None = None) -> Problem:
+        return Problem(self.dataset, ChangeOptions(self.source.label, shape, draws=draws), self.job.seed)
+
+    def explanations(self, plain: SmoothModel) -> list[Explanation]:
+        """The best first. Each likelihood is averaged over what was searched, not maximised."""
+        models: dict[str, Model] = {
+            shape: threshold_model(self.job, self._problem(shape), verdict) for shape, verdict in self._verdicts.items()
+        }
+        scale = 1.0
+        if "curve" in self.p_values:
+            models["curve"] = self._curve
+            scale = 1.0 if plain.family.name == "gaussian" else self._curve.dispersion
+        found = []
+        for shape, model in models.items():
+            gain = 2 * (model.loglik - plain.loglik) / scale
+            if isinstance(model, ThresholdModel):
+                charge = self._location_charge(model, scale) + math.log(max(gain, 1.0)) + 1
+            else:
+                charge = self._curve.summaries[0].charge
+            found.append(Explanation(self.source, shape, model, charge, gain - charge))
+        return sorted(found, key=lambda each: -each.evidence)
+
+    def _location_charge(self, model: ThresholdModel, scale: float) -> float:
+        """With each location weighted by the share of the rows that lie there."""
+        ranks = np.searchsorted(np.sort(self.dataset.frames.items[0].numbers(self.source)), model.stops, side="right")
+        weights = np.gradient(ranks) if ranks.size > 1 else np.ones(1)
+        if model.shape != "step" and ranks.size > 1:  # A kink may lie between tied values.
+            weights = np.gradient(model.stops) / np.ptp(model.stops) + weights / max(weights.sum(), 1)
+        falls = (model.heights - model.loglik) / scale
+        return -2 * float(special.logsumexp(falls, b=weights / weights.sum()))

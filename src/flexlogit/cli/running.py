@@ -1,0 +1,136 @@
+"""What every command does around its verb: guard the files, show progress, write the outputs."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import pandas as pd
+
+from flexlogit import api
+from flexlogit.cli.options import Common, Outputs, Reading
+from flexlogit.cli.terminal import progress_bar
+from flexlogit.errors import OptionError
+from flexlogit.report.files import replacing, write_csv
+from flexlogit.results.change import ChangeTest
+from flexlogit.results.cluster import ClusterModel
+from flexlogit.results.exploration import Exploration
+from flexlogit.results.loading import load
+from flexlogit.results.model import Model
+from flexlogit.tables.files import Piped, example_path, is_partitioned, open_table
+from flexlogit.tables.table import ReadOptions
+
+
+def run(
+    verb: str,
+    data: str,
+    formula: str,
+    common: Common | None,
+    reading: Reading | None,
+    outputs: Outputs | None,
+    curves: Path | None = None,
+    **own: Any,
+) -> None:
+    outputs, options = outputs or Outputs(), _given(reading)
+    if "~" in data and "~" not in formula:
+        raise OptionError("The data come first, and then the formula. Swap the two.")
+    if outputs.save and verb == "change_test":
+        raise OptionError("A test has no model to save. Use the threshold command, which fits one.")
+    if outputs.output and is_partitioned(data):
+        raise OptionError("--output would load the whole folder. Use --save, then predict file by file.")
+    _check_targets([data], [outputs.report, outputs.save, outputs.output, curves])
+    source = _source(data)
+    with _stopping_at_once(), progress_bar():
+        result = getattr(api, verb)(formula, source, **vars(common or Common()), **options, **own)
+        page = result.report() if outputs.report else ""
+        tables = {outputs.output: _output_table(result, source, options)} if outputs.output else {}
+        tables |= {curves: result.curves()} if curves else {}
+    if outputs.save:
+        (result.best if isinstance(result, Exploration) else result).save(outputs.save)
+    if outputs.report:
+        with replacing(outputs.report) as stream:
+            stream.write(page)
+    for path, table in tables.items():
+        with replacing(path) as stream:
+            write_csv(table, stream)
+    print(result.to_json() if outputs.json else result.summary())
+
+
+def predict(model_path: Path, data: str, output: Path | None, as_json: bool, reading: Reading | None, **options: Any) -> None:
+    _check_targets([str(model_path), data], [output])
+    with _stopping_at_once():
+        model, source, given = load(model_path), _source(data), _given(reading)
+        added = _scores(model, source, given, **options)
+        table = _beside_input(added, model, source, given)
+    if output is not None:
+        with replacing(output) as stream:
+            write_csv(table, stream)
+    if as_json:
+        print(added.to_json(orient="records", double_precision=15))
+    elif output is None:
+        write_csv(table, sys.stdout, for_terminal=sys.stdout.isatty())
+
+
+def _given(reading: Reading | None) -> ReadOptions:
+    return cast(ReadOptions, {name: value for name, value in vars(reading or Reading()).items() if value is not None})
+
+
+def _source(data: str) -> Any:
+    return Piped(sys.stdin.buffer.read()) if data == "-" else data
+
+
+def _scores(model: Model, source: Any, reading: ReadOptions, **options: Any) -> pd.DataFrame:
+    scores = model.predict(source, interval=True, **options, **reading)
+    if isinstance(model, ClusterModel):
+        return pd.concat([model.assign(source, **reading), scores], axis=1)
+    return scores
+
+
+def _beside_input(added: pd.DataFrame, model: Model, source: Any, reading: ReadOptions) -> pd.DataFrame:
+    """No column of the user's is replaced: a new one that would clash gets a prefix."""
+    table = open_table(source, model.wanted(everything=True), reading, verbatim=True).frame
+    while set(added.columns) & set(table.columns):
+        added = added.rename(columns=lambda name: f"new_{name}" if name in table.columns else name)
+    return pd.concat([table, added], axis=1)
+
+
+def _output_table(result: Any, source: Any, reading: ReadOptions) -> pd.DataFrame:
+    if isinstance(result, ChangeTest):
+        return result.process
+    if isinstance(result, Exploration):
+        return result.findings
+    return _beside_input(_scores(result, None, {}), result, source, reading)
+
+
+def _check_targets(inputs: Sequence[str], targets: Sequence[Path | None]) -> None:
+    """Before any work is done, so that none is lost."""
+    taken = [example_path(each[8:]) if each.startswith("example:") else Path("/dev/stdin" if each == "-" else each) for each in inputs]
+    taken = [each.expanduser() for each in taken]
+    for target in (each.expanduser() for each in targets if each is not None):
+        if target.exists() and not target.is_file() and not target.is_dir():
+            continue  # A pipe or a terminal has no contents to lose.
+        for other in taken:
+            is_same = target.exists() and other.exists() and target.samefile(other)
+            if is_same or other.resolve() in (target.resolve(), *target.resolve().parents):
+                raise OptionError(f"{str(target)!r} is an input or another output of this command. Choose another name.")
+        if target.is_dir() or not os.access(target.resolve().parent, os.W_OK):
+            raise OptionError(f"Cannot write {str(target)!r}. Name a file in a folder that exists and is writable.")
+        taken.append(target)
+
+
+@contextmanager
+def _stopping_at_once() -> Iterator[None]:
+    """Python sees Ctrl-C only between compiled calls. While no file is open, the system may act."""
+    is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not is_usual or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

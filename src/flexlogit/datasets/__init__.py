@@ -1,0 +1,39 @@
+"""Four small public data sets. `credit` says where each comes from."""
+
+import pandas as pd
+
+from flexlogit.tables.files import example_path
+
+_CREDITS = {
+    "betablocker": (
+        "Deaths in a 22-centre trial of beta-blockers after myocardial infarction. Yusuf, Peto, "
+        "Lewis, Collins and Sleight (1985); Aitkin (1999); McLachlan and Peel (2000). As "
+        "distributed in the R package flexmix, GPL (>= 2)."
+    ),
+    "down": (
+        "Cases of Down syndrome and births in 30 maternal age groups. Geyer (1991); Davison and "
+        "Hinkley (1997). As distributed in the R package segmented, GPL."
+    ),
+    "nile": (
+        "Annual flow of the Nile at Aswan, 1871-1970. Cobb (1978); Durbin and Koopman (2001). As "
+        "distributed with R, GPL-2 or GPL-3."
+    ),
+    "wesdr": (
+        "Progression of diabetic retinopathy in Wisconsin. Klein, Klein, Moss, Davis and DeMets "
+        "(1988, 1989); Wang (1997). As distributed in the R package gss, GPL (>= 2)."
+    ),
+}
+
+
+def names() -> list[str]:
+    return list(_CREDITS)
+
+
+def load(name: str) -> pd.DataFrame:
+    """One of "betablocker", "down", "nile" and "wesdr"."""
+    return pd.read_csv(example_path(name))
+
+
+def credit(name: str) -> str:
+    """What the data are, who collected them, and under what terms they were obtained."""
+    return _CREDITS[example_path(name).stem]

@@ -1,0 +1,81 @@
+"""Chunks that live on Dask's workers. Dask does all the scheduling, retrying and spilling."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
+
+import dask
+import numpy as np
+
+from flexlogit.engine.chunks import Chunks, add_up
+
+C = TypeVar("C")
+T = TypeVar("T")
+
+_KEPT_SHARE = 0.25  # Of the workers' memory. Past it, reading afresh is quicker than spilling.
+
+
+class _Pipeline:
+    """The steps from a partition to its chunks. As one opaque object, Dask does not search it."""
+
+    def __init__(self, steps: tuple[tuple[Callable[..., Any], tuple[Any, ...], bool], ...]) -> None:
+        self.steps = steps
+
+    def then(self, function: Callable[..., Any], arguments: tuple[Any, ...], splits: bool) -> "_Pipeline":
+        return _Pipeline((*self.steps, (function, arguments, splits)))
+
+
+def _run(partition: Any, pipeline: _Pipeline) -> list[Any]:
+    items = partition if isinstance(partition, list) else [partition]
+    for function, arguments, splits in pipeline.steps:
+        results = [function(item, *arguments) for item in items]
+        items = [each for result in results for each in result] if splits else results
+    return items
+
+
+def _run_and_add(partition: Any, pipeline: _Pipeline) -> list[Any]:
+    items = _run(partition, pipeline)
+    return [add_up(items)] if items else []
+
+
+def _bytes_in(value: Any) -> int:
+    if is_dataclass(value):
+        return sum(_bytes_in(getattr(value, field.name)) for field in fields(value))
+    return value.nbytes if isinstance(value, np.ndarray) and any(value.strides) else 0
+
+
+class Partitions(Chunks[C]):
+    """Each pass runs the whole pipeline on a partition and returns only its small result."""
+
+    is_local = False
+
+    def __init__(self, partitions: list[Any], client: Any, pipeline: _Pipeline | None = None) -> None:
+        self.partitions, self.client, self.pipeline = partitions, client, pipeline or _Pipeline(())
+
+    def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+        return self._compute(_run, self.pipeline.then(function, arguments, False))
+
+    def total(self, function: Callable[..., T], *arguments: Any) -> T:
+        return add_up(self._compute(_run_and_add, self.pipeline.then(function, arguments, False)))
+
+    def derive(self, function: Callable[..., T], *arguments: Any) -> "Partitions[T]":
+        return Partitions(self.partitions, self.client, self.pipeline.then(function, arguments, False))
+
+    def split(self, function: Callable[..., list[T]], *arguments: Any) -> "Partitions[T]":
+        return Partitions(self.partitions, self.client, self.pipeline.then(function, arguments, True))
+
+    def kept(self) -> "Partitions[C]":
+        if self.client is None:
+            return self
+        workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
+        if self.total(_bytes_in) > _KEPT_SHARE * sum(each["memory_limit"] or 0 for each in workers):
+            return self
+        return Partitions(self.client.persist(self._tasks(_run, self.pipeline)), self.client)
+
+    def _tasks(self, run: Callable[..., list[Any]], pipeline: _Pipeline) -> list[Any]:
+        shared = dask.delayed(pipeline, traverse=False)
+        return [dask.delayed(run)(partition, shared) for partition in self.partitions]
+
+    def _compute(self, run: Callable[..., list[Any]], pipeline: _Pipeline) -> Iterator[Any]:
+        parts = dask.compute(*self._tasks(run, pipeline), scheduler=self.client)
+        return (each for part in parts for each in part)

@@ -1,0 +1,211 @@
+"""The three models as scikit-learn estimators. They need the extra `sklearn`.
+
+`X` is numeric. Columns are named as in the frame, or x0, x1, ... for an array. The fitted
+flexlogit result, with its tables and plots, is `result_`. `sample_weight` holds frequency weights.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from flexlogit import api
+from flexlogit.design.syntax import quote
+from flexlogit.errors import DataError, OptionError, suggestion
+from flexlogit.results.model import Model
+
+_OUTCOME, _WEIGHTS, _GROUPS = "(outcome)", "(weight)", "(group)"
+_FEWEST_CURVED_VALUES = 10
+
+Column = int | str
+
+
+class _Estimator(BaseEstimator):
+    family: str
+
+    def _fit(self, x: np.ndarray, y: np.ndarray, sample_weight: Any, groups: Any) -> Self:
+        table = self._table(x).assign(**{_OUTCOME: y})
+        options = {"family": self.family}
+        for option, name, values in (("freq_weights", _WEIGHTS, sample_weight), ("groups", _GROUPS, groups)):
+            if values is not None:
+                values = check_array(values, ensure_2d=False, dtype=None, input_name=option)
+                if values.shape != y.shape:
+                    raise DataError(f"{option} must have one value for each row of X.")
+                table[name], options[option] = values, name
+        if sample_weight is not None:
+            if not np.any(table[_WEIGHTS]):
+                raise DataError("Every sample weight is zero.")
+            table = table[table[_WEIGHTS] != 0]
+        if table[_OUTCOME].nunique() < 2:
+            raise DataError("y has only one class or value, so there is nothing to model.")
+        self.result_ = self._analyse(table, self._independent(table), options)
+        return self
+
+    def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
+        raise NotImplementedError
+
+    def _table(self, x: np.ndarray) -> pd.DataFrame:
+        names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(x.shape[1])])
+        return pd.DataFrame(x, columns=list(names), copy=False)
+
+    def _independent(self, table: pd.DataFrame) -> list[str]:
+        """Pipelines hand on constant and redundant columns, such as a full one-hot coding."""
+        features = table.iloc[:, : self.n_features_in_]
+        centred = features.to_numpy() - features.to_numpy()[0]
+        centred -= centred.mean(axis=0)
+        rest = centred.T @ centred
+        sizes, kept = np.diag(rest).copy(), []
+        for place, name in enumerate(features.columns):
+            if rest[place, place] > 1e-9 * sizes[place]:
+                kept.append(name)
+                rest = rest - np.outer(rest[place], rest[place]) / rest[place, place]
+        self.dropped_features_ = [name for name in features.columns if name not in kept]
+        return kept
+
+    def _named(self, table: pd.DataFrame, column: Column) -> str:
+        names = list(table.columns[: self.n_features_in_])
+        if isinstance(column, int | np.integer) and -len(names) <= column < len(names):
+            return names[column]
+        if column not in names:
+            raise OptionError(f"X has no column {column!r}. {suggestion(str(column), names)}")
+        return str(column)
+
+    def _predicted(self, x: Any, scale: str) -> np.ndarray:
+        check_is_fitted(self)
+        table = self._table(validate_data(self, x, reset=False, dtype=np.float64))
+        return self.result_.predict(table, scale=scale).to_numpy(copy=True)
+
+
+class _Classifier(ClassifierMixin, _Estimator):
+    family = "binomial"
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        x, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
+        check_classification_targets(y)
+        if type_of_target(y) != "binary":
+            raise DataError("Only binary classification is supported. y has more than two classes.")
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        return self._fit(x, codes, sample_weight, groups)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The log odds of the second class."""
+        return self._predicted(X, "link")
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        second = self._predicted(X, "response")
+        return np.column_stack([1 - second, second])
+
+    def predict(self, X: Any) -> np.ndarray:
+        is_second = self.decision_function(X) > 0
+        return self.classes_[is_second.astype(int)]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
+
+
+class _Regressor(RegressorMixin, _Estimator):
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        x, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
+        return self._fit(x, y, sample_weight, groups)
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._predicted(X, "response")
+
+
+def _formula(linear: Sequence[str], curves: Sequence[str] = ()) -> str:
+    return f"{quote(_OUTCOME)} ~ {' + '.join(['1', *map(quote, linear), *curves])}"
+
+
+class _Clusters(_Estimator):
+    k: int | Sequence[int] | None
+    criterion: str
+    random_state: int | None
+
+    def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
+        return api.cluster(_formula(columns), table, k=self.k, criterion=self.criterion, seed=self.random_state or 0, **options)
+
+
+class _Smooths(_Estimator):
+    smooth: Sequence[Column] | None
+    k: int | None
+    order: int
+    lam: float | None
+
+    def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
+        if self.smooth is None:
+            curved = [name for name in columns if table[name].nunique() >= _FEWEST_CURVED_VALUES]
+        else:
+            curved = [self._named(table, each) for each in self.smooth]
+        settings = "".join(f", {name}={value}" for name in ("k", "order", "lam") if (value := getattr(self, name)) is not None)
+        formula = _formula([name for name in columns if name not in curved], [f"s({quote(name)}{settings})" for name in curved])
+        return api.smooth(formula, table, firth=getattr(self, "firth", False), **options)
+
+
+class _Thresholds(_Estimator):
+    at: Column
+    shape: str
+    trim: float
+    random_state: int | None
+
+    def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
+        at = self._named(table, self.at)
+        if "groups" in options:
+            raise OptionError("A threshold model takes no groups.")
+        formula = _formula([name for name in columns if name != at])
+        return api.threshold(formula, table, at, shape=self.shape, trim=self.trim, seed=self.random_state or 0, **options)
+
+
+class ClusterClassifier(_Clusters, _Classifier):
+    """A mixture of logistic regressions. Pass `groups` to `fit` if rows share a cluster."""
+
+    def __init__(self, k: int | Sequence[int] | None = None, criterion: str = "bic", random_state: int | None = 0) -> None:
+        self.k, self.criterion, self.random_state = k, criterion, random_state
+
+
+class ClusterRegressor(_Clusters, _Regressor):
+    """A mixture of gaussian or Poisson regressions."""
+
+    def __init__(
+        self, k: int | Sequence[int] | None = None, criterion: str = "bic", family: str = "gaussian", random_state: int | None = 0
+    ) -> None:
+        self.k, self.criterion, self.family, self.random_state = k, criterion, family, random_state
+
+
+class SmoothClassifier(_Smooths, _Classifier):
+    """Additive logistic regression. `smooth` lists the curved columns; by default, all with 10 values or more."""
+
+    def __init__(
+        self, smooth: Sequence[Column] | None = None, k: int | None = None, order: int = 2, lam: float | None = None, firth: bool = False
+    ) -> None:
+        self.smooth, self.k, self.order, self.lam, self.firth = smooth, k, order, lam, firth
+
+
+class SmoothRegressor(_Smooths, _Regressor):
+    """Additive gaussian or Poisson regression."""
+
+    def __init__(
+        self, smooth: Sequence[Column] | None = None, k: int | None = None, order: int = 2, lam: float | None = None, family: str = "gaussian"
+    ) -> None:
+        self.smooth, self.k, self.order, self.lam, self.family = smooth, k, order, lam, family
+
+
+class ThresholdClassifier(_Thresholds, _Classifier):
+    """Logistic regression with a threshold in the column `at`."""
+
+    def __init__(self, at: Column = 0, shape: str = "segmented", trim: float = 0.1, random_state: int | None = 0) -> None:
+        self.at, self.shape, self.trim, self.random_state = at, shape, trim, random_state
+
+
+class ThresholdRegressor(_Thresholds, _Regressor):
+    """Gaussian or Poisson regression with a threshold in the column `at`."""
+
+    def __init__(
+        self, at: Column = 0, shape: str = "segmented", trim: float = 0.1, family: str = "gaussian", random_state: int | None = 0
+    ) -> None:
+        self.at, self.shape, self.trim, self.family, self.random_state = at, shape, trim, family, random_state

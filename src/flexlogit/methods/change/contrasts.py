@@ -1,0 +1,92 @@
+"""The columns that a change would add, on a grid of locations, with the null model projected out."""
+
+from functools import cached_property
+
+import numpy as np
+
+from flexlogit.engine import parallel
+from flexlogit.engine.chunks import add_up
+from flexlogit.engine.glm import Rows
+from flexlogit.methods.change.null import Null
+from flexlogit.methods.change.series import Shape
+
+_MOST_STOPS = 200
+_MOST_KINKS = 64  # A kink's score is so smooth in the location that more would add nothing.
+
+
+class Contrasts:
+    """Arrays run over the kind of column (jump, bend) first, and then over the locations."""
+
+    def __init__(self, null: Null, shape: Shape) -> None:
+        self.null, self.shape, self.series = null, shape, null.series
+        series, most = self.series, _MOST_STOPS if not shape.bends else _MOST_KINKS
+        picks = np.arange(series.ends.size)
+        if picks.size > most:
+            even = np.linspace(series.below[0], series.below[-1], most)
+            picks = np.unique(np.minimum(np.searchsorted(series.below, even - 1e-6), picks[-1]))
+        self.ends, self.below, self.stops = series.ends[picks], series.below[picks], series.stops[picks]
+        # Each column is (a + b z) above its stop.
+        kinds = [(np.ones(picks.size), np.zeros(picks.size))] * shape.jumps
+        kinds += [(-self.stops, np.ones(picks.size))] * shape.bends
+        self.a, self.b = (np.concatenate(each) for each in zip(*kinds, strict=True))
+        self.stop_of = np.tile(np.arange(picks.size), len(kinds))
+        self._by_weight = self._products(null.terms.weight)
+        self.projection = self._by_weight[1] @ null.inverse
+
+    def scores(self) -> np.ndarray:
+        residual, z = self.null.residual * self.series.outcome.counts, self.series.z
+        level, slope = (self._above(np.add.reduceat(each, np.append(0, self.ends))) for each in (residual, residual * z))
+        return self.a * level + self.b * slope
+
+    def covariance(self, variance: np.ndarray) -> np.ndarray:
+        """Of the scores, given each row's variance."""
+        is_model = variance is self.null.terms.weight
+        own, across, plain = self._by_weight if is_model else self._products(variance)
+        mixed = self.projection @ across.T
+        return own - mixed - mixed.T + self.projection @ plain @ self.projection.T
+
+    @cached_property
+    def informative(self) -> np.ndarray:
+        """Which columns the null model does not already span."""
+        own, across, _ = self._by_weight
+        return np.diag(own) - (self.projection * across).sum(axis=1) > 1e-9 * np.diag(own) + 1e-7
+
+    @cached_property
+    def least_information(self) -> float:
+        """The weight of the lighter side at the most lopsided cut."""
+        weights = np.cumsum(self.null.terms.weight * self.series.outcome.counts)
+        return float(min(weights[self.ends[0] - 1], weights[-1] - weights[self.ends[-1] - 1]))
+
+    def at_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The projected columns and the null model's, written out for a few rows."""
+        series = self.series
+        x = np.empty((series.width, rows.size))
+        for chunk, where in zip(series.chunks.items, series.slices, strict=True):
+            here = np.flatnonzero((rows >= where.start) & (rows < where.stop))
+            x[:, here] = chunk.matrix.take(rows[here] - where.start).to_dense()
+        raw = (self.a[:, None] + self.b[:, None] * series.z[rows]) * (rows >= self.ends[self.stop_of, None])
+        return raw - self.projection @ x, x
+
+    def _above(self, cells: np.ndarray) -> np.ndarray:
+        return np.cumsum(cells[::-1], axis=0)[::-1][1:][self.stop_of]
+
+    def _products(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Weighted products: of the raw columns, of those with the null's, and of the null's."""
+        series, count = self.series, self.ends.size + 1
+
+        def sums(part: tuple[Rows, slice]) -> tuple[np.ndarray, ...]:
+            rows, where = part
+            w, z = rows.counted(weights[where]), series.z[where]
+            cells = np.repeat(np.arange(count), np.diff(np.clip(self.ends, where.start, where.stop), prepend=where.start, append=where.stop))
+            powers = np.column_stack([np.bincount(cells, each, count) for each in (w, w * z, w * z * z)])
+            level = rows.matrix.sums_by(cells, count, w)
+            slope = rows.matrix.sums_by(cells, count, w * z) if self.shape.bends else level
+            return powers, level, slope, rows.matrix.cross(w, w)[0]
+
+        parts = zip(series.chunks.items, series.slices, strict=True)
+        powers, level, slope, plain = add_up(parallel.in_order(sums, parts))
+        a, b = self.a[:, None], self.b[:, None]
+        higher = np.maximum.outer(self.stop_of, self.stop_of)
+        w, wz, wzz = (each[higher] for each in self._above(powers).T)
+        own = a * a.T * w + (a * b.T + b * a.T) * wz + b * b.T * wzz
+        return own, a * self._above(level) + b * self._above(slope), plain

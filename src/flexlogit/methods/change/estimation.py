@@ -1,0 +1,134 @@
+"""A threshold model at its maximum: the location's interval, and covariances that allow for it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from flexlogit.engine import sandwich, separation
+from flexlogit.engine.dispersion import estimate_dispersion
+from flexlogit.engine.families import gaussian_loglik
+from flexlogit.engine.glm import Likelihood
+from flexlogit.methods.change.locating import Anchor, Profile
+from flexlogit.methods.change.series import Series
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Coefficients with their covariance, for a regression on a series."""
+
+    coefficients: np.ndarray
+    covariance: np.ndarray
+    diverging: np.ndarray
+    spare: float  # Degrees of freedom of the t distribution; infinite for the normal.
+    scale: float  # The gaussian variance, or the counts' dispersion.
+
+
+def estimate(series: Series, likelihood: Likelihood, coefficients: np.ndarray, dispersion: float | None) -> Estimate:
+    """Unequal variances are allowed for by HC3, and over-dispersion by its fitted model."""
+    sweep, chunks, family = likelihood.at(coefficients), likelihood.chunks, series.family
+    diverging = separation.diverging(likelihood, coefficients, np.ones(coefficients.size, dtype=bool))
+    inverse = separation.bounded_inverse(sweep.information, diverging)
+    spare = max(series.observations - coefficients.size - 1, 1.0)
+    if dispersion is None and family.name == "gaussian":
+        meat, scale = sandwich.robust_meat(chunks, family, coefficients, inverse), -2 * sweep.loglik / spare
+        return Estimate(coefficients, inverse @ meat @ inverse, diverging, spare, scale)
+    if dispersion is None:
+        excess = estimate_dispersion(chunks, family, coefficients, inverse)
+        if excess.is_evident:
+            meat = sandwich.modelled_meat(chunks, family, coefficients, excess)
+            return Estimate(coefficients, inverse @ meat @ inverse, diverging, spare, excess.average)
+    return Estimate(coefficients, (dispersion or 1.0) * inverse, diverging, np.inf, dispersion or 1.0)
+
+
+def full_loglik(series: Series, values: np.ndarray | float) -> np.ndarray:
+    if series.family.name == "gaussian":
+        return gaussian_loglik(-2 * values, series.observations)
+    return np.asarray(values + series.family.constant(series.outcome))
+
+
+@dataclass(frozen=True)
+class ThresholdFit:
+    location: float
+    interval: tuple[float, float]
+    cutoff: float  # The fall in log-likelihood that bounds the interval.
+    best: Estimate
+    # For a jump: fits at other plausible locations, each with its likelihood ratio.
+    rivals: list[tuple[float, Estimate]]
+
+
+def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> ThresholdFit:
+    series, shape = profile.series, profile.shape
+    anchor = profile.fit(profile.location)
+    coefficients = anchor.likelihood.maximum(anchor.coefficients)
+    best = held = estimate(series, anchor.likelihood, coefficients, dispersion)
+    if shape.is_continuous:
+        best = _with_moving_kink(series, anchor.location, held, dispersion)
+    scale = held.scale * _side_inflation(series, anchor, held)
+    cutoff = scale * _ratio_cutoff(shape.jumps, level, held.spare) / 2
+    profile.sharpen(cutoff)
+    falls = np.maximum(profile.value - profile.values, 0.0)
+    rivals = []
+    if shape.jumps:
+        near = np.flatnonzero(2 * falls < scale * special.chdtri(1, 1 - level))
+        for stop in np.unique(near[np.linspace(0, near.size - 1, 5).astype(np.int64)]) if near.size else ():
+            other = profile.fit(float(profile.stops[stop]))
+            if other.location != anchor.location:
+                fitted = estimate(series, other.likelihood, other.coefficients, dispersion)
+                rivals.append((float(2 * falls[stop] / scale), fitted))
+    if series.family.name == "gaussian":
+        drop = series.observations / 2 * math.log1p(cutoff / max(-profile.value, 1e-300))
+    else:
+        drop = cutoff
+    return ThresholdFit(anchor.location, _interval(profile, falls, cutoff), drop, best, rivals)
+
+
+def _ratio_cutoff(jumps: bool, level: float, spare: float) -> float:
+    """Hansen's (2000) limit for a jump, which the usual chi-square badly undercuts."""
+    ratio = -2 * math.log1p(-math.sqrt(level)) if jumps else KINK * float(special.chdtri(1, 1 - level))
+    return ratio if math.isinf(spare) else spare * math.expm1(ratio / max(spare - 0.5, 1.0))
+
+
+KINK = 1.0
+
+
+def _side_inflation(series: Series, anchor: Anchor, held: Estimate) -> float:
+    """The larger side's variance over the pooled one."""
+    if series.family.name != "gaussian" or math.isinf(held.spare):
+        return 1.0
+    residual = np.concatenate([rows.outcome.y - rows.eta(held.coefficients) for rows in anchor.likelihood.chunks.items])
+    squares, above = residual**2, series.z > anchor.location
+    pooled, *sides = (np.average(squares, weights=series.outcome.counts * side) for side in (1.0, above, ~above))
+    return float(max(sides) / pooled) if pooled else 1.0
+
+
+def _with_moving_kink(series: Series, location: float, held: Estimate, dispersion: float | None) -> Estimate:
+    """Moving a kink adds a step to the fit, to first order, so a step's column carries its doubt."""
+    columns = [(series.z > location).astype(float), np.maximum(series.z - location, 0.0)]
+    likelihood = Likelihood(series.with_columns(columns), series.family)
+    start = np.append(0.0, held.coefficients)
+    information = likelihood.at(start).information
+    left_over = information[0, 0] - information[0, 1:] @ separation.bounded_inverse(information[1:, 1:], held.diverging) @ information[1:, 0]
+    if left_over < 1e-8 * information[0, 0] + 1e-7:  # Too few distinct values to tell the two apart.
+        return held
+    moved = estimate(series, likelihood, start, dispersion)
+    return Estimate(held.coefficients, moved.covariance[1:, 1:], held.diverging, held.spare, held.scale)
+
+
+def _interval(profile: Profile, falls: np.ndarray, cutoff: float) -> tuple[float, float]:
+    """The hull of the plausible locations. A step may lie anywhere up to the next value."""
+    stops, location = profile.stops, profile.location
+    if profile.shape.jumps:
+        inside = np.flatnonzero((falls <= cutoff) | (stops == location))
+        return float(stops[inside[0]]), float(profile.series.z[profile.ends[inside[-1]]])
+    place = int(np.searchsorted(stops, location))
+    stops, roots = np.insert(stops, place, location), np.sqrt(np.insert(falls, place, 0.0))
+    inside = np.flatnonzero(roots <= math.sqrt(cutoff))
+
+    def crossing(last: int, beyond: int) -> float:
+        if not 0 <= beyond < stops.size:
+            return float(stops[last])
+        return float(np.interp(math.sqrt(cutoff), roots[[last, beyond]], stops[[last, beyond]]))
+
+    return crossing(inside[0], inside[0] - 1), crossing(inside[-1], inside[-1] + 1)

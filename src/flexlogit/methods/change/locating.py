@@ -1,0 +1,190 @@
+"""The global maximum of the likelihood over the threshold, and the profile around it.
+
+Exact fits serve as anchors for scans (see scan.py). A location gets an exact fit of its own only
+if its allowance leaves room for it to be the best, or to lie on the other side of a cut-off.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flexlogit import progress
+from flexlogit.engine import parallel
+from flexlogit.engine.families import packed
+from flexlogit.engine.glm import Likelihood, Rows
+from flexlogit.methods.change import scan
+from flexlogit.methods.change.null import Null
+from flexlogit.methods.change.series import Series, Shape
+
+_FEWEST_STOPS = 200  # A kink's profile is drawn on at least this many points.
+_MOST_VISITS = 8
+_MOST_REFINEMENTS = 60
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """An exact fit with the threshold held at `location`. The change's coefficients come first."""
+
+    location: float
+    coefficients: np.ndarray
+    value: float
+    likelihood: Likelihood
+
+
+def fit_at(null: Null, shape: Shape, location: float, near: Anchor | None = None) -> Anchor:
+    series = null.series
+    likelihood = Likelihood(series.with_columns(shape.columns(series.z, location)), series.family)
+    start = np.append(np.zeros(shape.changes), null.coefficients)
+    # Another fit is a good start only if it is not separated, and does fit better here.
+    usable = near is not None and np.abs(near.coefficients - start).max() < 12
+    if near is not None and usable and likelihood.at(near.coefficients).loglik > null.loglik:
+        start = near.coefficients
+    ascent = likelihood.climb(start)
+    return Anchor(location, ascent.points[0], float(ascent.reached.value[0]), likelihood)
+
+
+def _stops(series: Series, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """The locations of the profile, and the number of rows at or below each."""
+    stops = series.stops
+    if shape.jumps or stops.size >= _FEWEST_STOPS:
+        return stops, series.ends
+    even = np.linspace(stops[0], stops[-1], _FEWEST_STOPS)[1:-1]
+    apart = np.abs(even[:, None] - stops).min(axis=1) > 1e-6
+    stops = np.union1d(stops, even[apart])
+    return stops, np.searchsorted(series.z, stops, side="right")
+
+
+def _leverage_sum(rows: Rows, null: Null) -> float:
+    weight = rows.counted(rows.terms(null.series.family, null.coefficients).weight)
+    return float(weight * (weight > 1e-6) @ rows.matrix.variances(null.inverse) ** 2)
+
+
+class Profile:
+    """Values are log-likelihoods without constants, as the engine gives them."""
+
+    def __init__(self, null: Null, shape: Shape) -> None:
+        self.null, self.shape, self.series = null, shape, null.series
+        self.stops, self.ends = _stops(self.series, shape)
+        self.anchors: list[Anchor] = []
+        self.is_closed_form = null.is_constant and not shape.bends
+        if self.is_closed_form:
+            self.values = null.loglik + null.two_means_gain
+            self.location = float(self.stops[np.argmax(self.values > self.values.max() - self._slack)])
+            self.value = float(self.values.max())
+            return
+        series = self.series
+        self._is_quadratic = series.family.name == "gaussian"
+        self._roughness = 0.0
+        if not self._is_quadratic:
+            self._roughness = np.sqrt(series.chunks.total(_leverage_sum, null) / series.width) + 1e-12
+        self._known = self._scan(null.coefficients, 0.0, 0.0, 0)
+        self._visits = np.zeros(self._known[0].shape, dtype=np.int8)
+        self.values = self._known[scan.ESTIMATE, :, 0]
+        self._maximise()
+
+    @property
+    def _slack(self) -> float:
+        """Differences in value that are mere rounding; among such ties the lowest location wins."""
+        return 1e-13 * abs(self.null.loglik) + (0 if self.series.family.name == "gaussian" else 1e-8)
+
+    def fit(self, location: float) -> Anchor:
+        near = min(self.anchors, key=lambda each: abs(each.location - location), default=None)
+        if near is not None and near.location == location:
+            return near
+        return fit_at(self.null, self.shape, location, near)
+
+    def sharpen(self, drop: float) -> None:
+        """Make the profile accurate: to a hundredth where it crosses `drop` below the maximum."""
+        if self.is_closed_form or self._is_quadratic:
+            return
+        allowances = self._known[scan.ALLOWANCE, :, 0]
+        for _ in range(_MOST_REFINEMENTS):
+            falls = np.maximum(self.value - self.values, 0.0)
+            inside = np.flatnonzero(falls < drop)
+            deciding = np.abs(falls - drop) < allowances
+            if inside.size:  # Only the outermost crossings decide the interval.
+                deciding[inside[0] + 1 : inside[-1]] = False
+            excess = allowances / np.where(deciding, 0.01 * drop, 0.2 * drop + 0.3 * falls)
+            worst = int(np.argmax(excess))
+            if excess[worst] <= 1:
+                return
+            self._visit(worst, 0)
+
+    def drawn(self, picks: np.ndarray, interval: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
+        """Locations and values: the picked stops, a close view of the interval, and the maximum."""
+        low, high = np.searchsorted(self.stops, interval)
+        close = np.linspace(max(low - 1, 0), min(high, self.stops.size - 1), 200).round().astype(np.int64)
+        picks = np.union1d(picks, close)
+        picks = picks[self.stops[picks] != self.location]
+        place = np.searchsorted(self.stops[picks], self.location)
+        values = np.minimum(self.values[picks], self.value)
+        return np.insert(self.stops[picks], place, self.location), np.insert(values, place, self.value)
+
+    def _maximise(self) -> None:
+        ceiling = self.series.family.ceiling(self.series.outcome)
+        estimates, allowances, _ = self._known
+        self.value, self.location = -np.inf, np.nan
+        while self.value < ceiling - 10 * self._slack:
+            progress.report("Locating the threshold", len(self.anchors))
+            still_open = (estimates + allowances > self.value + self._slack) & (self._visits < _MOST_VISITS)
+            if not still_open.any():
+                return
+            hopes = np.where(still_open, np.minimum(estimates, ceiling), -np.inf)
+            best = np.argmax(hopes >= hopes.max() - self._slack)
+            anchor = self._visit(*divmod(int(best), 2))
+            if anchor.value > self.value + self._slack or (
+                anchor.value > self.value and abs(anchor.location - self.location) < 1e-4 and self.shape.is_continuous
+            ):
+                self.value, self.location = anchor.value, anchor.location
+
+    def _visit(self, stop: int, inside: int) -> Anchor:
+        location = float(self._known[scan.LOCATION, stop, inside])
+        anchor = self.fit(location)
+        self.anchors = [*self.anchors[-2:], anchor] if len(self.series.z) > 200_000 else [*self.anchors, anchor]
+        change, rest = np.split(anchor.coefficients, [self.shape.changes])
+        slope = change[-1] if self.shape.bends else 0.0
+        jump = (change[0] if self.shape.jumps else 0.0) - location * slope
+        found = self._scan(rest, jump, slope, int(self.ends[stop]))
+        better = found[scan.ALLOWANCE] <= self._known[scan.ALLOWANCE]
+        better &= (self._visits < _MOST_VISITS) & ~np.isnan(found[scan.ESTIMATE])
+        better[stop, inside] = True
+        np.copyto(self._known, found, where=better)
+        self._visits[stop, inside] += 1 if inside else _MOST_VISITS
+        if not inside:
+            self._known[:2, stop, 0] = anchor.value, 0.0
+        return anchor
+
+    def _scan(self, coefficients: np.ndarray, jump: float, slope: float, anchor_end: int) -> np.ndarray:
+        series, width = self.series, self.series.width
+        parts = list(zip(series.chunks.items, series.slices, strict=True))
+
+        def regimes(part: tuple[Rows, slice]) -> tuple[np.ndarray, ...]:
+            rows, where = part
+            eta = rows.eta(coefficients)
+            lower, upper = (
+                packed(rows.counted(np.asarray(series.family.rows(each, rows.outcome))))
+                for each in (eta, eta + (jump + slope * series.z[where]))
+            )
+            cut = min(max(anchor_end - where.start, 0), len(rows))
+            weight = np.append(lower[2, :cut], upper[2, cut:])
+            totals = np.array([lower[0].sum(), weight.sum(), np.abs(lower[2, cut:] - upper[2, cut:]).sum()])
+            return lower, upper, totals, *rows.matrix.cross(weight, lower[1])
+
+        computed = list(parallel.in_order(regimes, parts))
+        (value, weight, mismatch), information, gradient = (sum(each[i] for each in computed) for i in (2, 3, 4))
+        # The ridge holds separated directions still, where the information is all rounding.
+        ridge = 1e-12 * np.diag(information) + (0 if self._is_quadratic else 1e-7)
+        whitening = packed(np.linalg.inv(np.linalg.cholesky(information + np.diag(ridge))).T)
+        sums, vectors = np.zeros(7), np.zeros((3, width))
+        sums[scan.VALUE], vectors[scan.GRADIENT] = value, gradient @ whitening
+        anchor = np.array([jump, slope, self._roughness, weight, mismatch])
+        out = np.zeros((3, self.stops.size, 2))
+        for (rows, where), (lower, upper, *_) in zip(parts[::-1], computed[::-1], strict=True):
+            columns, entries = rows.matrix.entries()
+            highest = int(np.searchsorted(self.ends, where.stop)) - 1
+            scan.scan_chunk(
+                np.ascontiguousarray(columns), packed(entries), whitening, series.z[where], lower, upper,
+                anchor_end, anchor, self.shape.jumps, self.shape.bends, self.stops, self.ends,
+                where.start, highest, sums, vectors, out,
+            )  # fmt: skip
+        return out

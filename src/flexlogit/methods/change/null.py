@@ -1,0 +1,57 @@
+"""The model with no change, against which everything is measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from flexlogit.engine import glm, separation
+from flexlogit.engine.families import RowTerms
+from flexlogit.methods.change.series import Series
+
+
+@dataclass(frozen=True)
+class Null:
+    series: Series
+    coefficients: np.ndarray
+    loglik: float  # Without constants; minus half the sum of squares if gaussian.
+    inverse: np.ndarray  # Of the information, with separated directions held still.
+    is_constant: bool  # Whether every row has the same mean per trial.
+
+    @classmethod
+    def of(cls, series: Series, names: Sequence[str], has_offset: bool) -> Self:
+        likelihood, coefficients = glm.fit_linear(series.chunks, series.family, names)
+        sweep = likelihood.at(coefficients)
+        diverging = separation.diverging(likelihood, coefficients, np.ones(len(names), dtype=bool))
+        inverse = separation.bounded_inverse(sweep.information, diverging)
+        is_constant = list(names) == ["Intercept"] and not has_offset
+        return cls(series, coefficients, sweep.loglik, inverse, is_constant)
+
+    @cached_property
+    def eta(self) -> np.ndarray:
+        return self.series.eta(self.coefficients)
+
+    @cached_property
+    def terms(self) -> RowTerms:
+        return self.series.family.rows(self.eta, self.series.outcome)
+
+    @cached_property
+    def residual(self) -> np.ndarray:
+        if self.is_constant and self.series.family.name == "gaussian":
+            return self.series.outcome.y - self.coefficients[0]
+        return self.terms.residual
+
+    @cached_property
+    def two_means_gain(self) -> np.ndarray:
+        """For a constant null: what a step at each candidate adds to `loglik`."""
+        series = self.series
+        family, outcome = series.family, series.outcome
+        if family.name == "gaussian":
+            below, total = series.below, series.observations
+            return series.cumulative(self.residual) ** 2 * (0.5 * total) / (below * (total - below))
+        events, trials = (float(np.sum(outcome.counts * each)) for each in (outcome.y, outcome.trials))
+        y, size = series.cumulative(outcome.y), series.cumulative(outcome.trials)
+        split = family.saturated(y, size) + family.saturated(events - y, trials - size)
+        return np.maximum(split - family.saturated(np.array(events), np.array(trials)), 0.0)

@@ -1,0 +1,66 @@
+"""Simulated p-values, and the record that every test returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from flexlogit import progress
+from flexlogit.engine import parallel
+from flexlogit.methods.change.series import Series
+
+LEVELS = (0.1, 0.05, 0.01)
+_ENOUGH = 200  # Exceedances that fix a p-value to within about 7% of itself.
+_BATCH_VALUES = 4_000_000
+
+
+@dataclass(frozen=True)
+class Verdict:
+    method: str
+    statistic: float
+    p_value: float
+    critical_values: Callable[[], list[float]]  # At LEVELS; computed only if wanted.
+    ends: np.ndarray  # The rows at or below each point of the process.
+    process: np.ndarray
+    draws: int = 0
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int
+    draws: int | None = None
+
+    def run(
+        self,
+        sample: Callable[[np.random.Generator, int], np.ndarray],
+        statistic: float,
+        rows: int,
+        usual_draws: int,
+        stop_early: bool = True,
+    ) -> tuple[float, Callable[[], list[float]], int]:
+        """The p-value, never 0, with critical values and the number of draws made."""
+        draws = self.draws or usual_draws
+        size = int(np.clip(_BATCH_VALUES // rows, 1, 500))
+
+        def batch(start: int) -> np.ndarray:
+            return sample(parallel.generator(self.seed, start), min(size, draws - start))
+
+        maxima, exceeded, done = [], 0, 0
+        for part in parallel.in_order(batch, range(0, draws, size)):
+            maxima.append(part)
+            done += part.size
+            exceeded += int(np.count_nonzero(part >= statistic * (1 - 1e-9)))
+            progress.report("Simulating the test", done, draws)
+            if stop_early and exceeded >= _ENOUGH:
+                break
+        critical = np.quantile(np.concatenate(maxima), 1 - np.array(LEVELS), method="higher").tolist()
+        return (exceeded + 1) / (done + 1), lambda: critical, done
+
+
+def spelled_out(series: Series, *keys: np.ndarray) -> np.ndarray:
+    """A row number for each observation. `keys` settle ties, so that row order changes no draw."""
+    order = np.arange(len(series.z))
+    if (series.z[1:] == series.z[:-1]).any():
+        rounded = [np.round(key / (np.abs(key).max() or 1.0), 9) for key in keys]
+        order = np.lexsort((*rounded, series.z))
+    return np.repeat(order, series.outcome.counts[order].astype(np.int64))

@@ -1,0 +1,141 @@
+"""Rows in order of the threshold variable, and the places where they may be cut."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from flexlogit.engine import parallel
+from flexlogit.engine.chunks import Chunks, spans
+from flexlogit.engine.families import Family, Outcome
+from flexlogit.engine.glm import Rows
+from flexlogit.engine.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What may change at the threshold. A plateau is fitted as a hinge in the reversed variable."""
+
+    jumps: bool
+    bends: bool
+    has_trend: bool  # Whether the variable has a slope of its own under the null.
+    mirrored: bool = False
+
+    @property
+    def is_continuous(self) -> bool:
+        return not self.jumps
+
+    @property
+    def changes(self) -> int:
+        return self.jumps + self.bends
+
+    def columns(self, z: np.ndarray, location: float) -> list[np.ndarray]:
+        jump = [(z > location).astype(float)] if self.jumps else []
+        return jump + ([np.maximum(z - location, 0.0)] if self.bends else [])
+
+
+SHAPES = {
+    "step": Shape(jumps=True, bends=False, has_trend=False),
+    "segmented": Shape(jumps=False, bends=True, has_trend=True),
+    "hinge": Shape(jumps=False, bends=True, has_trend=False),
+    "plateau": Shape(jumps=False, bends=True, has_trend=False, mirrored=True),
+    "step_slope": Shape(jumps=True, bends=True, has_trend=True),
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    family: Family
+    values: np.ndarray  # The variable in its own units, in the order of the rows.
+    origin: float
+    unit: float  # Negative if mirrored.
+    outcome: Outcome
+    chunks: Chunks[Rows]  # The null model's rows, in order.
+    ends: np.ndarray  # For each candidate, the number of rows at or below it.
+
+    @cached_property
+    def z(self) -> np.ndarray:
+        """The variable as fitted: rising, and from about -1 to 1 over the candidates."""
+        return (self.values - self.origin) / self.unit
+
+    @cached_property
+    def stops(self) -> np.ndarray:
+        return self.z[self.ends - 1]
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        return spans(len(self.values))
+
+    @cached_property
+    def below(self) -> np.ndarray:
+        """For each candidate, the observations at or below it."""
+        return self.cumulative(None)
+
+    @cached_property
+    def observations(self) -> float:
+        return float(self.outcome.counts.sum())
+
+    @property
+    def width(self) -> int:
+        return self.chunks.items[0].matrix.pieces.width
+
+    def cumulative(self, values: np.ndarray | None) -> np.ndarray:
+        """For each candidate, the sum over the observations at or below it."""
+        counts = self.outcome.counts
+        if counts.strides == (0,):
+            return self.ends.astype(float) if values is None else np.cumsum(values)[self.ends - 1]
+        return np.cumsum(counts if values is None else counts * values)[self.ends - 1]
+
+    def means_around(self, location: float) -> list[float]:
+        """Per trial, at or below the location and above it."""
+        outcome, cut = self.outcome, np.searchsorted(self.z, location, side="right")
+        sides = outcome.take(slice(None, cut)), outcome.take(slice(cut, None))
+        return [float(np.sum(side.counts * side.y) / np.sum(side.counts * side.trials)) for side in sides]
+
+    def in_units(self, z: np.ndarray | float) -> np.ndarray:
+        """Observed values come back exactly."""
+        nearest = np.minimum(np.searchsorted(self.z, z), len(self.z) - 1)
+        return np.where(self.z[nearest] == z, self.values[nearest], self.origin + self.unit * np.asarray(z))
+
+    def with_columns(self, columns: list[np.ndarray]) -> Chunks[Rows]:
+        """The rows with more columns, which come first."""
+        return Chunks(
+            replace(rows, matrix=prepended(rows.matrix, [column[part] for column in columns]))
+            for rows, part in zip(self.chunks.items, self.slices, strict=True)
+        )
+
+    def eta(self, coefficients: np.ndarray) -> np.ndarray:
+        return np.concatenate(list(self.chunks.map(Rows.eta, coefficients)))
+
+    @classmethod
+    def of(
+        cls, family: Family, values: np.ndarray, outcome: Outcome, encode: Callable[[np.ndarray], Matrix], trim: float, mirrored: bool
+    ) -> Self:
+        """`encode` gives the null model's columns for given rows."""
+        order = np.argsort(values)
+        ordered = values[order]
+        ends = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+        counts = outcome.counts
+        below = ends if counts.strides == (0,) else np.cumsum(counts[order])[ends - 1]
+        total = counts.sum()
+        low, high = np.searchsorted(below, [trim * total - 1e-9 * trim * total, (1 - trim) * total * (1 + 1e-12)])
+        ends = ends[low:high]
+        first, last = ordered[ends[[0, -1]] - 1] if ends.size else ordered[[0, -1]]
+        unit = (last - first) / 2 or (ordered[-1] - ordered[0]) / 2 or 1.0
+        if mirrored:
+            ends = len(order) - np.searchsorted(ordered, ordered[ends - 1][::-1])
+            order, ordered, unit = order[::-1].copy(), ordered[::-1], -unit
+        outcome = outcome.take(order)
+
+        def rows(part: slice) -> Rows:
+            return Rows(encode(order[part]), outcome.take(part))
+
+        chunks = Chunks(parallel.in_order(rows, spans(len(order))))
+        return cls(family, ordered, float((first + last) / 2), float(unit), outcome, chunks, ends)
+
+
+def prepended(matrix: Matrix, columns: list[np.ndarray]) -> Matrix:
+    pieces = replace(matrix.pieces, first=matrix.pieces.first + len(columns), width=matrix.pieces.width + len(columns))
+    return replace(matrix, dense=np.vstack([*columns, matrix.dense]), pieces=pieces)

@@ -1,0 +1,23 @@
+"""The multiplier that makes a band hold along a whole curve."""
+
+import numpy as np
+from scipy import special
+
+
+def simultaneous_multiplier(rows: np.ndarray, covariance: np.ndarray, level: float, spare: float) -> float:
+    """For estimates `rows` @ coefficients on a fine grid, by the volume-of-tubes formula.
+
+    The standardised error traces a path on the unit sphere. Its length bounds the chance of
+    leaving the band, and at the usual levels the bound is nearly exact (Sun and Loader, 1994).
+    """
+    spread = rows @ covariance
+    sd = np.sqrt(np.maximum(np.einsum("ij,ij->i", spread, rows), 0.0))
+    kept = sd > 1e-9 * sd.max()
+    spread, rows, sd = spread[kept], rows[kept], sd[kept]
+    cosines = np.einsum("ij,ij->i", spread[1:], rows[:-1]) / (sd[1:] * sd[:-1])
+    # The band is two-sided, so the change of sign at a reference value adds no length.
+    length = np.arccos(np.minimum(np.abs(cosines), 1.0)).sum()
+    freedom = min(spare, 1e9)
+    trial = np.geomspace(0.01, 1000, 4000)
+    escape = 2 * special.stdtr(freedom, -trial) + length / np.pi * np.exp(-freedom / 2 * np.log1p(trial**2 / freedom))
+    return float(np.interp(-np.log(1 - level), -np.log(np.maximum(escape, 1e-300)), trial))

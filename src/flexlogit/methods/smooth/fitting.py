@@ -1,0 +1,144 @@
+"""The penalised fit: Newton steps, with the smoothing chosen afresh before each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flexlogit import progress
+from flexlogit.engine import glm
+from flexlogit.engine.dispersion import Dispersion, estimate_dispersion
+from flexlogit.engine.glm import Likelihood, Rows
+from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.families import Family
+from flexlogit.errors import FitError
+from flexlogit.methods.smooth.reml import Spectrum, profile_out
+from flexlogit.methods.smooth.terms import SmoothTerm, Span, parameterise
+
+_SETTLED = 1e-6  # A squared step, in standard errors.
+_GLOBAL_ROUNDS = 25  # After these, smoothing may only creep, which ends any cycle between maxima.
+_FREE_ROUNDS = 60
+_MUCH_INFORMATION = 1_000  # Past this total weight, the two forms of REML agree.
+
+
+@dataclass(frozen=True)
+class Fit:
+    parameters: np.ndarray
+    penalty: np.ndarray  # On each parameter, in the units of the information.
+    information: np.ndarray
+    inverse: np.ndarray  # Of the information plus the penalty.
+    scale: float  # The gaussian variance, or the counts' average dispersion.
+    dispersion: Dispersion | None  # Only for counts taken to be over-dispersed.
+
+    @property
+    def freedom(self) -> np.ndarray:
+        """Each parameter's effective degrees of freedom."""
+        return 1 - np.diag(self.inverse) * self.penalty
+
+
+def _plain_gram(rows: Rows) -> np.ndarray:
+    weights = rows.counted(rows.outcome.trials)
+    return rows.matrix.cross(weights, weights)[0]
+
+
+def _has_offset(rows: Rows) -> int:
+    return int(rows.has_offset)
+
+
+class Fitter:
+    def __init__(
+        self,
+        chunks: Chunks[Rows],
+        family: Family,
+        names: Sequence[str],
+        terms: Sequence[SmoothTerm],
+        observations: float,
+        firth: bool,
+    ) -> None:
+        """`names` are those of the linear columns."""
+        self.terms, self.observations, self.firth = terms, observations, firth
+        flat = glm.flat_start(chunks, family, names, terms[-1].columns.stop if terms else len(names))
+        first = Likelihood(chunks, family).sweep(flat)
+        # Without an offset the first pass weights all trials alike, and so gives X'X for nothing.
+        gram = chunks.total(_plain_gram) if terms and chunks.total(_has_offset) else first.information
+        basis, self.spans = parameterise(len(names), terms, gram)
+        self.likelihood = Likelihood(chunks, family, basis)
+        self.start = flat[: self.spans[-1].stop if terms else None]
+        self.likelihood.remember(self.start, first)
+        is_small = first.information[0, 0] < _MUCH_INFORMATION
+        self._weights_matter = is_small and family.name != "gaussian" and not firth
+        free, labels = list(range(len(names))), list(names)
+        for term, span in zip(terms, self.spans, strict=True):
+            free += range(span.start, span.start + span.free)
+            labels += [term.label] * span.free
+        glm.check_rank(self.likelihood.at(self.start).information[np.ix_(free, free)], labels)
+
+    def fit(self, dispersion: float | None) -> Fit:
+        """`dispersion` fixes the scale; None estimates it, for counts if they show the need."""
+        start = self.start
+        penalty, information = np.zeros(start.size), self.likelihood.at(start).information
+        for term, span in zip(self.terms, self.spans, strict=True):
+            moderate = 1e-3 * np.diag(information)[span.penalised].mean()
+            penalty[span.penalised] = term.penalty or moderate
+        fit = self._settle(start, penalty, dispersion)
+        if fit.dispersion is not None and not fit.dispersion.is_evident:
+            return self._settle(fit.parameters, fit.penalty, 1.0)
+        return fit
+
+    def _settle(self, parameters: np.ndarray, penalty: np.ndarray, fixed: float | None) -> Fit:
+        likelihood = self.likelihood
+        adaptive = [span for term, span in zip(self.terms, self.spans, strict=True) if term.penalty is None]
+        if adaptive and fixed is None:  # The scale means nothing until the mean is roughly right.
+            parameters = likelihood.climb(parameters, penalty, max_steps=3, tolerance=1.0).points[0]
+        for number in range(_FREE_ROUNDS if adaptive else 0):
+            progress.report("Choosing the smoothing", number)
+            scale = fixed or self._record(parameters, penalty, None).scale
+            penalty = self._smoothed(parameters, penalty, scale, adaptive, number >= _GLOBAL_ROUNDS)
+            ascent = likelihood.climb(parameters, penalty, firth=self.firth, max_steps=0)
+            if ascent.steps[0] @ ascent.reached.gradient[0] < _SETTLED * scale:
+                return self._record(parameters, penalty, fixed)
+            for steps in (1, 30):  # More only if the whole step was too long.
+                moved = likelihood.climb(parameters, penalty, firth=self.firth, max_steps=steps).points[0]
+                if (moved != parameters).any():
+                    break
+            parameters = moved
+        return self._record(likelihood.maximum(parameters, penalty, firth=self.firth), penalty, fixed)
+
+    def _smoothed(
+        self, parameters: np.ndarray, penalty: np.ndarray, scale: float, spans: list[Span], creep: bool
+    ) -> np.ndarray:
+        _, gradient, information, saturated = self.likelihood.at(parameters)
+        # Smoothing moves the fit, and so the weights. Allowing for that gives Laplace's REML and
+        # not just the working model's. It rewards separation, so it stops where that begins.
+        drift = np.zeros(parameters.size)
+        if self._weights_matter and not (saturated or creep):
+            drift = self.likelihood.volume_slope(parameters, information + np.diag(penalty))
+        scores, penalty = gradient + information @ parameters, penalty.copy()
+        for span in spans:
+            part = span.penalised
+            adjust = profile_out(information + np.diag(penalty), part)
+            spectrum = Spectrum.of(adjust @ information[:, part], np.trace(information[part, part]))
+            if spectrum.values.size:
+                z, pull = (adjust @ each @ spectrum.vectors for each in (scores, drift))
+                squares = z * (z / scale - 2 * pull)
+                penalty[part] = np.exp(spectrum.best(squares, np.log(penalty[part][0]) if creep else None))
+        return penalty
+
+    def _record(self, parameters: np.ndarray, penalty: np.ndarray, fixed: float | None) -> Fit:
+        likelihood = self.likelihood
+        loglik, _, information, _ = likelihood.at(parameters)
+        inverse = glm.invert(information + np.diag(penalty))
+        spare = self.observations - parameters.size + np.diag(inverse) @ penalty
+        scale, dispersion = fixed or 1.0, None
+        if fixed is None and likelihood.family.name == "gaussian":
+            if spare < 1e-6:
+                raise FitError("There are no more rows than coefficients. Use fewer terms.")
+            # An exact fit leaves only rounding error, which is not to be chased.
+            floor = 1e-28 * parameters @ information @ parameters / self.observations
+            scale = max(-2 * loglik / spare, floor)
+        elif fixed is None and spare >= 1:
+            coefficients = likelihood.coefficients(parameters)
+            covariance = likelihood.in_coefficients(inverse)
+            dispersion = estimate_dispersion(likelihood.chunks, likelihood.family, coefficients, covariance)
+            scale = dispersion.average
+        return Fit(parameters, penalty, information, inverse, scale, dispersion)

@@ -1,0 +1,66 @@
+"""Restricted maximum likelihood for one term's smoothing, the others being held.
+
+With everything else profiled out, the working model of a term is a set of independent scores
+z_i with variance 1 + mu_i / lambda. The criterion is then cheap enough to search globally.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from flexlogit.engine.glm import invert
+
+_GRID_STEP = 0.5  # In log lambda.
+_STRAIGHT = 16.0  # This far past the largest eigenvalue, in logs, the penalised part is gone.
+_ROUGHEST = 30.0
+
+
+def profile_out(matrix: np.ndarray, kept: slice) -> np.ndarray:
+    """The map from all scores to the kept ones, adjusted for the rest."""
+    rest = np.delete(np.arange(len(matrix)), kept)
+    adjust = np.eye(len(matrix))[kept]
+    if rest.size:
+        others, across = matrix[rest[:, None], rest], matrix[rest, kept]
+        _, solved, failed = linalg.lapack.dposv(others, across)
+        adjust[:, rest] = -(invert(others) @ across if failed else solved).T
+    return adjust
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    values: np.ndarray  # mu, falling.
+    vectors: np.ndarray  # In columns, scaled to turn adjusted scores into z.
+
+    @classmethod
+    def of(cls, information: np.ndarray, reference: float) -> "Spectrum":
+        """Directions far weaker than `reference` are rounding error, and are left out."""
+        values, vectors = np.linalg.eigh(information)
+        kept = np.flatnonzero(values > max(1e-15 * values[-1], 1e-16 * reference, 1e-250))[::-1]
+        return cls(values[kept], vectors[:, kept] / np.sqrt(values[kept]))
+
+    def grid(self, step: float = _GRID_STEP) -> np.ndarray:
+        """Values of log lambda from a straight line to nearly no smoothing."""
+        top = np.log(self.values[0])
+        return np.arange(top + _STRAIGHT, max(np.log(self.values[-1]) - 14, top - _ROUGHEST - 10), -step)
+
+    def evidence(self, squares: np.ndarray, log_penalties: np.ndarray) -> np.ndarray:
+        """Twice the restricted log-likelihood, over its value with no penalised part."""
+        ratios = np.exp(-log_penalties)[:, None] * self.values
+        return (ratios / (1 + ratios)) @ squares - np.log1p(ratios).sum(axis=1)
+
+    def best(self, squares: np.ndarray, near: float | None = None) -> float:
+        """The log lambda of most evidence: over all values, or those `near` one."""
+        grid = self.grid()
+        if near is not None:
+            grid = np.clip(near + np.arange(1, -1.1, -_GRID_STEP), grid[-1], grid[0])
+        best = grid[np.argmax(self.evidence(squares, grid))]
+        if best > np.log(self.values[0]) + _STRAIGHT - 2:
+            return float(best)
+        offsets = np.linspace(-_GRID_STEP, _GRID_STEP, 33)
+        heights = self.evidence(squares, best + offsets)
+        top = min(max(int(np.argmax(heights)), 1), offsets.size - 2)
+        before, peak, after = heights[top - 1 : top + 2]
+        bend = 2 * peak - before - after
+        vertex = min(max((after - before) / (2 * bend), -1), 1) if bend > 0 else 0.0
+        return float(best + offsets[top] + vertex * (offsets[1] - offsets[0]))

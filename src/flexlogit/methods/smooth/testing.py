@@ -1,0 +1,106 @@
+"""Tests of a smooth term: for any effect, and for any departure from a straight line.
+
+The statistic is the restricted likelihood ratio of the working model, plus the squared scores of
+any unpenalised directions under test. Its null distribution follows from the same spectrum
+(Crainiceanu and Ruppert, 2004), so the choice of smoothing is paid for.
+"""
+
+from functools import cache
+
+import numpy as np
+from scipy import special
+
+from flexlogit.methods.smooth.reml import Spectrum, profile_out
+
+_DRAWS = 2048
+_MOST_DIRECTIONS = 48  # Rougher ones than these add nothing that a test could find.
+
+
+def term_p_value(
+    information: np.ndarray,
+    scores: np.ndarray,
+    variance: np.ndarray,
+    assumed: np.ndarray,
+    free: np.ndarray,
+    penalised: slice,
+    spare: float,
+) -> float:
+    """The term's information, scores and their variance, with all other terms profiled out.
+
+    Columns of `assumed` are directions present under the null too, and those of `free` the
+    unpenalised ones under test. `spare` is the degrees of freedom behind `variance`.
+    """
+    fixed, tested = assumed.shape[1] + free.shape[1], free.shape[1]
+    change = np.hstack([assumed, free, np.eye(len(scores))[:, penalised]])
+    moved = change.T @ information @ change
+    rest = slice(fixed, len(moved))
+    adjust = profile_out(moved, rest)
+    spectrum = Spectrum.of(adjust @ moved[:, rest], 1e3 * np.trace(moved[rest, rest]))
+    contrasts = spectrum.vectors[:, :_MOST_DIRECTIONS].T @ adjust @ change.T
+    if tested:
+        leading = profile_out(moved[:fixed, :fixed], slice(fixed - tested, fixed))
+        contrasts = np.vstack([leading @ change[:, :fixed].T, contrasts])
+    if not len(contrasts):
+        return np.nan
+    squares = _standardised(contrasts @ scores, contrasts @ variance @ contrasts.T, spare) ** 2
+    spectrum = Spectrum(spectrum.values[:_MOST_DIRECTIONS], spectrum.vectors)
+    statistic = squares[:tested].sum()
+    if not spectrum.values.size:
+        return float(special.chdtrc(tested, _as_ratio(statistic, spare)))
+    top, bottom = np.log(spectrum.values[[0, -1]])
+    grid = np.linspace(top + 2, bottom - 2, int((top - bottom) / 1.2) + 5)
+    statistic += max(spectrum.evidence(squares[tested:], grid).max(), 0.0)
+    return _tail(_as_ratio(statistic, spare), tested, np.exp(-grid)[:, None] * spectrum.values)
+
+
+def _as_ratio(statistic: float, spare: float) -> float:
+    """An estimated variance lengthens the tails, as from normal to t."""
+    return statistic if np.isinf(spare) else (spare - 0.5) * np.log1p(statistic / spare)
+
+
+def _standardised(scores: np.ndarray, variance: np.ndarray, spare: float) -> np.ndarray:
+    """Independent with unit variance, smoothest first. Noisy correlations are shrunk to zero."""
+    sd = np.sqrt(np.maximum(np.diag(variance), 1e-300))
+    trust = 1 - max(len(scores) / (len(scores) + spare), 1e-2)
+    correlation = trust * np.clip(variance / sd / sd[:, None], -1, 1) + (1 - trust) * np.eye(len(scores))
+    try:
+        return np.linalg.solve(np.linalg.cholesky(correlation), scores / sd)
+    except np.linalg.LinAlgError:
+        return scores / sd
+
+
+@cache
+def _chi_squares() -> np.ndarray:
+    """A fixed Latin hypercube, so that p-values need no seed and vary smoothly with the data."""
+    quantiles = special.ndtri(0.5 + (np.arange(_DRAWS) + 0.5) / (2 * _DRAWS)) ** 2
+    return np.random.default_rng(0).permuted(np.tile(quantiles, (_MOST_DIRECTIONS, 1)), axis=1).T.copy()
+
+
+def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
+    """P(chi-square(tested) + the largest evidence > statistic), by importance sampling.
+
+    Draws come from the alternatives on the grid, whose likelihood ratios are the evidence itself.
+    The relative error is then a few percent however small the p-value.
+    """
+    if statistic <= 0:
+        return 1.0
+    costs, shrinkage = np.log1p(ratios).sum(axis=1), ratios / (1 + ratios)
+    # An alternative is useful only if its draws can land near the statistic.
+    useful = np.flatnonzero(ratios.sum(axis=1) - costs < 20 * statistic + 20)
+    shares = np.bincount(useful[np.arange(_DRAWS) % useful.size], minlength=len(ratios))
+    squares = _chi_squares()[:, : ratios.shape[1]] * (1 + ratios[useful[np.arange(_DRAWS) % useful.size]])
+    evidence = shrinkage @ squares.T - costs[:, None]
+    largest = evidence.max(axis=0)
+    near = largest < statistic + 40
+    evidence, largest = evidence[:, near], largest[near]
+    weights = np.exp(-largest / 2) / (shares @ np.exp((evidence - largest) / 2))
+    short = np.maximum(statistic - np.maximum(largest, 0.0), 0.0)
+    if tested == 1:  # Far quicker than the general function.
+        chance = special.erfc(np.sqrt(short / 2))
+    else:
+        chance = special.chdtrc(tested, short) if tested else short == 0
+    p_value = float(weights @ chance)
+    if p_value > 0.2:  # Here the weights' own noise is the larger part of the error.
+        return p_value / float(weights.sum())
+    # If no draw lands near a huge statistic, the exponential rate of the tail is all there is.
+    return p_value or max(float(np.exp(-statistic / 2)), 1e-300)

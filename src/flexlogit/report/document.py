@@ -1,0 +1,119 @@
+"""What a result has to say, apart from how it is shown."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+_HEADINGS = {
+    "std_error": "std. error",
+    "p_value": "p",
+    "p_nonlinear": "p (not a line)",
+    "loglik": "log-likelihood",
+    "bic": "BIC",
+    "aic": "AIC",
+    "icl": "ICL",
+    "lgc": "LG-C",
+    "bootstrap": "p (k vs k+1)",
+}
+_ON_LIKELIHOOD_SCALE = ("loglik", "mixture_loglik", "bic", "aic", "icl", "lgc", "evidence")
+# Controls and the marks that reorder text could rewrite a terminal or disguise a name.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Section:
+    """A table whose cells are already text. The first `labels` columns name the rows."""
+
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    facts: list[str]
+    finding: list[str]
+    sections: list[Section]
+    notes: list[str]
+    method: str = ""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One thing drawn: "line", "step", "band", "points", "rug", "level", "mark" or "span"."""
+
+    kind: str
+    x: np.ndarray
+    y: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    label: str | None = None
+    color: int | None = 0  # A place in the palette, or None for grey.
+    faint: bool = False
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    x_label: str
+    y_label: str
+    layers: list[Layer]
+    log_y: bool = False
+    x_names: tuple[str, ...] = ()  # Names for x = 0, 1, ...
+    whole_x: bool = False
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def number(value: float, digits: int = 3) -> str:
+    if not math.isfinite(value):
+        return "" if math.isnan(value) else "+∞" if value > 0 else "-∞"
+    if value == 0:
+        return "0"
+    if not 1e-4 <= abs(value) < 1e9:
+        return f"{value:.{digits - 1}e}"
+    return f"{value:.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
+
+
+def probability(value: float) -> str:
+    return "<0.0001" if value < 1e-4 else number(value, 2)
+
+
+def p_phrase(value: float) -> str:
+    return "p < 0.0001" if value < 1e-4 else f"p = {probability(value)}"
+
+
+def listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def _cell(column: str, value: object) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if not isinstance(value, float):
+        return str(value)
+    if math.isnan(value):
+        return ""
+    if column.startswith("p_") or column == "bootstrap":
+        return probability(value)
+    return f"{value:.2f}" if column in _ON_LIKELIHOOD_SCALE else number(value)
+
+
+def section(title: str, table: pd.DataFrame, level: float = 0.95) -> Section:
+    """Joins an interval's two ends in one column."""
+    columns = {str(name or ""): list(map(str, table.index.get_level_values(i))) for i, name in enumerate(table.index.names)}
+    for name in table.columns:
+        if name == "ci_low":
+            ends = zip(table["ci_low"], table["ci_high"], strict=True)
+            columns[f"{100 * level:g}% interval"] = [
+                "" if math.isnan(low) else f"{number(low)} to {number(high)}" for low, high in ends
+            ]
+        elif name != "ci_high":
+            columns[_HEADINGS.get(name, name.replace("_", " "))] = [_cell(name, each) for each in table[name]]
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    return Section(title, list(columns), rows, table.index.nlevels)

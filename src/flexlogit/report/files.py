@@ -1,0 +1,63 @@
+"""Writing files so that each is whole or absent."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+import pandas as pd
+
+from flexlogit.errors import OptionError
+from flexlogit.report.document import printable
+
+# A spreadsheet runs a cell that starts like this, unless it is a plain number.
+_RUNS = r"\s*[=+@-]|[\t\r]"
+_NUMBER = r"\s*[+-]?(?:[\d.,]*(?:[eE][+-]?\d+)?%?|inf)\s*"
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """Write beside the file, and move into its place only when all is written."""
+    target = Path(path).expanduser()
+    try:
+        if target.exists() and not target.is_file():  # A pipe or a device must stay what it is.
+            with target.open("w", encoding="utf-8", newline="") as stream:
+                yield stream
+            return
+        target = target.resolve()
+        draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+        try:
+            with draft.open("x", encoding="utf-8", newline="") as stream:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise OptionError(f"Cannot write {os.fspath(path)!r}: {error.strerror}.") from None
+
+
+def _inert(text: object) -> object:
+    runs = isinstance(text, str) and re.match(_RUNS, text) and not re.fullmatch(_NUMBER, text)
+    return f"'{text}" if runs else text
+
+
+def write_csv(table: pd.DataFrame, stream: TextIO, for_terminal: bool = False) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    table = table.set_axis([_inert(name) for name in table.columns], axis=1)
+    for place in range(table.shape[1]):
+        cells = table.iloc[:, place]
+        if cells.dtype.kind == "O":
+            texts = cells.astype("string")
+            runs = (texts.str.match(f"(?:{_RUNS})") & ~texts.str.fullmatch(_NUMBER)).fillna(False)
+            table.isetitem(place, texts.mask(runs, "'" + texts))
+    if for_terminal:
+        table = table.rename(columns=printable).map(lambda c: printable(c) if isinstance(c, str) else c)
+    table.to_csv(stream, index=False, lineterminator="\n")

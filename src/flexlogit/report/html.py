@@ -1,0 +1,34 @@
+"""A document as HTML: a fragment for notebooks, or a page that needs no other file."""
+
+import base64
+from collections.abc import Sequence
+from functools import cache
+
+import jinja2
+
+from flexlogit.report.document import Document, Panel, printable
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("flexlogit.report"),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+
+
+def render_fragment(document: Document) -> str:
+    return _templates().get_template("fragment.html").render(document=document, figures=[])
+
+
+def render_page(document: Document, panels: Sequence[Panel]) -> str:
+    from flexlogit.report.plots import png
+
+    figures = [
+        (f"{each.title}: {each.y_label} against {each.x_label}", base64.b64encode(png(each)).decode())
+        for each in panels
+    ]
+    return _templates().get_template("page.html").render(document=document, figures=figures)

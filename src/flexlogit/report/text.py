@@ -1,0 +1,40 @@
+"""A document as plain text."""
+
+import textwrap
+
+from flexlogit.report.document import Document, Section, printable
+
+_WIDTH = 88
+_MOST_ROWS = 60
+
+
+def _wrapped(text: str, bullet: str = "") -> str:
+    indent = " " * len(bullet)
+    return textwrap.fill(
+        printable(text), _WIDTH, initial_indent=bullet, subsequent_indent=indent,
+        break_long_words=False, break_on_hyphens=False,
+    )  # fmt: skip
+
+
+def _table(section: Section) -> str:
+    rows = [[printable(cell) for cell in row] for row in (section.headings, *section.rows[:_MOST_ROWS])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.ljust(width) if place < section.labels else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+    if len(section.rows) > _MOST_ROWS:
+        lines.append(f"... and {len(section.rows) - _MOST_ROWS:,} more rows")
+    return "\n".join([printable(section.title), *(f"  {line}" for line in lines)])
+
+
+def render_text(document: Document) -> str:
+    parts = ["\n".join(map(_wrapped, [document.title, *document.facts]))]
+    parts.append("\n".join(map(_wrapped, document.finding)))
+    parts += map(_table, document.sections)
+    if document.notes:
+        parts.append("\n".join(["Notes", *(_wrapped(note, "  - ") for note in document.notes)]))
+    return "\n\n".join(filter(None, parts))

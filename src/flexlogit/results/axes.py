@@ -1,0 +1,50 @@
+"""Values of a covariate between the model's numbers and the user's, which may be dates."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flexlogit.design.encoding import Variable
+from flexlogit.errors import OptionError
+from flexlogit.tables import dates
+from flexlogit.tables.columns import label_of
+
+
+def to_user(value: float, is_date: bool) -> Any:
+    return dates.from_days(np.array([value]))[0] if is_date else float(value)
+
+
+def from_user(given: Any, variable: Variable, option: str) -> np.ndarray:
+    try:
+        values = np.atleast_1d(given)
+        values = dates.to_days(pd.to_datetime(values)) if variable.is_date else values.astype(float)
+    except (TypeError, ValueError):
+        values = np.array([np.nan])
+    if values.ndim != 1 or not values.size or not np.isfinite(values).all():
+        kind = "dates" if variable.is_date else "finite numbers"
+        raise OptionError(f"{option} takes {kind}, as values of {variable.source.label!r}.")
+    return values
+
+
+def spelled(value: float, is_date: bool, digits: int = 6) -> str:
+    if is_date:
+        return label_of(to_user(value, True).round("s"))
+    whole = len(f"{abs(value):.0f}") if abs(value) < 1e15 else 0
+    return f"{value:.{max(digits, whole)}g}"
+
+
+def spelled_within(value: float, variable: Variable) -> str:
+    """With as many digits as the variable's range calls for, and dates to the day if it is long."""
+    low, high = variable.extent
+    if variable.is_date:
+        return spelled(np.floor(value) if high - low > 30 else value, True)
+    return spelled(value, False, 4 + max(int(np.log10(max(abs(low), abs(high)) / (high - low))), 0))
+
+
+def spelled_location(value: float, variable: Variable, shape: str) -> str:
+    """A step comes just after an observed value, which is given in full."""
+    name = variable.source.label
+    if shape.startswith("step"):
+        return f"just after {name} = {spelled(value, variable.is_date, 8)}"
+    return f"at {name} = {spelled_within(value, variable)}"

@@ -1,0 +1,142 @@
+"""What every result can do."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from flexlogit.errors import check_choice
+from flexlogit.report.document import Document, Panel, Section
+from flexlogit.report.files import replacing
+from flexlogit.report.text import render_text
+
+
+@dataclass(frozen=True)
+class About:
+    """How a result came about."""
+
+    verb: str
+    formula: str
+    family: str
+    settings: dict[str, str]  # Options that were given, as Python would spell them.
+    seed: int
+    level: float
+    version: str
+    outcome: str  # A sentence on what was modelled.
+    reading: str | None
+    rows: int
+    dropped: int
+
+    @property
+    def call(self) -> str:
+        options = "".join(f", {name}={value}" for name, value in self.settings.items())
+        return f"fl.{self.verb}({self.formula!r}, data{options})"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Result:
+    title: ClassVar[str]
+
+    about: About
+    notes: list[str]
+
+    @property
+    def n_rows(self) -> int:
+        """Rows used, counting each as often as its frequency weight says."""
+        return self.about.rows
+
+    @property
+    def n_dropped(self) -> int:
+        return self.about.dropped
+
+    def summary(self) -> str:
+        return render_text(self._document())
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        from flexlogit.report.html import render_fragment
+
+        return render_fragment(self._document())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as JSON values. Tables are lists of rows; numbers that are not finite, None."""
+        about = self.about
+        shared = {"formula": about.formula, "family": about.family, "call": about.call}
+        rows = {"n_rows": self.n_rows, "n_dropped": self.n_dropped}
+        closing = {"finding": self._finding(), "notes": self.notes, "reading": about.reading}
+        return _plain({**shared, **rows, **self._fields(), **closing, "seed": about.seed, "version": about.version})
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def plot(self, kind: str | None = None, ax: Any = None, **options: Any) -> Any:
+        """Draw one of `plot_kinds`, by default the first, and return its axes.
+
+        `ax` is a matplotlib Axes, or several for a plot of several panels.
+        """
+        from flexlogit.report.plots import draw
+
+        plots = self._plots()
+        kind = kind or next(iter(plots))
+        check_choice("kind", kind, plots)
+        return draw(plots[kind](**options), ax)
+
+    @property
+    def plot_kinds(self) -> list[str]:
+        return list(self._plots())
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained HTML page, which is also written to `path` if one is given."""
+        from flexlogit.report.html import render_page
+
+        panels = [panel for make in self._plots().values() for panel in make()]
+        page = render_page(self._document(), panels)
+        if path is not None:
+            with replacing(path) as stream:
+                stream.write(page)
+        return page
+
+    def _document(self) -> Document:
+        about = self.about
+        facts = [f"{about.outcome} {about.rows:,} rows.", *filter(None, [about.reading])]
+        method = (
+            f"{self._method()} The analysis used flexlogit {about.version} with seed {about.seed}, "
+            f"through the call {about.call}."
+        )
+        title = f"{self.title}: {about.formula}"
+        return Document(title, facts, self._finding(), self._sections(), self.notes, method)
+
+    def _finding(self) -> list[str]:
+        raise NotImplementedError
+
+    def _sections(self) -> list[Section]:
+        raise NotImplementedError
+
+    def _method(self) -> str:
+        raise NotImplementedError
+
+    def _fields(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
+        raise NotImplementedError
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        return _plain(value.reset_index(drop=not any(value.index.names)).to_dict("records"))
+    if isinstance(value, dict | pd.Series):
+        return {str(name): _plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_plain(each) for each in value]
+    if isinstance(value, pd.Timestamp):
+        return value.isoformat()
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,138 @@
+"""The result of `change_test`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flexlogit.design.encoding import Variable
+from flexlogit.methods.change.resampling import LEVELS
+from flexlogit.report.document import Layer, Panel, Section, number, p_phrase, probability
+from flexlogit.results import axes
+from flexlogit.results.base import Result
+from flexlogit.results.diagnostics import on_axis, thinned
+
+CHANGES = {
+    "step": "a step",
+    "segmented": "a change of slope",
+    "hinge": "a slope that starts at a threshold",
+    "plateau": "a slope that ends at a threshold",
+    "step_slope": "a step with a change of slope",
+}
+_CALIBRATIONS = {
+    "multiplier": "the published statistic T_n, with its Gaussian multiplier bootstrap",
+    "asymptotic": "the published statistic T_n, with its limiting distribution",
+    "exact": "the largest likelihood ratio, with its exact conditional distribution",
+    "recursion": "the largest standardised difference, with its large-sample distribution",
+    "permutation": "the largest studentised score, with the residuals permuted",
+    "bootstrap": "the largest score, with a parametric bootstrap",
+    "gaussian-process": "the largest score, with its limiting Gaussian process",
+}
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A test's outcome, and what it was a test against."""
+
+    method: str
+    statistic: float
+    p_value: float
+    draws: int
+    null_model: str
+
+    @property
+    def sentence(self) -> str:
+        draws = f" ({self.draws:,} draws)" if self.draws else ""
+        return (
+            f"The test used {_CALIBRATIONS[self.method]}{draws}, and so allows for the search. "
+            f"Its null model was {self.null_model}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class ChangeTest(Result):
+    """A test of no change against a change at some unknown value."""
+
+    title = "Change-point test"
+
+    variable: Variable
+    shape: str
+    calibration: Calibration
+    best: float
+    critical: tuple[float, ...]
+    stops: np.ndarray
+    heights: np.ndarray
+    # For a step without covariates: the mean at or below the location, and the mean above it.
+    alpha: float | None
+    beta: float | None
+
+    @property
+    def statistic(self) -> float:
+        return self.calibration.statistic
+
+    @property
+    def p_value(self) -> float:
+        return self.calibration.p_value
+
+    @property
+    def method(self) -> str:
+        """The calibration that was used; never "auto"."""
+        return self.calibration.method
+
+    @property
+    def null_model(self) -> str:
+        return self.calibration.null_model
+
+    @property
+    def location(self) -> Any:
+        """Where the change is likeliest. For a step, the last value below it."""
+        return axes.to_user(self.best, self.variable.is_date)
+
+    @property
+    def critical_values(self) -> pd.Series:
+        return pd.Series(self.critical, pd.Index(LEVELS, name="level"), name="critical_value")
+
+    @cached_property
+    def process(self) -> pd.DataFrame:
+        """The statistic at each candidate `location`. The test's is the largest in size."""
+        return pd.DataFrame({"location": on_axis(self.stops, self.variable.is_date), "statistic": self.heights})
+
+    def _finding(self) -> list[str]:
+        name, change = self.variable.source.label, CHANGES[self.shape]
+        where = axes.spelled_location(self.best, self.variable, self.shape)
+        if self.p_value <= 0.05:
+            first = f"There is evidence of {change} in {name} ({p_phrase(self.p_value)}), likeliest {where}."
+        else:
+            first = f"There is no clear evidence of {change} in {name} ({p_phrase(self.p_value)}). The best candidate is {where}."
+        if self.alpha is not None and self.beta is not None:
+            first += f" The mean is {number(self.alpha, 4)} up to there, and {number(self.beta, 4)} beyond."
+        return [first, self.calibration.sentence]
+
+    def _sections(self) -> list[Section]:
+        headings = ["method", "statistic", "p", *(f"{level:.0%} critical" for level in LEVELS)]
+        row = [self.method, number(self.statistic), probability(self.p_value), *map(number, self.critical)]
+        return [Section("Test", headings, [row])]
+
+    def _method(self) -> str:
+        return f"We tested for {CHANGES[self.shape]} in {self.variable.source.label} at an unknown location. {self.calibration.sentence}"
+
+    def _fields(self) -> dict[str, Any]:
+        names = ("shape", "method", "null_model", "statistic", "p_value", "location", "alpha", "beta", "critical_values")
+        return {name: getattr(self, name) for name in names}
+
+    def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
+        return {"process": self._process_panels}
+
+    def _process_panels(self) -> list[Panel]:
+        heights, is_date = np.abs(self.heights), self.variable.is_date
+        shown = np.union1d(thinned(heights.size), [np.argmax(heights)])
+        x = on_axis(self.stops[shown], is_date)
+        layers = [
+            Layer("step" if self.shape.startswith("step") else "line", x, heights[shown], "Statistic"),
+            Layer("level", x, np.array([self.critical[1]]), "5% critical value", 1),
+            Layer("mark", on_axis(np.array([self.best]), is_date), label="Likeliest location", color=None),
+        ]
+        return [Panel(f"Test for {CHANGES[self.shape]}", self.variable.source.label, "Size of the statistic", layers)]

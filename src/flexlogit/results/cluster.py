@@ -1,0 +1,306 @@
+"""The result of `cluster`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Unpack
+
+import numpy as np
+import pandas as pd
+
+from flexlogit import limits
+from flexlogit.design.dataset import group_codes
+from flexlogit.design.encoding import Encoding, Variable
+from flexlogit.design.formula import Input
+from flexlogit.design.frame import Frame
+from flexlogit.engine.families import Outcome
+from flexlogit.errors import OptionError, check_whole, suggestion
+from flexlogit.methods.cluster import mixture
+from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.units import Units
+from flexlogit.report.document import Layer, Panel, Section, listed, section
+from flexlogit.results.codec import UNSAVED, require
+from flexlogit.results.diagnostics import on_axis, thinned
+from flexlogit.results.model import Linear, Model
+from flexlogit.tables.files import open_table
+from flexlogit.tables.table import ReadOptions
+
+_CRITERIA = {"bic": "BIC", "aic": "AIC", "icl": "ICL", "bootstrap": "a bootstrap test", "lgc": "LG-C"}
+_COUNTED = {"k": int, "df": int, "identified": bool, "starts": int, "starts_at_best": int}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class ClusterModel(Model):
+    """A mixture of regressions, or with criterion "lgc" a hard partition. Clusters count from 0."""
+
+    title = "Clusters"
+
+    k: int
+    mixture_k: int  # What the mixture's BIC chooses among the numbers tried.
+    criterion: str
+    shared: tuple[bool, ...]
+    membership_encoding: Encoding
+    groups: Input | None
+    selection_columns: dict[str, tuple[float, ...]]
+    proportions: np.ndarray  # Falling.
+    proportion_errors: np.ndarray
+    entropy: float  # From 0, if posteriors say nothing, to 1, if every unit's cluster is certain.
+    partition: np.ndarray | None = field(default=None, metadata=UNSAVED)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.membership_encoding.check_scaling()
+        require(1 <= self.k <= limits.CLUSTERS and len(self.shared) == self.encoding.width, "sizes differ")
+        require(self.estimates.values.size == self._layout.size, "arrays differ in size")
+        require(self.proportions.shape == self.proportion_errors.shape == (self.k,), "arrays differ in size")
+
+    @cached_property
+    def selection(self) -> pd.DataFrame:
+        """A row for each k tried. Lower criteria are better; `bootstrap` is a p-value."""
+        return pd.DataFrame(self.selection_columns).astype(_COUNTED).set_index("k")
+
+    @property
+    def starts_at_best(self) -> int:
+        """How many starts reached the reported fit. `selection` has how many were tried."""
+        return int(self.selection.loc[self.k, "starts_at_best"])
+
+    @property
+    def sigma(self) -> np.ndarray | None:
+        """Each cluster's residual standard deviation, if the family is gaussian."""
+        layout = self._layout
+        return np.exp(layout.unpack(self.estimates.values)[:, layout.columns]) if layout.has_sigma else None
+
+    @cached_property
+    def membership(self) -> pd.DataFrame:
+        """Log odds of belonging to each cluster rather than to cluster 0."""
+        layout = self._layout
+        return self._by_cluster(self.membership_encoding, layout.slots[1:, layout.lead :], 1)
+
+    @cached_property
+    def posterior(self) -> pd.DataFrame:
+        """For each row of the data, the probability of each cluster; NaN for dropped rows."""
+        frame = self._frame(None, (), {})
+        chances = self._posterior(frame, True) if self.partition is None else np.eye(self.k)[self.partition]
+        return pd.DataFrame(frame.spread(chances), frame.index, pd.RangeIndex(self.k, name="cluster"))
+
+    @cached_property
+    def labels(self) -> pd.Series:
+        """For each row of the data, the likeliest cluster; missing for dropped rows."""
+        return _likeliest(self.posterior)
+
+    def assign(self, data: Any = None, **reading: Unpack[ReadOptions]) -> pd.DataFrame:
+        """Each row's likeliest `cluster`, and the probability of each as `posterior_0` and so on.
+
+        If `data` lacks the outcome, these rest on the membership model alone.
+        """
+        if data is None:
+            chances = self.posterior
+        else:
+            observed = [*self.response.inputs, *filter(None, [self.groups])]
+            table = open_table(data, self.wanted(observed), reading)
+            has_outcome = all(table.has(name) for name in self.response.outcome.columns)
+            counts = self.response.counts
+            response = self.response if counts and table.has(counts.label) else replace(self.response, counts=None)
+            model = replace(self, response=response)
+            if has_outcome:
+                frame = response.informative(model._frame(table, [*response.inputs, *filter(None, [self.groups])], {}))
+            else:
+                frame = self._frame(table, (), {})
+            chances = pd.DataFrame(frame.spread(model._posterior(frame, has_outcome)), frame.index)
+        return pd.concat([_likeliest(chances), chances.add_prefix("posterior_")], axis=1)
+
+    def predict(
+        self,
+        data: Any = None,
+        scale: str = "response",
+        interval: bool = False,
+        level: float | None = None,
+        cluster: int | None = None,
+        **reading: Unpack[ReadOptions],
+    ) -> pd.Series | pd.DataFrame:
+        """The mean over the clusters, weighted by their chances; or the mean within `cluster`.
+
+        The outcome is not used. See `Model.predict` for the other options.
+        """
+        if cluster is not None:
+            check_whole("cluster", cluster, 0, self.k - 1)
+        frame = self._frame(data, self.response.offsets, reading)
+        return self._predicted(frame, scale, interval, level, cluster=cluster)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(self.family, self.shared, self.membership_encoding.width, self.k)
+
+    @property
+    def _variables(self) -> tuple[Variable, ...]:
+        return self.encoding.variables + self.membership_encoding.variables
+
+    @property
+    def _factors(self) -> set[Input]:
+        return super()._factors | set(filter(None, [self.groups]))
+
+    def _columns(self, values: list[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+        own = len(self.encoding.variables)
+        z = self.membership_encoding.matrix(values[own:], slice(None), count)
+        return self._matrix(values[:own], count).to_dense(), z.to_dense()
+
+    def _posterior(self, frame: Frame, has_outcome: bool) -> np.ndarray:
+        x, z = self._columns([each.read(frame) for each in self._variables], len(frame))
+        layout, point = self._layout, self.estimates.values
+        if not has_outcome or not len(frame):
+            return mixture.prior(z, layout, point).T
+        if self.criterion == "lgc":  # A partition assigns by fit alone, whatever the parts' sizes.
+            z = np.zeros_like(z)
+        outcome: Outcome = self.response.read(frame)
+        if self.groups is None:
+            chances = mixture.posterior(Units.of(x, z, outcome), layout, point).T
+        else:
+            codes = group_codes(frame, self.groups)
+            order = np.argsort(codes, kind="stable")
+            units = Units.of(x[:, order], z[:, order], outcome.take(order), codes[order])
+            chances = mixture.posterior(units, layout, point).T[codes]
+        return np.eye(self.k)[chances.argmax(axis=1)] if self.criterion == "lgc" else chances
+
+    def _linear(self, values: list[np.ndarray], offset: np.ndarray, errors: bool, cluster: int | None = None) -> Linear:
+        layout, family = self._layout, self.family
+        x, z = self._columns(values, len(offset))
+        etas = layout.unpack(self.estimates.values)[:, : layout.columns] @ x + offset
+        chances = mixture.prior(z, layout, self.estimates.values)
+        if cluster is not None or self.k == 1:
+            only = cluster or 0
+            eta, by_own, by_membership = etas[only], np.eye(self.k)[only, :, None], 0 * chances
+        else:
+            means = family.mean(etas)
+            mean = (chances * means).sum(axis=0)
+            if family.name == "binomial":
+                mean = np.clip(mean, 1e-300, 1 - 1e-16)
+            eta, slope = family.link(mean), family.unit_variance(mean)
+            by_own, by_membership = chances * family.unit_variance(means) / slope, chances * (means - mean) / slope
+        if not errors:
+            return eta, None
+        gradient = np.zeros((layout.size + 1, len(offset)))
+        for place, slots in enumerate(layout.slots):
+            gradient[slots[: layout.columns]] += by_own[place] * x
+            gradient[slots[layout.lead :]] += by_membership[place] * z
+        return eta, self.estimates.std_errors(gradient[:-1].T)
+
+    def _by_cluster(self, encoding: Encoding, slots: np.ndarray, first: int) -> pd.DataFrame:
+        order = encoding.display_order
+        contrasts = np.zeros((len(slots), order.size, self._layout.size))
+        for own, places in zip(contrasts, slots, strict=True):
+            own[:, places] = encoding.to_user_units()[order]
+        levels = [range(first, self.k), [encoding.names[i] for i in order]]
+        index = pd.MultiIndex.from_product(levels, names=["cluster", "term"])
+        return self.estimates.table(contrasts.reshape(-1, self._layout.size), index, self.about.level)
+
+    def _coefficient_table(self) -> pd.DataFrame:
+        return self._by_cluster(self.encoding, self._layout.slots[:, : self._layout.columns], 0)
+
+    def _finding(self) -> list[str]:
+        units = "rows" if self.groups is None else f"{self.groups.label} groups"
+        tried = self.selection.index
+        basis = f"by {_CRITERIA[self.criterion]}, from k = {listed([str(k) for k in tried])}" if len(tried) > 1 else "as asked"
+        if self.k == 1:
+            sentences = [f"One regression describes all {units}: no clusters were found ({basis})."]
+            if len(tried) == 1:
+                sentences = ["One regression was fitted to all rows."]
+        else:
+            shares = listed([f"{share:.0%}" for share in self.proportions])
+            sentences = [f"The {units} fall into {self.k} clusters ({basis}), holding {shares} of them."]
+        if self.criterion == "lgc":
+            sentences.append(f"The mixture likelihood, by BIC, chooses k = {self.mixture_k}.")
+        elif self.k > 1:
+            clarity = "clear" if self.entropy >= 0.8 else "fairly clear" if self.entropy >= 0.6 else "uncertain"
+            sentences.append(f"Who belongs where is {clarity} (entropy {self.entropy:.2f}, where 1 is certain).")
+        return sentences
+
+    def _sections(self) -> list[Section]:
+        sizes = pd.DataFrame({"share": self.proportions, "std_error": self.proportion_errors, "sigma": self.sigma})
+        sizes = sizes.dropna(axis=1, how="all").rename_axis("cluster")
+        selection = self.selection.drop(columns=["starts", "starts_at_best", "aic", "icl"])
+        if self.criterion in ("aic", "icl"):
+            selection.insert(2, self.criterion, self.selection[self.criterion])
+        selection["starts at best"] = [f"{row.starts_at_best} of {row.starts}" for row in self.selection.itertuples()]
+        selection[""] = np.where(selection.index == self.k, "<- chosen", "")
+        sections = [section("Number of clusters", selection), self._coefficient_section("Each cluster's regression")]
+        if self.k > 1:
+            sections.insert(1, section("Sizes", sizes))
+            if self.membership_encoding.width > 1:
+                sections.append(section("Membership: log odds against cluster 0", self.membership, self.about.level))
+        return sections
+
+    def _method(self) -> str:
+        if self.criterion == "lgc":
+            return (
+                f"We partitioned the data into {self.family.name} regressions by Criterion LG-C (Qian, "
+                "Rao, Wu and Shao), searching from many starts with splits, merges and exchanges."
+            )
+        chosen = f" The number of clusters was chosen by {_CRITERIA[self.criterion]}." * (len(self.selection) > 1)
+        return (
+            f"We fitted mixtures of {self.family.name} regressions by maximum likelihood, from many "
+            f"starting points.{chosen} Standard errors come from the mixture's observed information, "
+            "given that number."
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        names = (
+            *("k", "criterion", "mixture_k", "loglik", "event", "proportions", "sigma", "entropy"),
+            *("selection", "coefficients", "membership"),
+        )
+        return {name: getattr(self, name) for name in names}
+
+    def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
+        return {"clusters": self.cluster_panels, "selection": self._selection_panels} | self._checks()
+
+    def _selection_panels(self) -> list[Panel]:
+        column = "bic" if self.criterion == "bootstrap" else self.criterion
+        k, values = self.selection.index.to_numpy(), self.selection[column].to_numpy()
+        usable = self.selection["identified"].to_numpy() | (self.criterion == "lgc")
+        layers = [Layer("line", k[usable], values[usable], faint=True), Layer("points", k[usable], values[usable])]
+        if not usable.all():
+            layers.append(Layer("points", k[~usable], values[~usable], "Not identified", None))
+        layers.append(Layer("mark", np.array([self.k]), label="Chosen", color=1))
+        return [Panel("Choosing the number of clusters", "Number of clusters", f"{_CRITERIA[column]} (lower is better)", layers, whole_x=True)]
+
+    def _plotted_variable(self, name: str | None) -> Variable | None:
+        by_name = {each.source.label: each for each in self.encoding.variables}
+        if name is None:  # A measurement shows more than an indicator or a factor does.
+            return min(by_name.values(), key=lambda each: bool(each.levels) or each.extent == (0, 1), default=None)
+        if name not in by_name:
+            raise OptionError(f"The model has no covariate {name!r}. {suggestion(name, by_name)}")
+        return by_name[name]
+
+    def cluster_panels(self, x: str | None = None) -> list[Panel]:
+        variable = self._plotted_variable(x)
+        names = () if variable is None else variable.levels
+        is_date = variable is not None and variable.is_date
+        grid = np.linspace(*(variable.extent if variable else (-0.4, 0.4)), len(names) or 100)
+        values = self._typical(grid.size, {variable.source: grid} if variable else {})
+        layers, frame = [], self.training
+        if frame is not None:
+            rows = thinned(len(frame))
+            outcome, labels = self.response.read(frame).take(rows), self.labels.dropna().to_numpy(int)[rows]
+            where = variable.read(frame)[rows] if variable else np.zeros(rows.size)
+            if variable is None or names:
+                where = where + np.random.default_rng(0).uniform(-0.2, 0.2, rows.size)
+            observed = outcome.y / outcome.trials
+            if self.family.name != "binomial":  # At an offset of zero, like the curves.
+                observed = observed - outcome.offset if self.sigma is not None else observed / np.exp(outcome.offset)
+            layers = [
+                Layer("points", on_axis(where[labels == c], is_date), observed[labels == c], color=c, faint=rows.size > 400)
+                for c in range(self.k)
+            ]
+        for c, share in enumerate(self.proportions):
+            mean = self.family.mean(self._linear(values, np.zeros(grid.size), False, c)[0])
+            layers.append(Layer("line", on_axis(grid, is_date), mean, f"Cluster {c} ({share:.0%})", c))
+        others = ", other terms typical" if len(self.encoding.variables) > 1 else ""
+        label = variable.source.label if variable else ""
+        panel = Panel(f"Each cluster's regression{others}", label, self.response.label, layers)
+        return [replace(panel, x_names=names if variable else ("",), whole_x=variable is not None and variable.extent == (0, 1))]
+
+
+def _likeliest(chances: pd.DataFrame) -> pd.Series:
+    values = chances.to_numpy()
+    labels = pd.Series(np.nan_to_num(values).argmax(axis=1), chances.index, name="cluster")
+    missing = np.isnan(values[:, 0])
+    return labels.astype("Int64").mask(missing) if missing.any() else labels

@@ -1,0 +1,125 @@
+"""The result of `explore`."""
+
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flexlogit.report.document import Layer, Panel, Section, p_phrase, section
+from flexlogit.results.base import Result
+from flexlogit.results.model import Model
+
+_TEST_NAMES = {"curve": "Curve", "step": "Step", "segmented": "Kink", "clusters": "Clusters", "overdispersed": "Over-dispersion"}
+_SMALLEST_DRAWN = 1e-6
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    term: str
+    description: str
+    p_value: float  # Corrected for the whole search.
+    evidence: float  # Twice the log Bayes factor, roughly.
+    effect: float  # The standard deviation of what it adds to the linear predictor.
+    rival: str | None  # Another explanation that the data cannot tell from this one.
+
+
+@dataclass(frozen=True)
+class Examined:
+    term: str
+    test: str
+    p_alone: float
+    p_value: float
+
+
+def _frame(records: tuple[Any, ...], kind: type) -> pd.DataFrame:
+    return pd.DataFrame(map(astuple, records), columns=[each.name for each in fields(kind)])
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Exploration(Result):
+    """What the plain regression misses, if anything."""
+
+    title = "Exploring"
+
+    alpha: float
+    found: tuple[Finding, ...]
+    tests: tuple[Examined, ...]
+    best: Model
+
+    @property
+    def verdict(self) -> str:
+        """The kind of the strongest finding, or "plain"."""
+        return self.found[0].kind if self.found else "plain"
+
+    @cached_property
+    def findings(self) -> pd.DataFrame:
+        """The strongest first."""
+        return _frame(self.found, Finding)
+
+    @cached_property
+    def examined(self) -> pd.DataFrame:
+        """Every test, with its p-value alone and corrected for the whole search."""
+        return _frame(self.tests, Examined)
+
+    @property
+    def call(self) -> str:
+        """Python that refits `best`."""
+        return self.best.about.call
+
+    def _finding(self) -> list[str]:
+        if not self.found:
+            looked = f"None of {len(self.tests)} tests finds anything that it misses" if self.tests else "There was nothing to test"
+            sentences = [f"Verdict: plain. One straight regression is enough as far as these data show. {looked}."]
+        else:
+            sentences = [f"Verdict: {self.verdict}. One straight regression is not enough."]
+        for place, each in enumerate(self.found):
+            doubt = f" The data cannot tell this from {each.rival}." if each.rival else ""
+            opening = "They also show" if place else "The data show"
+            sentences.append(f"{opening} {each.description}; {p_phrase(each.p_value)} after the whole search.{doubt}")
+        return [*sentences, f"To fit this model: {self.call}"]
+
+    def _sections(self) -> list[Section]:
+        sections = []
+        if self.found:
+            table = self.findings.set_index(["kind", "term"])[["p_value", "evidence", "effect"]]
+            sections.append(section("Findings, strongest first", table))
+        if self.tests:
+            wide = self.examined.pivot(index="term", columns="test", values="p_value")
+            wide = wide.loc[self.examined["term"].unique(), [each for each in _TEST_NAMES if each in wide]]
+            shown = section("All tests: p-values corrected for the whole search", wide.add_prefix("p_"))
+            headings = ["term", *(_TEST_NAMES[each].lower() for each in wide.columns)]
+            sections.append(Section(shown.title, headings, shown.rows))
+        return sections
+
+    def _method(self) -> str:
+        return (
+            "From the plain regression, we tested each numeric covariate for a curve, a step and a change "
+            "of slope, and where possible the rows for clusters and for continuous extra variation. "
+            f"Bonferroni's correction held the chance of any false finding at {100 * self.alpha:g}%. "
+            "Surviving explanations were ranked by approximate Bayes factors."
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        own = {"verdict": self.verdict, "findings": self.findings, "examined": self.examined}
+        return own | {"call": self.call, "best": self.best.to_dict()}
+
+    def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
+        return {"overview": self._overview}
+
+    def _overview(self) -> list[Panel]:
+        terms = list(dict.fromkeys(each.term for each in self.tests))
+        layers = []
+        for color, (test, name) in enumerate(_TEST_NAMES.items()):
+            chosen = [each for each in self.tests if each.test == test]
+            nudge = 0.16 * (color - 1 if color < 3 else color - 3.5)
+            x = np.array([terms.index(each.term) + nudge for each in chosen])
+            y = np.array([1 / max(each.p_value, _SMALLEST_DRAWN) for each in chosen])
+            layers += [Layer("points", x, np.log10(y), name, color)] * bool(chosen)
+        layers.append(Layer("level", np.zeros(1), -np.log10([self.alpha]), f"p = {self.alpha:g}", None))
+        panel = Panel("What the plain model misses", "", "-log10 of the corrected p (up to 6)", layers, x_names=tuple(terms))
+        own = next(iter(self.best._plots().values()), list)
+        return [panel, *own()[:3]]

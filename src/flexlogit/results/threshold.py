@@ -1,0 +1,243 @@
+"""The result of `threshold`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flexlogit.design.encoding import Variable
+from flexlogit.engine.matrix import Matrix
+from flexlogit.methods.change.series import SHAPES, prepended
+from flexlogit.report.document import Layer, Panel, Section, number, p_phrase, section
+from flexlogit.results import axes, diagnostics
+from flexlogit.results.change import CHANGES, Calibration
+from flexlogit.results.codec import require
+from flexlogit.results.diagnostics import on_axis
+from flexlogit.results.estimates import COLUMNS, Estimates, for_display
+from flexlogit.results.model import Model
+
+_MOST_SINGLE_POINTS = 400
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A fit with the jump at another plausible location."""
+
+    ratio: float  # Its likelihood ratio against the best.
+    estimates: Estimates
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class ThresholdModel(Model):
+    """A regression that changes at an estimated value of one covariate."""
+
+    title = "Threshold model"
+
+    variable: Variable
+    shape: str
+    unit: float  # The change's own columns are in these units of the variable.
+    best: float
+    ends: tuple[float, float]
+    calibration: Calibration
+    loglik_null: float
+    cutoff: float
+    stops: np.ndarray
+    heights: np.ndarray
+    rivals: tuple[Rival, ...]
+    line: tuple[float, ...]
+    on_edge: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size = self.encoding.width + SHAPES[self.shape].changes
+        fits = (self.estimates, *(rival.estimates for rival in self.rivals))
+        require(all(each.values.size == size for each in fits), "arrays differ in size")
+        require(self.stops.ndim == 1 and self.stops.shape == self.heights.shape, "arrays differ in size")
+        require(self.stops.size and not self.variable.levels, "the threshold has no candidates")
+
+    @property
+    def location(self) -> Any:
+        """The threshold. For a step, the last value below the change."""
+        return axes.to_user(self.best, self.variable.is_date)
+
+    @property
+    def interval(self) -> tuple[Any, Any]:
+        """The confidence interval of the threshold."""
+        low, high = (axes.to_user(each, self.variable.is_date) for each in self.ends)
+        return low, high
+
+    @property
+    def p_value(self) -> float:
+        """Against no change, corrected for the search."""
+        return self.calibration.p_value
+
+    @property
+    def statistic(self) -> float:
+        return self.calibration.statistic
+
+    @property
+    def method(self) -> str:
+        return self.calibration.method
+
+    @cached_property
+    def profile(self) -> pd.DataFrame:
+        """The highest `loglik` with the threshold held at each `location`."""
+        return pd.DataFrame({"location": on_axis(self.stops, self.variable.is_date), "loglik": self.heights})
+
+    @cached_property
+    def single_line(self) -> pd.Series:
+        """The slope of the variable with no threshold, on the link scale."""
+        return pd.Series(self.line, COLUMNS, name="single line")
+
+    @cached_property
+    def effects(self) -> pd.DataFrame:
+        """Below, above, and their difference, on the link scale.
+
+        For a step these are levels, with other terms at their typical values; otherwise slopes.
+        """
+        shape, size = SHAPES[self.shape], self.estimates.values.size
+        change, below = np.eye(size)[shape.changes - 1], np.zeros(size)
+        if not shape.bends:
+            below = self._matrix(self._typical(1, {self.variable.source: self.best}), 1).to_dense()[:, 0]
+        else:
+            change = change / self.unit
+            if shape.mirrored:
+                below, change = change, -change
+            elif shape.has_trend:
+                place = self.encoding.names.index(self.variable.source.label)
+                below[shape.changes + place] = 1 / self.encoding.scale[place]
+        index = pd.Index(["below", "above", "difference"], name="effect")
+        table = self._table(np.array([below, below + change, change]), index, [2] if shape.has_trend or not shape.bends else [0, 1, 2])
+        if self.family.ratio_name is not None:
+            with np.errstate(over="ignore"):
+                table[["ratio", "ratio_low", "ratio_high"]] = np.exp(table[["estimate", "ci_low", "ci_high"]].to_numpy())
+        return table
+
+    def _table(self, contrasts: np.ndarray, index: pd.Index, searched: list[int]) -> pd.DataFrame:
+        """Rows that exist only if there is a change get the p-value that allows for the search."""
+        level = self.about.level
+        table = self.estimates.table(contrasts, index, level)
+        cells = table.to_numpy(copy=True)
+        # The profile likelihood interval: a rival spends part of the allowance on its location.
+        for rival in self.rivals:
+            other = rival.estimates
+            margin = np.sqrt(max(other.multiplier(level) ** 2 - rival.ratio, 0.0)) * other.std_errors(contrasts)
+            estimate, has_interval = contrasts @ other.values, ~np.isnan(cells[:, 1])
+            cells[has_interval, 2] = np.fmin(cells[:, 2], estimate - margin)[has_interval]
+            cells[has_interval, 3] = np.fmax(cells[:, 3], estimate + margin)[has_interval]
+        cells[searched, 4] = np.where(np.isnan(cells[searched, 4]), np.nan, self.p_value)
+        return pd.DataFrame(cells, index, COLUMNS)
+
+    def _coefficient_table(self) -> pd.DataFrame:
+        shape = SHAPES[self.shape]
+        linear, names = self._linear_contrasts()
+        contrasts = np.zeros((len(names) + shape.changes,) * 2)
+        contrasts[: len(names), shape.changes :] = linear
+        contrasts[len(names) :, : shape.changes] = np.diag([1.0] * shape.jumps + [1 / self.unit] * shape.bends)
+        own = [name + "_at_threshold" * (name in names) for name in ("change", "slope_change")[: shape.changes]]
+        index = pd.Index([*names, *own], name="term")
+        return self._table(contrasts, index, list(range(len(names), len(index))))
+
+    @property
+    def _variables(self) -> tuple[Variable, ...]:
+        return (*self.encoding.variables, self.variable)
+
+    def _matrix(self, values: list[np.ndarray], count: int) -> Matrix:
+        columns = SHAPES[self.shape].columns((values[-1] - self.best) / self.unit, 0.0)
+        return prepended(super()._matrix(values[:-1], count), columns)
+
+    def _finding(self) -> list[str]:
+        where = axes.spelled_location(self.best, self.variable, self.shape)
+        low, high = (axes.spelled_within(each, self.variable) for each in self.ends)
+        place = f"{where} ({100 * self.about.level:g}% interval {low} to {high})"
+        if self.p_value <= 0.05:
+            first = f"There is {CHANGES[self.shape]} {place}; {p_phrase(self.p_value)}."
+        else:
+            first = f"There is no clear evidence of {CHANGES[self.shape]} ({p_phrase(self.p_value)}). The best fit puts it {place}."
+        below, above, _ = self.effects["estimate"]
+        family, name = self.family, self.variable.source.label
+        if self.shape == "step":
+            means = [number(each) for each in family.mean(np.array([below, above]))]
+            second = f"The {family.mean_name} is {means[0]} up to there, and {means[1]} beyond."
+        elif family.ratio_name:
+            ratios = [number(each) for each in self.effects["ratio"]]
+            second = f"The {family.ratio_name} per {'day' if self.variable.is_date else f'unit of {name}'} is {ratios[0]} below it, and {ratios[1]} above."
+        else:
+            second = f"The slope in {name} is {number(below)} below it, and {number(above)} above."
+        return [f"{first} {second}", self.calibration.sentence]
+
+    def _sections(self) -> list[Section]:
+        table = pd.concat([self.single_line.to_frame().T, self.effects[COLUMNS]])
+        is_level = np.array([False, *[self.shape == "step"] * 2, False])
+        table.loc[is_level, "p_value"] = np.nan
+        title = f"Effects of {self.variable.source.label}"
+        title += " (below and above are levels)" if self.shape == "step" else " (slopes)"
+        return [section(title, for_display(table, self.family, is_level), self.about.level), self._coefficient_section()]
+
+    def _method(self) -> str:
+        return (
+            f"We fitted a {self.family.name} regression with {CHANGES[self.shape]} in "
+            f"{self.variable.source.label}, locating the threshold at the global maximum of the "
+            "likelihood. Its interval inverts the profile likelihood, and the effects' intervals "
+            f"allow for its being estimated. {self.calibration.sentence}"
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        names = (
+            *("shape", "location", "interval", "on_edge", "p_value", "statistic", "method"),
+            *("loglik", "loglik_null", "event", "single_line", "effects", "coefficients"),
+        )
+        return {name: getattr(self, name) for name in names}
+
+    def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
+        return {"fit": self.fit_panels, "profile": self._profile_panels} | self._checks()
+
+    def _marks(self) -> list[Layer]:
+        is_date = self.variable.is_date
+        return [
+            Layer("mark", on_axis(np.array([self.best]), is_date), label="Threshold", color=1),
+            Layer("span", on_axis(np.array(self.ends), is_date), label=f"Its {100 * self.about.level:g}% interval", color=1),
+        ]
+
+    def _profile_panels(self) -> list[Panel]:
+        x = on_axis(self.stops, self.variable.is_date)
+        layers = [
+            Layer("step" if SHAPES[self.shape].jumps else "line", x, self.heights, "Profile"),
+            Layer("level", x, np.array([self.loglik - self.cutoff]), "Cut-off", None, faint=True),
+        ]
+        return [Panel("Profile likelihood", self.variable.source.label, "Log-likelihood", layers + self._marks())]
+
+    def _along(self, z: np.ndarray, errors: bool) -> tuple[np.ndarray, Any]:
+        return self._linear(self._typical(z.size, {self.variable.source: z}), np.zeros(z.size), errors)
+
+    def fit_panels(self) -> list[Panel]:
+        variable, family = self.variable, self.family
+        grid = np.union1d(np.linspace(*variable.extent, 200), [self.best, np.nextafter(self.best, np.inf)])
+        eta, error = self._along(grid, True)
+        margin, x = self.estimates.multiplier(self.about.level) * error, on_axis(grid, variable.is_date)
+        layers = [Layer("band", x, family.mean(np.array([eta - margin, eta + margin]))), Layer("line", x, family.mean(eta), "Fit")]
+        if self.training is not None:
+            layers.insert(0, self._data_layer())
+        others = ", other terms typical" if len({each.source for each in self._variables}) > 1 else ""
+        title = f"{CHANGES[self.shape].capitalize()}{others}"
+        return [Panel(title, variable.source.label, self.response.label, layers + self._marks())]
+
+    def _data_layer(self) -> Layer:
+        """The fit at typical values plus the residuals, which without other terms is the data."""
+        frame, family = self._frame(None, (), {}), self.family
+        z, outcome = self.variable.read(frame), self.response.read(frame)
+        _, residual, weight = family.rows(self._link(frame)[0], outcome)
+        is_single = len(z) <= _MOST_SINGLE_POINTS and self.event is None
+        where = np.arange(len(z)) if is_single else diagnostics.bins(z, int(np.clip(len(z) // 25, 8, 40)), self.best)
+
+        def total(values: np.ndarray) -> np.ndarray:
+            return np.bincount(where, values * outcome.counts)
+
+        size, mean = total(outcome.trials), family.mean(self._along(z, False)[0])
+        slope = total(outcome.trials * family.unit_variance(mean)) / np.maximum(total(weight), 1e-300)
+        heights = (total(outcome.trials * mean) + total(residual) * slope) / size
+        x = on_axis(total(outcome.trials * z) / size, self.variable.is_date)
+        return Layer("points", x, heights, "Data" if is_single else "Data, binned", None)
