@@ -215,7 +215,7 @@ def threshold_model(job: Job, problem: Problem, verdict: Verdict) -> ThresholdMo
         cutoff=found.cutoff,
         stops=series.in_units(stops)[order],
         heights=logliks[:-2][order],
-        rivals=tuple(Rival(ratio, _estimates(other)) for ratio, other in found.rivals),
+        rivals=tuple(Rival(fall, _estimates(other)) for fall, other in found.rivals),
         line=_single_line(problem, job.level),
         on_edge=problem.is_on_edge(found.location),
     )

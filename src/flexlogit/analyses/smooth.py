@@ -47,8 +47,9 @@ def smooth_model(
     known = known_dispersion(dataset, dispersion)
     encoding, fitter, fit, notes = _fit_growing(dataset, known, firth)
     likelihood, totals = fitter.likelihood, dataset.totals
-    found = infer(likelihood, fit, fitter.terms, fitter.spans, cov_type, totals.observations)
     loglik, deviance = likelihood.full(fit.parameters)
+    saturated = likelihood.at(fit.parameters).saturated_rows
+    found = infer(fitter, fit, cov_type)
     if dataset.family.name == "gaussian":
         loglik = float(gaussian_loglik(deviance, totals.observations))
     summaries = [
@@ -77,7 +78,6 @@ def smooth_model(
         cov_type=cov_type,
         firth=bool(firth),
     )
-    saturated = likelihood.at(fit.parameters).saturated_rows
     model.notes.extend(_cautions(model, saturated))
     return model
 

@@ -174,13 +174,17 @@ def _pieces(knots: np.ndarray, degree: int) -> np.ndarray:
 
 @kernel
 def _locate(knots: np.ndarray, values: np.ndarray, cells: np.ndarray, positions: np.ndarray) -> None:
-    intervals = knots.size - 1
     for i in range(values.size):
-        value, low, span = values[i], np.uint64(0), intervals
-        while span > 1:  # Bisection without a branch to mispredict.
-            half = np.uint64(span // 2)
-            low += half * np.uint64(knots[low + half] <= value)
-            span -= span // 2
-        position = (value - knots[low]) / (knots[low + np.uint64(1)] - knots[low])
-        cells[i] = np.int64(low) + 1 - (position < 0.0) + (position > 1.0)
+        cells[i] = 0
+    span = knots.size - 1
+    while span > 1:  # Bisecting all rows level by level leaves no branch to mispredict.
+        half, upper = np.int32(span // 2), knots[span // 2 :]
+        for i in range(values.size):
+            cells[i] += half if upper[np.uint32(cells[i])] <= values[i] else np.int32(0)
+        span -= half
+    following = knots[1:]
+    for i in range(values.size):
+        low = np.uint32(cells[i])
+        position = (values[i] - knots[low]) / (following[low] - knots[low])
+        cells[i] += 1 - (position < 0.0) + (position > 1.0)
         positions[i] = position - 1.0 if position > 1.0 else position

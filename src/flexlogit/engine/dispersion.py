@@ -41,11 +41,10 @@ def _sums(
 ) -> tuple[np.ndarray, ...]:
     eta = rows.eta(coefficients)
     _, residual, weight = family.rows(eta, rows.outcome)
-    skew = 1 - 2 * family.mean(eta) if family.name == "binomial" else 1.0
     leverage = np.minimum(weight * rows.matrix.variances(inverse), 0.95)
     # Taking out the part that is linear in the residual (Farrington, 1996) leaves a variance
     # near 2 even for sparse counts, where Pearson's statistic is mostly noise.
-    excess = (residual**2 / (1 - leverage) - skew * residual) / weight - 1
+    excess = (residual**2 / (1 - leverage) - family.skew(eta) * residual) / weight - 1
     shapes = _shapes(family, rows.outcome, weight)
     counted = rows.counted(shapes)
     spread = 2 - 2 / rows.outcome.trials if family.name == "binomial" else 2.0

@@ -89,6 +89,10 @@ class Family:
         """The variance per trial, which is also the slope of the mean in eta."""
         raise NotImplementedError
 
+    def skew(self, eta: np.ndarray) -> np.ndarray:
+        """For counts, the slope of the log variance in eta: the third cumulant over the second."""
+        return 1 - 2 * self.mean(eta) if self.name == "binomial" else np.ones_like(eta)
+
     def constant(self, outcome: Outcome) -> float:
         """What `rows` leaves out of the full log-likelihood, apart from the gaussian variance."""
         raise NotImplementedError

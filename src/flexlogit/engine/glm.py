@@ -67,8 +67,7 @@ def _constants(rows: Rows, family: Family) -> tuple[float, float]:
 def _volume_slope(rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray) -> np.ndarray:
     eta = rows.eta(coefficients)
     leverage = rows.counted(family.rows(eta, rows.outcome).weight) * rows.matrix.variances(inverse)
-    skew = 1 - 2 * family.mean(eta) if family.name == "binomial" else 1.0
-    return rows.matrix.cross(leverage, 0.5 * leverage * skew)[1]
+    return rows.matrix.cross(leverage, 0.5 * leverage * family.skew(eta))[1]
 
 
 class Likelihood:

@@ -24,9 +24,9 @@ _MOST_SINGLE_POINTS = 400
 
 @dataclass(frozen=True)
 class Rival:
-    """A fit with the jump at another plausible location."""
+    """A fit with the threshold at another plausible location."""
 
-    ratio: float  # Its likelihood ratio against the best.
+    fall: float  # In log-likelihood, as a share of the cut-off.
     estimates: Estimates
 
 
@@ -124,7 +124,7 @@ class ThresholdModel(Model):
         # The profile likelihood interval: a rival spends part of the allowance on its location.
         for rival in self.rivals:
             other = rival.estimates
-            margin = np.sqrt(max(other.multiplier(level) ** 2 - rival.ratio, 0.0)) * other.std_errors(contrasts)
+            margin = other.multiplier(level) * np.sqrt(max(1 - rival.fall, 0.0)) * other.std_errors(contrasts)
             estimate, has_interval = contrasts @ other.values, ~np.isnan(cells[:, 1])
             cells[has_interval, 2] = np.fmin(cells[:, 2], estimate - margin)[has_interval]
             cells[has_interval, 3] = np.fmax(cells[:, 3], estimate + margin)[has_interval]

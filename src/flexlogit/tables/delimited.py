@@ -14,7 +14,7 @@ from flexlogit.tables import header, numbers
 from flexlogit.tables.table import ReadOptions, Table, Wanted, matching
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _HEAD_BYTES = 1 << 20
 _SAMPLE_ROWS = 200
 

@@ -10,6 +10,8 @@ from flexlogit.engine.glm import Rows
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.series import Shape
 
+_LEAST_WEIGHT = 5.0
+_MOST_SKEW = 0.25
 _MOST_STOPS = 200
 _MOST_KINKS = 64  # A kink's score is so smooth in the location that more would add nothing.
 
@@ -52,20 +54,31 @@ class Contrasts:
         return np.diag(own) - (self.projection * across).sum(axis=1) > 1e-9 * np.diag(own) + 1e-7
 
     @cached_property
-    def least_information(self) -> float:
-        """The weight of the lighter side at the most lopsided cut."""
-        weights = np.cumsum(self.null.terms.weight * self.series.outcome.counts)
-        return float(min(weights[self.ends[0] - 1], weights[-1] - weights[self.ends[-1] - 1]))
+    def is_sparse(self) -> bool:
+        """Whether the few events beyond the outermost cuts make their scores far from normal."""
+        series, null = self.series, self.null
+        if series.family.name == "gaussian":
+            return False
+        for side in (slice(None, self.ends[0]), slice(self.ends[-1], None)):
+            weight = null.terms.weight[side] * series.outcome.counts[side]
+            if weight.sum() < _LEAST_WEIGHT:
+                return True
+            if abs(weight @ series.family.skew(null.eta[side])) > _MOST_SKEW * weight.sum() ** 1.5:
+                return True
+        return False
 
-    def at_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The projected columns and the null model's, written out for a few rows."""
+    def null_columns(self, rows: np.ndarray) -> np.ndarray:
+        """Written out, for a few rows."""
         series = self.series
         x = np.empty((series.width, rows.size))
         for chunk, where in zip(series.chunks.items, series.slices, strict=True):
             here = np.flatnonzero((rows >= where.start) & (rows < where.stop))
             x[:, here] = chunk.matrix.take(rows[here] - where.start).to_dense()
-        raw = (self.a[:, None] + self.b[:, None] * series.z[rows]) * (rows >= self.ends[self.stop_of, None])
-        return raw - self.projection @ x, x
+        return x
+
+    def raw_columns(self, rows: np.ndarray) -> np.ndarray:
+        """The change's columns before projection, written out for a few rows."""
+        return (self.a[:, None] + self.b[:, None] * self.series.z[rows]) * (rows >= self.ends[self.stop_of, None])
 
     def _above(self, cells: np.ndarray) -> np.ndarray:
         return np.cumsum(cells[::-1], axis=0)[::-1][1:][self.stop_of]

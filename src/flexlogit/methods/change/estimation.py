@@ -13,6 +13,9 @@ from flexlogit.engine.glm import Likelihood
 from flexlogit.methods.change.locating import Anchor, Profile
 from flexlogit.methods.change.series import Series
 
+_RIVALS = 6
+_KINK_MARGIN = 1.2  # The chi-square limit alone covers weak kinks a little too seldom.
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -54,7 +57,7 @@ class ThresholdFit:
     interval: tuple[float, float]
     cutoff: float  # The fall in log-likelihood that bounds the interval.
     best: Estimate
-    # For a jump: fits at other plausible locations, each with its likelihood ratio.
+    # Fits at other plausible locations, each with its fall as a share of the cut-off.
     rivals: list[tuple[float, Estimate]]
 
 
@@ -69,14 +72,12 @@ def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> T
     cutoff = scale * _ratio_cutoff(shape.jumps, level, held.spare) / 2
     profile.sharpen(cutoff)
     falls = np.maximum(profile.value - profile.values, 0.0)
-    rivals = []
-    if shape.jumps:
-        near = np.flatnonzero(2 * falls < scale * special.chdtri(1, 1 - level))
-        for stop in np.unique(near[np.linspace(0, near.size - 1, 5).astype(np.int64)]) if near.size else ():
-            other = profile.fit(float(profile.stops[stop]))
-            if other.location != anchor.location:
-                fitted = estimate(series, other.likelihood, other.coefficients, dispersion)
-                rivals.append((float(2 * falls[stop] / scale), fitted))
+    near, rivals = np.flatnonzero(falls < 0.8 * cutoff), []
+    for stop in np.unique(near[np.linspace(0, near.size - 1, _RIVALS).astype(np.int64)]) if near.size else ():
+        other = profile.fit(float(profile.stops[stop]))
+        if other.location != anchor.location:
+            fitted = estimate(series, other.likelihood, other.coefficients, dispersion)
+            rivals.append((float(falls[stop] / cutoff), fitted))
     if series.family.name == "gaussian":
         drop = series.observations / 2 * math.log1p(cutoff / max(-profile.value, 1e-300))
     else:
@@ -86,11 +87,8 @@ def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> T
 
 def _ratio_cutoff(jumps: bool, level: float, spare: float) -> float:
     """Hansen's (2000) limit for a jump, which the usual chi-square badly undercuts."""
-    ratio = -2 * math.log1p(-math.sqrt(level)) if jumps else KINK * float(special.chdtri(1, 1 - level))
+    ratio = -2 * math.log1p(-math.sqrt(level)) if jumps else _KINK_MARGIN * float(special.chdtri(1, 1 - level))
     return ratio if math.isinf(spare) else spare * math.expm1(ratio / max(spare - 0.5, 1.0))
-
-
-KINK = 1.0
 
 
 def _side_inflation(series: Series, anchor: Anchor, held: Estimate) -> float:

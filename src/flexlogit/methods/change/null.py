@@ -16,6 +16,7 @@ from flexlogit.methods.change.series import Series
 class Null:
     series: Series
     coefficients: np.ndarray
+    flat: np.ndarray  # Those of an overall level alone.
     loglik: float  # Without constants; minus half the sum of squares if gaussian.
     inverse: np.ndarray  # Of the information, with separated directions held still.
     is_constant: bool  # Whether every row has the same mean per trial.
@@ -27,7 +28,8 @@ class Null:
         diverging = separation.diverging(likelihood, coefficients, np.ones(len(names), dtype=bool))
         inverse = separation.bounded_inverse(sweep.information, diverging)
         is_constant = list(names) == ["Intercept"] and not has_offset
-        return cls(series, coefficients, sweep.loglik, inverse, is_constant)
+        flat = glm.flat_start(series.chunks, series.family, names, len(names))
+        return cls(series, coefficients, flat, sweep.loglik, inverse, is_constant)
 
     @cached_property
     def eta(self) -> np.ndarray:

@@ -7,7 +7,7 @@ from scipy import special
 
 from flexlogit.engine.dispersion import estimate_dispersion
 from flexlogit.errors import FitError
-from flexlogit.methods.change import two_means
+from flexlogit.methods.change import redrawing, two_means
 from flexlogit.methods.change.contrasts import Contrasts
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import Sampling, Verdict, spelled_out
@@ -15,8 +15,6 @@ from flexlogit.methods.change.series import Shape
 from flexlogit.methods.change.spread import spreads
 
 _MOST_PERMUTED = {"gaussian": 5_000, "binomial": 1_000, "poisson": 1_000}
-_MOST_DRAWN = 3_000
-_ENOUGH_INFORMATION = 12.0  # About this many of the rarer outcome make a score nearly normal.
 
 Sampler = Callable[[np.random.Generator, int], np.ndarray]
 
@@ -36,7 +34,7 @@ class ScoreTest:
         """`dispersion` is the outcome's, if it is known."""
         null, series, name = self.null, self.series, self.series.family.name
         weight = null.terms.weight
-        is_sparse = name != "gaussian" and self.contrasts.least_information < _ENOUGH_INFORMATION
+        is_sparse = self.contrasts.is_sparse
         if dispersion is not None:
             variance = weight if dispersion == 1 else dispersion * weight
             return self._drawn() if is_sparse and dispersion == 1 else self._normal(variance)
@@ -111,7 +109,8 @@ class ScoreTest:
         """
         null = self.null
         rows = spelled_out(self.series, null.residual, null.eta, null.terms.weight)
-        columns, x = self.contrasts.at_rows(rows)
+        x = self.contrasts.null_columns(rows)
+        columns = self.contrasts.raw_columns(rows) - self.contrasts.projection @ x
         residual, moments = null.residual[rows], self._row_moments(columns)
         fitted = null.inverse @ x * null.terms.weight[rows]
         if variance is None:
@@ -135,32 +134,16 @@ class ScoreTest:
         return self._verdict("permutation", process(residual), sample, rows.size, 1_999)
 
     def _drawn(self) -> Verdict:
-        """A parametric bootstrap, refitted by one Newton step."""
-        null, series, family = self.null, self.series, self.series.family
-        weight = null.terms.weight
-        if series.observations <= _MOST_DRAWN:
-            rows = spelled_out(series, null.eta, weight)
-            eta, trials, copies = null.eta[rows], series.outcome.trials[rows], 1.0
-        else:  # Events are rare, so a few rows can each stand for many and draw their events.
-            order = np.lexsort((np.round(null.eta, 9), series.z))
-            cumulative = np.cumsum((weight * series.outcome.counts)[order])
-            rows = order[np.searchsorted(cumulative, (np.arange(_MOST_DRAWN) + 0.5) * cumulative[-1] / _MOST_DRAWN)]
-            eta, trials, copies = null.eta[rows], None, cumulative[-1] / _MOST_DRAWN / weight[rows]
-        columns, x = self.contrasts.at_rows(rows)
-        variance, moments = weight[rows] * copies, self._row_moments(columns)
-        skew = 1 - 2 * family.mean(eta) if family.name == "binomial" else np.ones(rows.size)
-        influence = null.inverse @ x
+        weight = self.null.terms.weight
+        if not redrawing.is_affordable(self.contrasts):
+            return self._normal(weight)
+        drawn = redrawing.Redrawing(self.contrasts)
 
         def sample(rng: np.random.Generator, count: int) -> np.ndarray:
-            if trials is None:
-                errors = (rng.poisson(variance, (count, rows.size)) - variance) * np.sign(skew)
-            else:
-                errors = family.draw(rng, np.broadcast_to(eta, (count, rows.size)), trials, skew) - trials * family.mean(eta)
-            refitted = variance * np.maximum(1 + skew * (errors @ x.T @ influence), 0.2)
-            return np.abs(self._standardised(errors @ columns.T, *moments(refitted))).max(axis=1)
+            return np.abs(self._standardised(*drawn.scores(rng, count))).max(axis=1)
 
         process = self._standardised(self.contrasts.scores(), *self._moments(self.contrasts.covariance(weight)))
-        return self._verdict("bootstrap", process, sample, rows.size, 1_999)
+        return self._verdict("bootstrap", process, sample, 4 * len(drawn), 1_999)
 
 
 def default_test(null: Null, shape: Shape, sampling: Sampling, dispersion: float | None) -> Verdict:

@@ -16,6 +16,7 @@ from flexlogit.methods.cluster.units import Units
 
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 _DIFFERENCE = 1e-4
+_LARGEST_LOG_SIZE = 14.0  # Past this, differences of log gammas are rounding error.
 
 # From parameters to each unit's full log-likelihood and scores, the latter as (parameters, units).
 Scorer = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -127,7 +128,7 @@ def _conjugate(units: Units, family: Family, pooled: np.ndarray) -> Rival:
     y, trials = outcome.y, outcome.trials
 
     def density(eta: np.ndarray, log_size: np.ndarray) -> np.ndarray:
-        eta, size = eta + outcome.offset, np.exp(np.minimum(log_size, 16.0))  # Past that, rounding.
+        eta, size = eta + outcome.offset, np.exp(np.minimum(log_size, _LARGEST_LOG_SIZE))
         if family.name == "poisson":
             ways = special.gammaln(y + size) - special.gammaln(size)
             return ways + y * eta - y * np.log(size) - (y + size) * np.log1p(np.exp(eta) / size)
@@ -135,7 +136,7 @@ def _conjugate(units: Units, family: Family, pooled: np.ndarray) -> Rival:
         return special.betaln(a + y, b + trials - y) - special.betaln(a, b)
 
     point, value = _by_differences(units, density, [units.x, np.ones((1, units.rows))], np.append(pooled, 2.5))
-    size, mean = np.exp(point[-1]), family.mean(np.median(point[:-1] @ units.x + outcome.offset))
+    size, mean = np.exp(min(point[-1], _LARGEST_LOG_SIZE)), family.mean(np.median(point[:-1] @ units.x + outcome.offset))
     shapes = [size] if family.name == "poisson" else [size * mean, size * (1 - mean)]
     name = "negative binomial counts" if family.name == "poisson" else "beta-binomial counts"
     return Rival(name, value + family.constant(units.all_rows), 1, float(np.sqrt(special.polygamma(1, shapes).sum())))

@@ -66,7 +66,7 @@ class Fitter:
         self.start = flat[: self.spans[-1].stop if terms else None]
         self.likelihood.remember(self.start, first)
         is_small = first.information[0, 0] < _MUCH_INFORMATION
-        self._weights_matter = is_small and family.name != "gaussian" and not firth
+        self.weights_matter = is_small and family.name != "gaussian" and not firth
         free, labels = list(range(len(names))), list(names)
         for term, span in zip(terms, self.spans, strict=True):
             free += range(span.start, span.start + span.free)
@@ -111,7 +111,7 @@ class Fitter:
         # Smoothing moves the fit, and so the weights. Allowing for that gives Laplace's REML and
         # not just the working model's. It rewards separation, so it stops where that begins.
         drift = np.zeros(parameters.size)
-        if self._weights_matter and not (saturated or creep):
+        if self.weights_matter and not (saturated or creep):
             drift = self.likelihood.volume_slope(parameters, information + np.diag(penalty))
         scores, penalty = gradient + information @ parameters, penalty.copy()
         for span in spans:

@@ -1,19 +1,19 @@
 """Covariances and tests for a finished fit."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from flexlogit.engine import sandwich, separation
-from flexlogit.engine.glm import Likelihood
+from flexlogit.engine.glm import Likelihood, invert
 from flexlogit.errors import FitError
-from flexlogit.methods.smooth.fitting import Fit
+from flexlogit.methods.smooth.fitting import Fit, Fitter
 from flexlogit.methods.smooth.reml import Spectrum, profile_out
-from flexlogit.methods.smooth.terms import SmoothTerm, Span
+from flexlogit.methods.smooth.terms import Span
 from flexlogit.methods.smooth.testing import term_p_value
 
 COV_TYPES = ("model", "robust", "cluster", "HC0", "HC1", "HC3")
+_TOWARD_NULL = 0.5
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,8 @@ def _meat(likelihood: Likelihood, fit: Fit, cov_type: str, observations: float) 
     return likelihood.in_parameters(meat), spare
 
 
-def infer(
-    likelihood: Likelihood,
-    fit: Fit,
-    terms: Sequence[SmoothTerm],
-    spans: Sequence[Span],
-    cov_type: str,
-    observations: float,
-) -> Inference:
+def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
+    likelihood, observations = fitter.likelihood, fitter.observations
     meat, spare = _meat(likelihood, fit, cov_type, observations)
     penalised = fit.information + np.diag(fit.penalty)
     diverging = separation.diverging(likelihood, fit.parameters, fit.penalty == 0)
@@ -72,39 +66,62 @@ def infer(
     else:
         covariance = inverse @ (meat + fit.scale * np.diag(fit.penalty)) @ inverse
     scores = likelihood.at(fit.parameters).gradient + fit.information @ fit.parameters
+    # Robust variances belong to the fit, so only model-based tests can move toward the null.
+    is_movable = fitter.weights_matter and cov_type == "model" and fit.dispersion is None
     band, tests = covariance.copy(), []
-    for term, span in zip(terms, spans, strict=True):
-        adjust = profile_out(penalised, span.whole)
-        information = adjust @ fit.information[:, span.whole]
-        # Other terms' penalties stand for their unknown roughness, which is noise here.
-        prior = fit.scale * fit.penalty
-        prior[span.whole] = 0.0
-        variance = adjust @ (meat + np.diag(prior)) @ adjust.T
-        p_values = _p_values(span, information, adjust @ scores, variance, spare)
-        if separation.unbounded(np.eye(len(scores))[span.whole], diverging).any():
-            p_values = np.nan, np.nan
+    for term, span in zip(fitter.terms, fitter.spans, strict=True):
+        p_values = [np.nan, np.nan]
+        if not separation.unbounded(np.eye(len(scores))[span.whole], diverging).any():
+            working = _Working.of(fit, span, fit.information, scores, meat)
+            for place, (assumed, free) in enumerate(_hypotheses(span)):
+                at = working.toward_null(likelihood, fit, span, assumed) if is_movable else working
+                rough = slice(span.free, span.stop - span.start)
+                p_values[place] = term_p_value(at.information, at.scores, at.variance, assumed, free, rough, spare)
         part = span.penalised
         adjust = profile_out(penalised, part)
         spectrum = Spectrum.of(adjust @ fit.information[:, part], np.trace(fit.information[part, part]))
         roughness = fit.penalty[part] @ fit.parameters[part] ** 2 / fit.scale
         charge = float(roughness + np.log1p(spectrum.values / fit.penalty[part][0]).sum())
-        tests.append(TermTests(float(fit.freedom[span.whole].sum()), *p_values, charge))
+        tests.append(TermTests(float(fit.freedom[span.whole].sum()), p_values[0], p_values[1], charge))
         if term.penalty is None and spectrum.values.size:
             through = adjust.T @ spectrum.vectors
             band += through @ _smoothing_doubt(spectrum, scores @ through, fit.penalty[part][0], fit.scale) @ through.T
     return Inference(covariance, band, spare, diverging, tests)
 
 
-def _p_values(
-    span: Span, information: np.ndarray, scores: np.ndarray, variance: np.ndarray, spare: float
-) -> tuple[float, float]:
-    free, rough = np.eye(len(scores))[:, : span.free], slice(span.free, len(scores))
-    level = int(span.has_level)
-    straight = np.column_stack([free[:, :level], span.line])
-    return (
-        term_p_value(information, scores, variance, free[:, :0], free, rough, spare),
-        term_p_value(information, scores, variance, straight, free[:, level + 1 :], rough, spare),
-    )
+def _hypotheses(span: Span) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For no effect, and for a line: the directions under the null, and the free ones tested."""
+    free, level = np.eye(span.stop - span.start)[:, : span.free], int(span.has_level)
+    return [(free[:, :0], free), (np.column_stack([free[:, :level], span.line]), free[:, level + 1 :])]
+
+
+@dataclass(frozen=True)
+class _Working:
+    """The quadratic model of one term, with all others profiled out."""
+
+    adjust: np.ndarray
+    information: np.ndarray
+    scores: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def of(cls, fit: Fit, span: Span, information: np.ndarray, scores: np.ndarray, meat: np.ndarray) -> "_Working":
+        adjust = profile_out(information + np.diag(fit.penalty), span.whole)
+        # Other terms' penalties stand for their unknown roughness, which is noise here.
+        prior = fit.scale * fit.penalty
+        prior[span.whole] = 0.0
+        variance = adjust @ (meat + np.diag(prior)) @ adjust.T
+        return cls(adjust, adjust @ information[:, span.whole], adjust @ scores, variance)
+
+    def toward_null(self, likelihood: Likelihood, fit: Fit, span: Span, assumed: np.ndarray) -> "_Working":
+        """Part of the way to the null fit, where its statistic is near the likelihood ratio.
+
+        At the fit it is Wald's, which with few events rejects too seldom.
+        """
+        null = assumed @ invert(assumed.T @ self.information @ assumed) @ assumed.T @ self.scores if assumed.size else 0.0
+        point = fit.parameters + _TOWARD_NULL * (null - fit.parameters[span.whole]) @ self.adjust
+        _, gradient, information, _ = likelihood.at(point)
+        return self.of(fit, span, information, gradient + information @ point, fit.scale * information)
 
 
 def _smoothing_doubt(spectrum: Spectrum, z: np.ndarray, penalty: float, scale: float) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Simulation studies of error rates. Each writes its page in docs/studies."""

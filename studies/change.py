@@ -1,0 +1,134 @@
+"""Size, power and coverage for `change_test`, `threshold` and `change_power`."""
+
+import numpy as np
+import pandas as pd
+
+import flexlogit as fl
+from studies import outcomes
+from studies.runner import Table, main
+
+LOCATION = 0.6
+DRAWS = 499  # Fewer than the default, which affects the power a little and the size not at all.
+CHANGES = {
+    "step": lambda z: 1.0 * (z > LOCATION),
+    "segmented": lambda z: 4 * np.maximum(z - LOCATION, 0),
+    "hinge": lambda z: 4 * np.maximum(z - LOCATION, 0),
+    "plateau": lambda z: 4 * np.minimum(z - LOCATION, 0) + 1,
+    "step_slope": lambda z: (z > LOCATION) + 2 * np.maximum(z - LOCATION, 0),
+}
+DIFFERENCES = {"step": 1, "segmented": 4, "hinge": 4, "plateau": -4, "step_slope": 2}
+
+
+def sample(rng, outcome, n, covariates=False, shape="step", size=0.0, tied=False):
+    """Data with some events, and the arguments that analyse them."""
+    while True:
+        z = rng.uniform(size=n)
+        z = np.round(z * 7) / 7 if tied else z
+        x, w = rng.normal(size=n) + z - 0.5, rng.binomial(1, 0.5, n)
+        signal = size * CHANGES[shape](z) + covariates * (0.5 * x - 0.4 * (w - 0.5))
+        columns, options = outcomes.draw(rng, outcome, signal, z)
+        if np.ptp(columns["y"]):
+            data = pd.DataFrame({"z": z, "x": x, "w": w, **columns})
+            formula = "y ~ x + w" if covariates else "y ~ 1"
+            seed = int(rng.integers(2**31))
+            return {"formula": formula, "data": data, "at": "z", "shape": shape, "n_jobs": 1, "seed": seed, "draws": DRAWS, **options}
+
+
+def rejects(arguments, **options):
+    try:
+        return fl.change_test(**arguments, **options).p_value <= 0.05
+    except fl.FitError:  # A few events, fitted perfectly by the covariates.
+        return False
+
+
+def step_size(rng, outcome, n, z="distinct"):
+    plain, adjusted = (sample(rng, outcome, n, each, tied=z == "tied") for each in (False, True))
+    return {
+        "published": rejects(plain, method="asymptotic"),
+        "default": rejects(plain),
+        "default, with covariates": rejects(adjusted),
+    }
+
+
+def shape_size(rng, outcome, n):
+    shapes = ("segmented", "hinge", "step_slope")
+    return {shape: rejects(sample(rng, outcome, n, True, shape)) for shape in shapes}
+
+
+def power(rng, outcome, n, step):
+    arguments = sample(rng, outcome, n, size=step)
+    found = {"published": rejects(arguments, method="asymptotic"), "default": rejects(arguments)}
+    return found | {"cell": (outcome, n, step)}
+
+
+def beside_formula(runs):
+    outcome, n, step = runs["cell"][0]
+    if outcome == "0/1 common":
+        below, above = 1 / (1 + np.exp(-outcomes.LEVELS[outcome] - np.array([0, step])))
+        predicted = fl.change_power(above - below, n, rate=below, fraction=LOCATION)
+    else:
+        predicted = fl.change_power(step, n, fraction=LOCATION)
+    found = {name: runs[name].mean() for name in ("published", "default")} | {"change_power": predicted}
+    return {name: f"{100 * value:.1f}" for name, value in found.items()}
+
+
+def coverage(rng, shape, outcome, n, size):
+    model = fl.threshold(**sample(rng, outcome, n, True, shape, size) | {"draws": 99})
+    low, high = model.interval
+    effects, difference = model.effects, size * DIFFERENCES[shape]
+    below, above = (-difference, 0) if shape == "plateau" else (0, difference)
+    found = {"location": low <= LOCATION <= high}
+    for name, truth in (("below", below), ("above", above), ("difference", difference)):
+        is_fixed = (shape, name) in (("hinge", "below"), ("plateau", "above"))
+        is_level = shape == "step" and name != "difference"
+        covered = effects.loc[name, "ci_low"] <= truth <= effects.loc[name, "ci_high"]
+        found[name] = np.nan if is_fixed or is_level else covered
+    return found | {"interval's length": high - low}
+
+
+KINDS = (*outcomes.GAUSSIAN, "0/1 common", "0/1 rare", "poisson", "negative binomial", "beta-binomial")
+TABLES = [
+    Table(
+        "Size of the step test",
+        "Rejections (%) at a nominal 5% with no change. Heavy tails are t with 3 degrees of freedom, skewed "
+        "errors lognormal, and unequal variance triples the SD in the top fifth of z. Rare events have a "
+        "rate near 5%. Tied z has 8 values. The published test is calibrated by its limit.",
+        step_size,
+        [{"outcome": outcome, "n": n, "z": "distinct"} for outcome in KINDS for n in (30, 100, 1_000, 5_000)]
+        + [{"outcome": outcome, "n": n, "z": "tied"} for outcome in ("normal", "0/1 common") for n in (30, 1_000)]
+        + [{"outcome": "sparse poisson", "n": 200, "z": "distinct"}]
+        + [{"outcome": outcome, "n": 12_000, "z": "distinct"} for outcome in ("skewed", "unequal variance")],
+        4_000,
+    ),
+    Table(
+        "Size for the other shapes",
+        "Rejections (%) with covariates and no change. A plateau is a hinge reversed.",
+        shape_size,
+        [{"outcome": outcome, "n": n} for outcome in ("normal", "unequal variance", "0/1 common", "0/1 rare", "negative binomial") for n in (50, 500)],
+        4_000,
+    ),
+    Table(
+        "Power",
+        "Rejections (%) of a step with 60% of the rows below it, beside what `change_power` predicts.",
+        power,
+        [{"outcome": "normal", "n": n, "step": step} for n, step in ((30, 1.2), (100, 0.6), (1_000, 0.1), (1_000, 0.2), (1_000, 0.25))]
+        + [{"outcome": "0/1 common", "n": 1_000, "step": 0.4}],
+        4_000,
+        beside_formula,
+    ),
+    Table(
+        "Coverage",
+        "How often (%) 95% intervals cover, with covariates and z uniform on [0, 1]. Size 1 is a step of 1, "
+        "or a change of slope of 4. The length of the location's interval is in % of z's range.",
+        coverage,
+        [
+            {"shape": shape, "outcome": outcome, "n": n, "size": size}
+            for shape in CHANGES
+            for outcome, n, size in (("normal", 100, 1.0), ("normal", 500, 2.0), ("0/1 common", 1_000, 1.5), ("unequal variance", 300, 2.0), ("negative binomial", 300, 1.0))
+        ],
+        4_000,
+    ),
+]
+
+if __name__ == "__main__":
+    main("change", "Study: thresholds", TABLES)

@@ -1,0 +1,71 @@
+"""Truth against verdict for `explore`."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+import flexlogit as fl
+from studies.runner import Table, main
+
+VERDICTS = ("plain", "curve", "threshold", "clusters", "overdispersed")
+
+
+def generate(rng, truth, outcome, n, covariates, strength=1.0):
+    """Covariates correlate 0.3 with each other. Any shape is in the first."""
+    x = np.sqrt(0.7) * rng.normal(size=(n, covariates)) + np.sqrt(0.3) * rng.normal(size=(n, 1))
+    first, unit = x[:, 0], np.arange(n) // (10 if outcome == "0/1 in groups" else 1)
+    side = rng.choice([-1, 1], n)[unit]
+    added = {
+        "plain": 0,
+        "curve": np.sin(2 * first),
+        "step": 1.6 * (first > 0.3) - 0.6,
+        "kink": 1.5 * np.abs(first - 0.3) - 1.2,
+        "clusters": side * (1 + 0.7 * x[:, 1]),
+        "overdispersed": 0.7 * rng.normal(size=n)[unit],
+        "beta-binomial": 0,
+    }[truth]
+    chance = expit(-0.3 + x @ np.resize([0.4, -0.4, 0.2, 0], covariates) + strength * added)
+    if truth == "beta-binomial":
+        chance = rng.beta(9 * chance, 9 * (1 - chance))
+    data = pd.DataFrame(x, columns=[f"x{j + 1}" for j in range(covariates)])
+    formula, trials = "y ~ " + " + ".join(data.columns), 20 if outcome == "20 trials" else 1
+    options = {"20 trials": {"trials": "m"}, "0/1 in groups": {"groups": "unit"}}.get(outcome, {})
+    return formula, data.assign(y=rng.binomial(trials, chance), m=trials, unit=unit), options
+
+
+def verdict(rng, **cell):
+    formula, data, options = generate(rng, **cell)
+    result = fl.explore(formula, data, n_jobs=1, seed=int(rng.integers(2**31)), **options)
+    in_doubt = bool(result.findings["rival"][:1].notna().any())
+    return {name: result.verdict == name for name in VERDICTS} | {"names a rival": in_doubt}
+
+
+def cells(rows):
+    return [dict(zip(("truth", "outcome", "n", "covariates", "strength"), row, strict=False)) for row in rows]
+
+
+BINARY = (("0/1", 300, 2, 2.0), ("0/1", 1_000, 8, 1.5), ("0/1", 5_000, 2, 1.0))
+COUNTED = (("20 trials", 300, 2, 1.0), ("20 trials", 300, 8, 1.0), ("20 trials", 5_000, 2, 1.0))
+TABLES = [
+    Table(
+        "Clear effects",
+        "The share (%) of each verdict. At strength 1 the curve is sin(2x), the step 1.6, the change of "
+        "slope 3, the two clusters 2 ± 1.4x apart, and the random effect's SD 0.7, all in log odds.",
+        verdict,
+        cells((truth, *rest) for truth in ("plain", "curve", "step", "kink") for rest in (*BINARY, *COUNTED))
+        + cells((truth, *rest) for truth in ("clusters", "overdispersed") for rest in COUNTED)
+        + cells([("beta-binomial", *COUNTED[0])])
+        + cells((truth, "0/1 in groups", 2_000, 2, 1.0) for truth in ("plain", "clusters", "overdispersed")),
+        500,
+    ),
+    Table(
+        "Fading effects",
+        "The same, as the effects weaken.",
+        verdict,
+        cells((truth, "20 trials", 300, 2, strength) for truth in ("curve", "step", "kink", "clusters", "overdispersed") for strength in (0.5, 0.25, 0.1)),
+        500,
+    ),
+]
+
+if __name__ == "__main__":
+    main("explore", "Study: explore", TABLES)
