@@ -8,7 +8,7 @@ from studies import outcomes
 from studies.runner import Table, main
 
 LOCATION = 0.6
-DRAWS = 499  # Fewer than the default, which affects the power a little and the size not at all.
+DRAWS = 199  # Fewer than the default, which affects the power a little and the size not at all.
 CHANGES = {
     "step": lambda z: 1.0 * (z > LOCATION),
     "segmented": lambda z: 4 * np.maximum(z - LOCATION, 0),

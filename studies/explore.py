@@ -2,9 +2,10 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 import flexlogit as fl
+from studies import outcomes
 from studies.runner import Table, main
 
 VERDICTS = ("plain", "curve", "threshold", "clusters", "overdispersed")
@@ -18,17 +19,22 @@ def generate(rng, truth, outcome, n, covariates, strength=1.0):
     added = {
         "plain": 0,
         "curve": np.sin(2 * first),
+        "parabola": 0.5 * first**2 - 0.5,
         "step": 1.6 * (first > 0.3) - 0.6,
         "kink": 1.5 * np.abs(first - 0.3) - 1.2,
         "clusters": side * (1 + 0.7 * x[:, 1]),
         "overdispersed": 0.7 * rng.normal(size=n)[unit],
         "beta-binomial": 0,
     }[truth]
-    chance = expit(-0.3 + x @ np.resize([0.4, -0.4, 0.2, 0], covariates) + strength * added)
+    eta = -0.3 + x @ np.resize([0.4, -0.4, 0.2, 0], covariates) + strength * added
+    chance = expit(eta)
     if truth == "beta-binomial":
         chance = rng.beta(9 * chance, 9 * (1 - chance))
     data = pd.DataFrame(x, columns=[f"x{j + 1}" for j in range(covariates)])
     formula, trials = "y ~ " + " + ".join(data.columns), 20 if outcome == "20 trials" else 1
+    if outcome in outcomes.GAUSSIAN:
+        columns, options = outcomes.draw(rng, outcome, 2 * eta, ndtr(first))
+        return formula, data.assign(**columns), options
     options = {"20 trials": {"trials": "m"}, "0/1 in groups": {"groups": "unit"}}.get(outcome, {})
     return formula, data.assign(y=rng.binomial(trials, chance), m=trials, unit=unit), options
 
@@ -50,12 +56,15 @@ TABLES = [
     Table(
         "Clear effects",
         "The share (%) of each verdict. At strength 1 the curve is sin(2x), the step 1.6, the change of "
-        "slope 3, the two clusters 2 ± 1.4x apart, and the random effect's SD 0.7, all in log odds.",
+        "slope 3, the two clusters 2 ± 1.4x apart, and the random effect's SD 0.7, all in log odds; for continuous outcomes, twice that in error SDs.",
         verdict,
         cells((truth, *rest) for truth in ("plain", "curve", "step", "kink") for rest in (*BINARY, *COUNTED))
+        + cells(("parabola", *rest) for rest in (BINARY[0], BINARY[2], COUNTED[0]))
         + cells((truth, *rest) for truth in ("clusters", "overdispersed") for rest in COUNTED)
         + cells([("beta-binomial", *COUNTED[0])])
-        + cells((truth, "0/1 in groups", 2_000, 2, 1.0) for truth in ("plain", "clusters", "overdispersed")),
+        + cells((truth, "0/1 in groups", 2_000, 2, 1.0) for truth in ("plain", "clusters", "overdispersed"))
+        + cells(("plain", errors, 300, 2, 1.0) for errors in outcomes.GAUSSIAN[:4])
+        + cells((truth, "normal", 300, 2, 1.0) for truth in ("curve", "step", "clusters")),
         500,
     ),
     Table(

@@ -172,7 +172,7 @@ def test(job: Job, options: ChangeOptions) -> ChangeTest:
             shape=options.shape,
             calibration=problem.calibration(verdict),
             best=float(series.in_units(location)),
-            critical=tuple(verdict.critical_values()),
+            critical=verdict.critical_values,
             stops=series.values[verdict.ends - 1][order],
             heights=verdict.process[order],
             alpha=means[0],

@@ -181,12 +181,11 @@ class Problem:
         chunks = self.units().split(_collapsed).kept()
         glm.check_rank(chunks.total(_membership_gram), self.membership.names)
         likelihood, pooled = glm.fit_linear(chunks.derive(_as_rows), self.dataset.family, self.encoding.names)
+        is_exact, observations = False, self.dataset.totals.observations
         if self.layout.has_sigma:
-            variance = -2 * likelihood.at(pooled).loglik / self.dataset.totals.observations
-            if variance < 1e-26 * pooled @ likelihood.at(pooled).information @ pooled / self.dataset.totals.observations:
-                raise FitError("One regression fits the outcome exactly, so there are no clusters to find.")
-            pooled = np.append(pooled, 0.5 * np.log(variance))
-        return Mixtures(chunks, self.layout, np.append(pooled, np.zeros(self.layout.membership)), seed, effort)
+            variance, floor = -2 * likelihood.at(pooled).loglik / observations, likelihood.rounding_variance(pooled, observations)
+            pooled, is_exact = np.append(pooled, 0.5 * np.log(max(variance, floor))), variance < 100 * floor
+        return Mixtures(chunks, self.layout, np.append(pooled, np.zeros(self.layout.membership)), seed, effort, is_exact)
 
 
 def _mixture_columns(mixtures: Mixtures, tried: list[int]) -> dict[str, tuple[float, ...]]:

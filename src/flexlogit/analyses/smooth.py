@@ -155,7 +155,7 @@ def _fit_growing(dataset: Dataset, dispersion: float | None, firth: bool) -> tup
     for attempt in range(8):
         place = linear.inputs.index
         curves = [
-            Curve(place(each.covariate), place(each.by) if each.by else None, Spline(sketch.knots(count), each.order))
+            Curve(place(each.covariate), place(each.by) if each.by else None, Spline(sketch.knots(count, each.k is None and 2 * count < room), each.order))
             for each, sketch, count in zip(requests, sketches, counts, strict=True)
         ]
         encoding = replace(linear, curves=tuple(curves))

@@ -44,19 +44,23 @@ class Sketch:
     def distinct(self) -> int:
         return round(self.weights.sum())
 
-    def knots(self, count: int) -> np.ndarray:
-        """Spread by rank, to follow the data, and by value, to reach into thin tails."""
+    def knots(self, count: int, generous: bool) -> np.ndarray:
+        """Spread by rank, to follow the data, and by value, to reach into thin tails.
+
+        If `generous`, values beside a wide gap get knots too, on top of `count`.
+        """
         if count >= self.values.size:
             return self.values
         gaps = np.diff(self.values)
-        # No gap may draw more than one knot's share, or an outlier would use them all up.
+        # No gap may draw much more than one knot's share, or an outlier would use them all up.
         gaps = np.minimum(gaps, gaps.sum() / count)
         gaps = np.minimum(gaps, 2 * gaps.sum() / count)
         steps = self.weights[1:] / self.weights[1:].sum() + gaps / gaps.sum()
         ranks = np.append(0.0, np.cumsum(steps))
         wanted = np.linspace(0, ranks[-1], count)
         picks = np.floor(np.interp(wanted, ranks, np.arange(ranks.size)) + 0.5001).astype(np.int64)
-        return self.values[np.unique(picks)]
+        wide = np.flatnonzero(generous & (gaps > 0.7 * gaps.sum() / count) & (steps > 4 * np.median(steps)))
+        return self.values[np.unique(np.concatenate([picks, wide, wide + 1]))]
 
 
 @dataclass(frozen=True)

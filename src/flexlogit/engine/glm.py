@@ -105,6 +105,10 @@ class Likelihood:
         moved = sweep._replace(gradient=gradient, information=self.in_parameters(sweep.information))
         self._last = parameters.tobytes(), moved
 
+    def rounding_variance(self, parameters: np.ndarray, observations: float) -> float:
+        """A gaussian fit with no more residual variance than this is exact."""
+        return float(1e-28 * parameters @ self.at(parameters).information @ parameters / observations) + 1e-250
+
     def full(self, parameters: np.ndarray) -> tuple[float, float]:
         """The log-likelihood with its constants (at unit variance), and the deviance."""
         constant, ceiling = self.chunks.total(_constants, self.family)
@@ -205,6 +209,8 @@ def check_rank(information: np.ndarray, names: Sequence[str]) -> None:
         column = weak[0] if weak.size else failed - 1
         loadings = np.abs(np.linalg.solve(scaled[:column, :column], scaled[:column, column]))
         partners = dict.fromkeys(names[i] for i in np.flatnonzero(loadings > 1e-4))
+        if len(partners) > 1:  # The intercept joins in only because columns are centred.
+            partners.pop("Intercept", None)
         raise DataError(
             f"{names[column]!r} is collinear with {quoted(partners)}, so their effects cannot be "
             "told apart. Remove one of these terms."

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from flexlogit.design.encoding import Variable
+from flexlogit.engine import parallel
 from flexlogit.methods.change.resampling import LEVELS
 from flexlogit.report.document import Layer, Panel, Section, number, p_phrase, probability
 from flexlogit.results import axes
@@ -45,6 +46,8 @@ class Calibration:
 
     @property
     def sentence(self) -> str:
+        if self.method == "none":
+            return f"The null model ({self.null_model}) fits perfectly, which leaves nothing to test."
         draws = f" ({self.draws:,} draws)" if self.draws else ""
         return (
             f"The test used {_CALIBRATIONS[self.method]}{draws}, and so allows for the search. "
@@ -62,7 +65,7 @@ class ChangeTest(Result):
     shape: str
     calibration: Calibration
     best: float
-    critical: tuple[float, ...]
+    critical: Callable[[], list[float]]  # They can cost more than the test, so they wait.
     stops: np.ndarray
     heights: np.ndarray
     # For a step without covariates: the mean at or below the location, and the mean above it.
@@ -91,9 +94,13 @@ class ChangeTest(Result):
         """Where the change is likeliest. For a step, the last value below it."""
         return axes.to_user(self.best, self.variable.is_date)
 
-    @property
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"critical": partial(list, self.critical_values)}
+
+    @cached_property
     def critical_values(self) -> pd.Series:
-        return pd.Series(self.critical, pd.Index(LEVELS, name="level"), name="critical_value")
+        with parallel.using(1):
+            return pd.Series(self.critical(), pd.Index(LEVELS, name="level"), name="critical_value")
 
     @cached_property
     def process(self) -> pd.DataFrame:
@@ -113,7 +120,7 @@ class ChangeTest(Result):
 
     def _sections(self) -> list[Section]:
         headings = ["method", "statistic", "p", *(f"{level:.0%} critical" for level in LEVELS)]
-        row = [self.method, number(self.statistic), probability(self.p_value), *map(number, self.critical)]
+        row = [self.method, number(self.statistic), probability(self.p_value), *map(number, self.critical_values)]
         return [Section("Test", headings, [row])]
 
     def _method(self) -> str:
@@ -132,7 +139,7 @@ class ChangeTest(Result):
         x = on_axis(self.stops[shown], is_date)
         layers = [
             Layer("step" if self.shape.startswith("step") else "line", x, heights[shown], "Statistic"),
-            Layer("level", x, np.array([self.critical[1]]), "5% critical value", 1),
+            Layer("level", x, np.array([self.critical_values[0.05]]), "5% critical value", 1),
             Layer("mark", on_axis(np.array([self.best]), is_date), label="Likeliest location", color=None),
         ]
         return [Panel(f"Test for {CHANGES[self.shape]}", self.variable.source.label, "Size of the statistic", layers)]

@@ -86,11 +86,11 @@ class Table:
             unique = self.frame.columns.is_unique
             return self.frame[label] if unique else self.frame.iloc[:, position]
         column = self.frame.get_column(self.frame.columns[position])
-        if column.dtype == nw.Categorical:
-            # These list their levels in order of appearance, which must not choose the baseline.
-            series = column.to_pandas()
-            if not series.cat.ordered:
-                return series.cat.reorder_categories(series.cat.categories.sort_values())
+        if column.dtype in (nw.Categorical, nw.Enum):
+            # Unordered ones list their levels as they first appear, which must not set the baseline.
+            is_ordered = nw.is_ordered_categorical(column)
+            levels = column.cat.get_categories().to_list() if is_ordered else None
+            return pd.Series(pd.Categorical(column.to_native().to_pandas().astype(object), levels))
         if column.dtype.is_float():
             return pd.Series(column.to_numpy(), copy=False)
         return column.to_pandas()

@@ -101,7 +101,7 @@ class Examination:
         for shape, model in models.items():
             gain = 2 * (model.loglik - plain.loglik) / scale
             if isinstance(model, ThresholdModel):
-                charge = self._location_charge(model, scale) + math.log(max(gain, 1.0)) + 1
+                charge = self._location_charge(model, scale) + math.log(max(gain, 1.0))
             else:
                 charge = self._curve.summaries[0].charge
             found.append(Explanation(self.source, shape, model, charge, gain - charge))

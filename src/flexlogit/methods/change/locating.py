@@ -98,13 +98,14 @@ class Profile:
         if self.is_closed_form or self._is_quadratic:
             return
         allowances = self._known[scan.ALLOWANCE, :, 0]
+        care = 0.3 if self.series.observations <= 500 else 1.0  # The allowance is tighter on few rows.
         for _ in range(_MOST_REFINEMENTS):
             falls = np.maximum(self.value - self.values, 0.0)
             inside = np.flatnonzero(falls < drop)
             deciding = np.abs(falls - drop) < allowances
             if inside.size:  # Only the outermost crossings decide the interval.
                 deciding[inside[0] + 1 : inside[-1]] = False
-            excess = allowances / np.where(deciding, 0.01 * drop, 0.2 * drop + 0.3 * falls)
+            excess = allowances / np.where(deciding, 0.01 * drop, care * (0.2 * drop + 0.3 * falls))
             worst = int(np.argmax(excess))
             if excess[worst] <= 1:
                 return

@@ -20,6 +20,7 @@ class Null:
     loglik: float  # Without constants; minus half the sum of squares if gaussian.
     inverse: np.ndarray  # Of the information, with separated directions held still.
     is_constant: bool  # Whether every row has the same mean per trial.
+    is_perfect: bool  # Whether it is separated, or leaves no residuals.
 
     @classmethod
     def of(cls, series: Series, names: Sequence[str], has_offset: bool) -> Self:
@@ -28,8 +29,11 @@ class Null:
         diverging = separation.diverging(likelihood, coefficients, np.ones(len(names), dtype=bool))
         inverse = separation.bounded_inverse(sweep.information, diverging)
         is_constant = list(names) == ["Intercept"] and not has_offset
+        is_perfect = bool(diverging.size)
+        if series.family.name == "gaussian":
+            is_perfect = -2 * sweep.loglik / series.observations < 100 * likelihood.rounding_variance(coefficients, series.observations)
         flat = glm.flat_start(series.chunks, series.family, names, len(names))
-        return cls(series, coefficients, flat, sweep.loglik, inverse, is_constant)
+        return cls(series, coefficients, flat, sweep.loglik, inverse, is_constant, is_perfect)
 
     @cached_property
     def eta(self) -> np.ndarray:

@@ -56,7 +56,7 @@ def scan_chunk(
     """
     width = whitening.shape[1]
     gradient, with_jump, with_slope = vectors[GRADIENT], vectors[WITH_JUMP], vectors[WITH_SLOPE]
-    jump, slope = anchor[JUMP], anchor[SLOPE]
+    jump, slope, white = anchor[JUMP], anchor[SLOPE], np.zeros(width)
     for i in range(z.size - 1, -1, -1):
         above = first_row + i >= anchor_end
         weight = upper[2, i] if above else lower[2, i]
@@ -69,14 +69,18 @@ def scan_chunk(
         sums[WEIGHT_Z] += weight * z[i]
         sums[WEIGHT_ZZ] += weight * z[i] * z[i]
         sums[MISMATCH] += abs(weight - other)
+        for a in range(width):
+            white[a] = 0.0
         for entry in range(columns.shape[1]):
-            column, x = columns[i, entry], entries[i, entry]
+            column, x = np.uint64(columns[i, entry]), entries[i, entry]
             if x != 0.0:
                 for a in range(width):
-                    white = x * whitening[column, a]
-                    gradient[a] += swing * white
-                    with_jump[a] += weight * white
-                    with_slope[a] += weight * z[i] * white
+                    white[a] += x * whitening[column, a]
+        weight_z = weight * z[i]
+        for a in range(width):
+            gradient[a] += swing * white[a]
+            with_jump[a] += weight * white[a]
+            with_slope[a] += weight_z * white[a]
         while stop >= 0 and ends[stop] == first_row + i:
             rest = dot(gradient, gradient, width)
             sa = sums[SCORE_JUMP] - dot(with_jump, gradient, width)

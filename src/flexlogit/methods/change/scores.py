@@ -10,7 +10,7 @@ from flexlogit.errors import FitError
 from flexlogit.methods.change import redrawing, two_means
 from flexlogit.methods.change.contrasts import Contrasts
 from flexlogit.methods.change.null import Null
-from flexlogit.methods.change.resampling import Sampling, Verdict, spelled_out
+from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict, spelled_out
 from flexlogit.methods.change.series import Shape
 from flexlogit.methods.change.spread import spreads
 
@@ -24,15 +24,18 @@ class ScoreTest:
         self.null, self.series, self.sampling = null, null.series, sampling
         self.contrasts = Contrasts(null, shape)
         self.kinds = shape.changes
-        if not self.contrasts.informative.any():
-            raise FitError(
-                "The formula's own terms already fit any change of this shape, or fit the outcome "
-                "perfectly. Remove the terms that code the threshold variable."
-            )
 
     def run(self, dispersion: float | None) -> Verdict:
         """`dispersion` is the outcome's, if it is known."""
         null, series, name = self.null, self.series, self.series.family.name
+        if not self.contrasts.informative.any() or (null.is_perfect and name == "gaussian"):
+            if not null.is_perfect:
+                raise FitError(
+                    "The formula's own terms already fit any change of this shape. Remove those that "
+                    "code the threshold variable."
+                )
+            ends = self.contrasts.ends
+            return Verdict("none", 0.0, 1.0, lambda: [np.nan] * len(LEVELS), ends, np.zeros(ends.size))
         weight = null.terms.weight
         is_sparse = self.contrasts.is_sparse
         if dispersion is not None:

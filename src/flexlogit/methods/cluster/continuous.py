@@ -37,7 +37,7 @@ def rivals(units: Units, family: Family, pooled: np.ndarray, varying: np.ndarray
     if units.is_grouped or not is_gaussian:
         found.append(_normal(units, family, pooled, np.ones((1, len(units)))))
     if is_gaussian:
-        found.append(_flexible(units, pooled, varying))
+        found += [_flexible(units, pooled, varying, each) for each in (_sinh_arcsinh, _skewed_t)]
     elif family.name == "poisson" or units.outcome.trials.max() > 1:
         found.append(_conjugate(units, family, pooled))
         if not units.is_grouped and varying.size > 1:
@@ -142,17 +142,28 @@ def _conjugate(units: Units, family: Family, pooled: np.ndarray) -> Rival:
     return Rival(name, value + family.constant(units.all_rows), 1, float(np.sqrt(special.polygamma(1, shapes).sum())))
 
 
-def _flexible(units: Units, pooled: np.ndarray, varying: np.ndarray) -> Rival:
-    """Errors with one peak but any skew, tails and changing spread (Jones and Pewsey, 2009)."""
+def _sinh_arcsinh(z: np.ndarray, skew: np.ndarray, log_tail: np.ndarray) -> np.ndarray:
+    """Jones and Pewsey's (2009) density. Lighter tails than allowed here would give two peaks."""
+    tail = np.exp(np.minimum(log_tail, 0.3))
+    normal = np.sinh(tail * np.arcsinh(z) - skew)
+    return 0.5 * (np.log1p(normal**2) - np.log1p(z**2) - normal**2 - np.log(2 * np.pi)) + np.log(tail)
+
+
+def _skewed_t(z: np.ndarray, skew: np.ndarray, log_tail: np.ndarray) -> np.ndarray:
+    """The same skewing, of Student's t."""
+    t, freedom = np.sinh(np.arcsinh(z) - skew), 6 * np.exp(np.minimum(log_tail[:1], 8.0))
+    student = -(freedom + 1) / 2 * np.log1p(t**2 / freedom) - special.betaln(0.5, freedom / 2) - np.log(freedom) / 2
+    return student + 0.5 * (np.log1p(t**2) - np.log1p(z**2))
+
+
+def _flexible(units: Units, pooled: np.ndarray, varying: np.ndarray, standard: Callable[..., np.ndarray]) -> Rival:
+    """Errors with one peak, but with any skew and tails, and a spread that follows the covariates."""
     sigma, ones = np.exp(pooled[-1]), np.ones((1, units.rows))
     errors = (units.outcome.y - units.outcome.offset - pooled[:-1] @ units.x) / sigma
 
-    def density(shift: np.ndarray, log_scale: np.ndarray, skew: np.ndarray, log_tail: np.ndarray) -> np.ndarray:
-        z, tail = (errors - shift) * np.exp(-log_scale), np.exp(np.minimum(log_tail, 0.3))  # More would give two peaks.
-        normal = np.sinh(tail * np.arcsinh(z) - skew)
-        return 0.5 * (np.log1p(normal**2) - np.log1p(z**2) - normal**2) + np.log(tail / sigma) - log_scale
+    def density(shift: np.ndarray, log_scale: np.ndarray, *shape: np.ndarray) -> np.ndarray:
+        return standard((errors - shift) * np.exp(-log_scale), *shape) - log_scale - pooled[-1]
 
     designs = [units.x, units.x[varying], ones, ones]
     _, value = _by_differences(units, density, designs, np.zeros(sum(map(len, designs))))
-    constant = -0.5 * np.log(2 * np.pi) * units.all_rows.counts.sum()
-    return Rival("skewed, heavy-tailed or unequal errors", value + constant, varying.size + 1, 0.0)
+    return Rival("skewed, heavy-tailed or unequal errors", value, varying.size + 1, 0.0)

@@ -50,8 +50,9 @@ class Mixtures:
     """The best mixture for each k, found when first asked for."""
 
     def __init__(
-        self, chunks: Chunks[Units], layout: Layout, pooled: np.ndarray, seed: int, effort: float
+        self, chunks: Chunks[Units], layout: Layout, pooled: np.ndarray, seed: int, effort: float, is_exact: bool
     ) -> None:
+        self.is_exact = is_exact
         self.search, self.seed, self.effort = Search(chunks, layout, pooled), seed, effort
         self.layout = layout
         self.constant = chunks.total(_constant, layout)
@@ -65,6 +66,8 @@ class Mixtures:
             check_size(self.layout.with_k(k))
         except LimitError as error:
             return error
+        if k > 1 and self.is_exact:
+            return FitError("One regression fits the outcome exactly, so there are no clusters to find.")
         if k > 1 and (k > search.units or size >= search.observations):
             within = f" in {search.units:,.0f} groups" if search.units < search.observations else ""
             return FitError(

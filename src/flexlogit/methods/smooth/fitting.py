@@ -131,11 +131,12 @@ class Fitter:
         spare = self.observations - parameters.size + np.diag(inverse) @ penalty
         scale, dispersion = fixed or 1.0, None
         if fixed is None and likelihood.family.name == "gaussian":
-            if spare < 1e-6:
+            contrasts = self.observations - np.count_nonzero(penalty == 0)
+            if contrasts < 1:
                 raise FitError("There are no more rows than coefficients. Use fewer terms.")
-            # An exact fit leaves only rounding error, which is not to be chased.
-            floor = 1e-28 * parameters @ information @ parameters / self.observations
-            scale = max(-2 * loglik / spare, floor)
+            # At REML's optimum the two agree, but the first is 0/0 for a curve through every row.
+            scale = -2 * loglik / spare if spare >= 1 else (penalty @ parameters**2 - 2 * loglik) / contrasts
+            scale = max(scale, likelihood.rounding_variance(parameters, self.observations))
         elif fixed is None and spare >= 1:
             coefficients = likelihood.coefficients(parameters)
             covariance = likelihood.in_coefficients(inverse)

@@ -11,7 +11,7 @@ from flexlogit.methods.smooth.fitting import Fit
 
 MOST_KNOTS = 400
 # By order. Lower orders give rougher estimates, whose detail takes more knots to follow.
-_KNOTS_PER_EDF = {1: 12.0, 2: 3.5, 3: 2.5}
+_KNOTS_PER_EDF = {1: 12.0, 2: 3.0, 3: 2.3}
 _PARTS = 4
 
 

@@ -1,0 +1,135 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pyreadstat
+import pytest
+
+import flexlogit as fl
+from tests import samples
+
+FORMULA = "ill ~ größe + dose + smoker"
+
+
+@pytest.fixture
+def table():
+    data = samples.mixed(80)
+    columns = {"ill": data.y, "größe": data.x.round(2), "dose": (data.u * 9000).round(), "smoker": np.where(data.g == "a", "Yes", "None")}
+    return pd.DataFrame(columns).assign(remark="a, b; c")
+
+
+def fitted(data, **options):
+    return fl.smooth(FORMULA, data, **options).coefficients
+
+
+SAVED = {
+    "plain": lambda t: t.to_csv(index=False).encode(),
+    "tabs in UTF-16": lambda t: t.to_csv(index=False, sep="\t").encode("utf-16"),
+    "byte-order mark": lambda t: t.to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig"),
+    "German": lambda t: t.to_csv(index=False, sep=";", decimal=",").encode("cp1252"),
+    "quoted commas": lambda t: t.to_csv(index=False, decimal=",").encode(),
+    "thousands": lambda t: t.assign(dose=t.dose.map("{:,.0f}".format)).to_csv(index=False).encode(),
+    "title": lambda t: ("Survey of ill, by dose\n\n" + t.to_csv(index=False)).encode(),
+    "blank rows": lambda t: t.to_csv(index=False).replace("\n", "\n\n,,,,\n", 9).encode(),
+    "spaces and capitals": lambda t: t.rename(columns=lambda name: f" {name.title()} ").to_csv(index=False).encode(),
+    "spellings": lambda t: t.assign(smoker=t.smoker.mask(t.index % 5 == 0, t.smoker.str.lower() + " ")).to_csv(index=False).encode(),
+    "missing marks": lambda t: (t.to_csv(index=False) + "1,NA,5,Yes,\n0,1,n/a,Yes,\n1,-,.,Yes,\n0,1,5,NULL,\n").encode(),
+    "rubbish elsewhere": lambda t: t.assign(remark=np.resize(["<5", "Total", "1,5", ""], 80)).to_csv(index=False).encode(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_text_files_as_people_save_them(table, tmp_path, name):
+    (tmp_path / "f.csv").write_bytes(SAVED[name](table))
+    samples.assert_same_table(fitted(tmp_path / "f.csv"), fitted(table), 1e-9)
+
+
+def test_standard_input(table, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(SAVED["German"](table))))
+    model = fl.smooth(FORMULA, "-")
+    samples.assert_same_table(model.coefficients, fitted(table))
+    assert "separated by semicolons" in model.summary()
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "dta", "sav", "xpt"])
+def test_other_formats(table, tmp_path, suffix):
+    table, path = table.rename(columns={"größe": "size"}), tmp_path / f"f.{suffix}"
+    writers = {
+        "parquet": table.to_parquet,
+        "xlsx": lambda p: table.to_excel(p, index=False, startrow=2, startcol=1),
+        "dta": lambda p: pyreadstat.write_dta(table, p, variable_value_labels={"ill": {0: "well", 1: "sick"}}),
+        "sav": lambda p: pyreadstat.write_sav(table, p),
+        "xpt": lambda p: pyreadstat.write_xport(table, p),
+    }
+    writers[suffix](path)
+    formula = "ill ~ size + dose + smoker"
+    samples.assert_same_table(fl.smooth(formula, path).coefficients, fl.smooth(formula, table).coefficients)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(fl.DataError, match="damaged"):
+        fl.smooth(formula, path)
+
+
+def test_two_fitting_sheets_need_a_choice(table, tmp_path):
+    with pd.ExcelWriter(tmp_path / "f.xlsx") as book:
+        table[:50].to_excel(book, sheet_name="first")
+        table.to_excel(book, sheet_name="second")
+    with pytest.raises(fl.DataError, match="'first', 'second'.*sheet="):
+        fitted(tmp_path / "f.xlsx")
+    for sheet in ("second", 2):
+        samples.assert_same_table(fitted(tmp_path / "f.xlsx", sheet=sheet), fitted(table))
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ("1,<5,3,Yes,", "'größe', line 82, holds '<5'"),
+        ("1,2,Total,Yes,", "'dose', line 82, holds 'Total'"),
+        ("1,2,5,3,Yes,x", "line 82 has more cells"),
+        ("1,2,5,3,Yes,x,y,z", "line 82 has more cells"),
+        ('1,2,3,"Yes,', "unclosed quote"),
+    ],
+)
+def test_bad_cells_are_named(table, tmp_path, last, message):
+    (tmp_path / "f.csv").write_text(table.to_csv(index=False) + last + "\n", encoding="utf-8")
+    with pytest.raises(fl.DataError, match=message):
+        fitted(tmp_path / "f.csv")
+
+
+def test_a_row_of_totals_labelled_elsewhere(tmp_path):
+    (tmp_path / "f.csv").write_text("ward,y,x\nA,1,2\nB,4,3\nC,2,7\nD,5,1\nTotal,12,13\n")
+    with pytest.raises(fl.DataError, match="line 6.*sum of column"):
+        fl.smooth("y ~ x", tmp_path / "f.csv", family="poisson")
+
+
+def test_ambiguous_numbers_need_an_option(tmp_path):
+    (tmp_path / "f.csv").write_text("y;x\n1;1.200\n4;2.100\n2;950\n5;3.500\n")
+    with pytest.raises(fl.DataError, match="1.2 or 1200.*decimal="):
+        fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian")
+    slope = fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian", decimal=",").coefficients.loc["x", "estimate"]
+    assert slope == pytest.approx(np.polyfit([1200, 2100, 950, 3500], [1, 4, 2, 5], 1)[0])
+
+
+def dated(tmp_path, days, spelling):
+    table = pd.DataFrame({"day": days.strftime(spelling), "y": 5.0 * (np.arange(len(days)) > 6) + np.sin(np.arange(len(days)))})
+    table.to_csv(tmp_path / "f.csv", index=False)
+    return tmp_path / "f.csv"
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%Y", "%B %d, %Y", "%Y-%m-%dT%H:%M:%S"])
+def test_date_spellings(tmp_path, spelling):
+    path = dated(tmp_path, pd.date_range("2021-03-01", periods=20), spelling)
+    assert fl.change_test("y ~ 1", path, at="day", family="gaussian").location == pd.Timestamp("2021-03-07")
+
+
+def test_ambiguous_dates_need_an_option(tmp_path):
+    path = dated(tmp_path, pd.date_range("2021-01-01", periods=20, freq="MS"), "%d/%m/%Y")
+    with pytest.raises(fl.DataError, match="line 3.*dayfirst"):
+        fl.change_test("y ~ 1", path, at="day", family="gaussian")
+    assert fl.change_test("y ~ 1", path, at="day", family="gaussian", dayfirst=True).location == pd.Timestamp("2021-07-01")
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"", "empty"), (b"y,x\n", "no rows"), (bytes(range(256)) * 9, "not a text file"), (b"y,x,x\n1,2,3\n", "2 columns are named")])
+def test_unusable_files(tmp_path, content, message):
+    (tmp_path / "f.csv").write_bytes(content)
+    with pytest.raises(fl.DataError, match=message):
+        fl.smooth("y ~ x", tmp_path / "f.csv")
