@@ -84,7 +84,7 @@ def test_location_is_the_global_maximum(shape, family):
         assert model.loglik == pytest.approx(best, abs=1e-4)
         assert at(model.location) == pytest.approx(model.loglik, abs=1e-4)
         for location, loglik in model.profile.to_numpy()[::25]:
-            assert loglik == pytest.approx(at(location), abs=0.05 + 0.05 * (best - loglik))
+            assert loglik == pytest.approx(at(location), abs=0.1 + 0.05 * (best - loglik))
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -44,7 +44,7 @@ class Request:
             raise OptionError("trials and event are for the binomial family. For exposure, use offset.")
         if self.trials and self.event is not None:
             raise OptionError("With trials the outcome is a count, so leave out event.")
-        if read_formula(self.formula, ["."]).response is None:
+        if read_formula(self.formula).response is None:
             raise FormulaError(f"{self.formula[:60]!r} has no outcome. Write it as 'outcome ~ terms'.")
 
     def wanted(self, extra: Sequence[Input] = ()) -> Wanted:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from flexlogit import limits
 from flexlogit.design import syntax
@@ -91,6 +92,12 @@ def named_columns(text: str) -> tuple[list[str], bool]:
 
 def read_formula(text: str, others: Sequence[str] = ()) -> Formula:
     """`others` are the columns for which a dot stands."""
+    syntax.parse_sides(text)  # Its checks come before the cache, which needs text.
+    return _read(text, tuple(others))
+
+
+@lru_cache(maxsize=256)
+def _read(text: str, others: tuple[str, ...]) -> Formula:
     left, right = syntax.parse_sides(text)
     products = _Algebra(others).summed(right, [()])
     terms, smooths, offsets = [], [], []

@@ -115,9 +115,9 @@ def learn_encoding(
 
 def _sample(frame: Frame, encoding: Encoding) -> np.ndarray:
     step = len(frame) // _SAMPLED_ROWS + 1
-    sample = frame.take(np.arange(0, len(frame), step))
-    columns = list(encoding.dense_columns(encoding.read(sample), len(sample)))
-    return np.array(columns, dtype=float).reshape(len(columns), len(sample))
+    values, count = [each[::step] for each in encoding.read(frame)], len(range(0, len(frame), step))
+    columns = list(encoding.dense_columns(values, count))
+    return np.array(columns, dtype=float).reshape(len(columns), count)
 
 
 def _blocks(variables: Sequence[Variable], terms: Sequence[Term]) -> tuple[Block, ...]:

@@ -59,7 +59,7 @@ class Sketch:
         ranks = np.append(0.0, np.cumsum(steps))
         wanted = np.linspace(0, ranks[-1], count)
         picks = np.floor(np.interp(wanted, ranks, np.arange(ranks.size)) + 0.5001).astype(np.int64)
-        wide = np.flatnonzero(generous & (gaps > 0.7 * gaps.sum() / count) & (steps > 4 * np.median(steps)))
+        wide = np.flatnonzero(generous & (gaps > 0.7 * gaps.sum() / count) & (steps > 8 / steps.size))
         return self.values[np.unique(np.concatenate([picks, wide, wide + 1]))]
 
 

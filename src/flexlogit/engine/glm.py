@@ -129,8 +129,9 @@ class Likelihood:
         firth: bool = False,
         tolerance: float = 1e-9,
         max_steps: int = 200,
+        scale: float | None = None,
     ) -> newton.Ascent:
-        """Maximise loglik - sum(penalty * parameters**2) / 2."""
+        """Maximise loglik - sum(penalty * parameters**2) / 2. `scale` is the dispersion, if known."""
         ridge = np.zeros(start.size) if penalty is None else penalty
 
         def objective(points: np.ndarray, _starts: np.ndarray) -> newton.Evaluation:
@@ -144,7 +145,9 @@ class Likelihood:
                 gradient = gradient + self.volume_slope(point, information)
             return newton.Evaluation(np.array([value]), gradient[None], *[information[None]] * 2)
 
-        if self.family.name == "gaussian":  # The objective is in the outcome's units, squared.
+        if scale is not None:
+            tolerance *= scale
+        elif self.family.name == "gaussian":  # The objective is in the outcome's units, squared.
             tolerance *= 1e-9 * abs(self.at(start).loglik) + 1e-290
         return newton.maximize(objective, start[None], tolerance=tolerance, max_steps=max_steps)
 

@@ -68,17 +68,10 @@ class Matrix:
 
     def entries(self) -> tuple[np.ndarray, np.ndarray]:
         """The columns and values of each row's entries, both of shape (rows, entries)."""
-        lanes = self.pieces.polynomials.shape[2]
-        shape = len(self), len(self.dense)
-        columns, values = [np.broadcast_to(np.arange(shape[1]), shape)], [self.dense.T]
-        for band, cells in enumerate(self.cells):
-            out = np.empty((len(self), lanes))
-            _band_rows(*self._arrays()[1:4], self.pieces.polynomials, band, 0, len(self), out)
-            # Lanes past the last column hold zeros, so any column will do for them.
-            spanned = self.pieces.first[cells, None] + np.arange(lanes)
-            columns.append(np.minimum(spanned, self.pieces.width - 1))
-            values.append(out)
-        return np.hstack(columns), np.hstack(values)
+        shape = len(self), len(self.dense) + len(self.cells) * self.pieces.polynomials.shape[2]
+        columns, values = np.empty(shape, dtype=np.int32), np.empty(shape)
+        _entries(*self._arrays(), self.pieces.width, columns, values)
+        return columns, values
 
     def to_dense(self) -> np.ndarray:
         """All columns, of shape (columns, rows)."""
@@ -101,8 +94,7 @@ class Matrix:
         if not len(self.cells):
             return np.maximum(np.einsum("ij,ij->j", covariance @ self.dense, self.dense), 0.0)
         out = np.empty(len(self))
-        columns, values = self.entries()
-        _quadratic(np.ascontiguousarray(columns), packed(values), packed(covariance), out)
+        _quadratic(*self.entries(), packed(covariance), out)
         return np.maximum(out, 0.0)
 
     def _arrays(self) -> tuple[np.ndarray, ...]:
@@ -114,7 +106,7 @@ class Matrix:
         return np.concatenate([coefficients, np.zeros(self.pieces.polynomials.shape[2])])
 
 
-@kernel
+@helper
 def _band_rows(
     cells: np.ndarray,
     positions: np.ndarray,
@@ -137,6 +129,35 @@ def _band_rows(
             for power in range(powers):
                 add_scaled(out, i * lanes + lane, monomial, polynomials, at + power * lanes)
                 monomial *= position
+
+
+@kernel
+def _entries(
+    dense: np.ndarray,
+    cells: np.ndarray,
+    positions: np.ndarray,
+    factors: np.ndarray,
+    first: np.ndarray,
+    polynomials: np.ndarray,
+    width: int,
+    columns: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    (count, total), lanes = dense.shape, polynomials.shape[2]
+    band_values = np.zeros((64, lanes))
+    for start in range(0, total, 64):
+        rows = min(64, total - start)
+        for column in range(count):
+            for i in range(start, start + rows):
+                columns[i, column], values[i, column] = column, dense[column, i]
+        for band in range(cells.shape[0]):
+            _band_rows(cells, positions, factors, polynomials, band, start, rows, band_values)
+            for i in range(rows):
+                for lane in range(lanes):
+                    at = count + band * lanes + lane
+                    # Lanes past the last column hold zeros, so any column will do for them.
+                    columns[start + i, at] = min(first[cells[band, start + i]] + lane, width - 1)
+                    values[start + i, at] = band_values[i, lane]
 
 
 @kernel

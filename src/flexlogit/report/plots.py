@@ -106,9 +106,11 @@ def draw(panels: Sequence[Panel], ax: Any = None) -> Any:
 
 def png(panel: Panel) -> bytes:
     """Without pyplot, so that no window opens and no state is left behind."""
-    figure, out = Figure(figsize=_PANEL_INCHES, layout="constrained"), io.BytesIO()
+    figure, out = Figure(figsize=_PANEL_INCHES), io.BytesIO()
+    # Fixed margins halve the time, since an automatic layout draws everything twice.
+    figure.subplots_adjust(left=0.17, right=0.97, bottom=0.27, top=0.89)
     _draw_panel(figure.add_subplot(), panel)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(out, format="png", dpi=160, metadata={"Software": None})
+        figure.savefig(out, format="png", dpi=160, metadata={"Software": None}, pil_kwargs={"compress_level": 3})
     return out.getvalue()

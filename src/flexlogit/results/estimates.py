@@ -12,6 +12,7 @@ from flexlogit.engine.matrix import Matrix
 from flexlogit.results.codec import require
 
 COLUMNS = ["estimate", "std_error", "ci_low", "ci_high", "p_value"]
+_HEADER = pd.Index(COLUMNS)  # Building an index of text costs as much as a small table's numbers.
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Estimates:
         p_value = 2 * (special.ndtr(z) if np.isinf(self.spare) else special.stdtr(self.spare, z))
         margin = self.multiplier(level) * error
         cells = np.column_stack([estimate, error, estimate - margin, estimate + margin, p_value])
-        return pd.DataFrame(cells, index=index, columns=COLUMNS)
+        return pd.DataFrame(cells, index, _HEADER.view(), copy=False)
 
 
 def as_ratios(table: pd.DataFrame) -> pd.DataFrame:

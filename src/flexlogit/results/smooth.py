@@ -22,6 +22,7 @@ from flexlogit.results.estimates import interval_columns
 from flexlogit.results.model import Model
 
 _MOST_PANELS = 12
+_HEADER = pd.Index(["edf", "p_value", "p_nonlinear", "lam", "knots"])
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class SmoothModel(Model):
             for each, term in zip(self.summaries, self._terms, strict=True)
         ]
         index = pd.Index([term.label for term in self._terms], name="term")
-        return pd.DataFrame(rows, index, ["edf", "p_value", "p_nonlinear", "lam", "knots"])
+        return pd.DataFrame(np.reshape(rows, (-1, 5)), index, _HEADER.view())
 
     def curve(
         self,
@@ -241,7 +242,7 @@ class SmoothModel(Model):
         return sentences
 
     def _sections(self) -> list[Section]:
-        curves = section("Curves (edf 1 is a straight line)", self.smooths.drop(columns="lam"))
+        curves = section("Curves (edf 1 is a straight line)", self.smooths.drop(columns="lam").astype({"knots": int}))
         fit = [f"{self.loglik:.2f}", number(self.deviance, 5), number(self.edf), number(self.dispersion)]
         scale = "variance" if self.family.name == "gaussian" else "dispersion"
         closing = Section("Fit", ["log-likelihood", "deviance", "edf", scale], [fit], labels=0)

@@ -17,7 +17,7 @@ from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.series import Series, Shape
 
 _FEWEST_STOPS = 200  # A kink's profile is drawn on at least this many points.
-_MOST_VISITS = 8
+_MOST_VISITS = 30
 _MOST_REFINEMENTS = 60
 
 
@@ -127,7 +127,10 @@ class Profile:
         self.value, self.location = -np.inf, np.nan
         while self.value < ceiling - 10 * self._slack:
             progress.report("Locating the threshold", len(self.anchors))
-            still_open = (estimates + allowances > self.value + self._slack) & (self._visits < _MOST_VISITS)
+            still_open = estimates + allowances > self.value + self._slack
+            # A handful of rows can be separated in so many ways that only exact fits are sure.
+            still_open[:, 0] |= self.shape.jumps and self.series.observations <= 40
+            still_open &= self._visits < _MOST_VISITS
             if not still_open.any():
                 return
             hopes = np.where(still_open, np.minimum(estimates, ceiling), -np.inf)
@@ -168,23 +171,22 @@ class Profile:
             )
             cut = min(max(anchor_end - where.start, 0), len(rows))
             weight = np.append(lower[2, :cut], upper[2, cut:])
-            totals = np.array([lower[0].sum(), weight.sum(), np.abs(lower[2, cut:] - upper[2, cut:]).sum()])
+            totals = np.array([lower[0].sum(), weight.sum(), np.abs(lower[2, cut:] - upper[2, cut:]).sum(), np.count_nonzero(weight < 0.01)])
             return lower, upper, totals, *rows.matrix.cross(weight, lower[1])
 
         computed = list(parallel.in_order(regimes, parts))
-        (value, weight, mismatch), information, gradient = (sum(each[i] for each in computed) for i in (2, 3, 4))
+        (value, weight, mismatch, saturated), information, gradient = (sum(each[i] for each in computed) for i in (2, 3, 4))
         # The ridge holds separated directions still, where the information is all rounding.
         ridge = 1e-12 * np.diag(information) + (0 if self._is_quadratic else 1e-7)
         whitening = packed(np.linalg.inv(np.linalg.cholesky(information + np.diag(ridge))).T)
         sums, vectors = np.zeros(7), np.zeros((3, width))
         sums[scan.VALUE], vectors[scan.GRADIENT] = value, gradient @ whitening
-        anchor = np.array([jump, slope, self._roughness, weight, mismatch])
+        anchor = np.array([jump, slope, self._roughness, weight, mismatch, saturated > 0 and weight < 50 and not self._is_quadratic])
         out = np.zeros((3, self.stops.size, 2))
         for (rows, where), (lower, upper, *_) in zip(parts[::-1], computed[::-1], strict=True):
-            columns, entries = rows.matrix.entries()
             highest = int(np.searchsorted(self.ends, where.stop)) - 1
             scan.scan_chunk(
-                np.ascontiguousarray(columns), packed(entries), whitening, series.z[where], lower, upper,
+                *rows.matrix.entries(), whitening, series.z[where], lower, upper,
                 anchor_end, anchor, self.shape.jumps, self.shape.bends, self.stops, self.ends,
                 where.start, highest, sums, vectors, out,
             )  # fmt: skip

@@ -11,7 +11,7 @@ from flexlogit.methods.change.series import Series
 
 LEVELS = (0.1, 0.05, 0.01)
 _ENOUGH = 200  # Exceedances that fix a p-value to within about 7% of itself.
-_BATCH_VALUES = 4_000_000
+_BATCH_VALUES = 250_000  # About what the cache holds.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Sampling:
     ) -> tuple[float, Callable[[], list[float]], int]:
         """The p-value, never 0, with critical values and the number of draws made."""
         draws = self.draws or usual_draws
-        size = int(np.clip(_BATCH_VALUES // rows, 1, 500))
+        size = int(np.clip(_BATCH_VALUES // rows, 20 if rows < 100_000 else 1, 500))
 
         def batch(start: int) -> np.ndarray:
             return sample(parallel.generator(self.seed, start), min(size, draws - start))

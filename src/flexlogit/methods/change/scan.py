@@ -16,16 +16,21 @@ VALUE, SCORE_JUMP, SCORE_SLOPE, WEIGHT, WEIGHT_Z, WEIGHT_ZZ, MISMATCH = range(7)
 # And, in whitened columns, the gradient and the cross-information with the jump and the slope.
 GRADIENT, WITH_JUMP, WITH_SLOPE = range(3)
 # What the kernel is told about the anchor.
-JUMP, SLOPE, ROUGHNESS, TOTAL_WEIGHT, MISMATCH_ABOVE = range(5)
+JUMP, SLOPE, ROUGHNESS, TOTAL_WEIGHT, MISMATCH_ABOVE, SATURATED = range(6)
 # What it reports for each stop, and for the best point between that stop and the next.
 ESTIMATE, ALLOWANCE, LOCATION = range(3)
 
 
 @helper
-def _allowance(step: float, reach: float, mismatch: float) -> float:
-    """`step` is the squared length of the Newton step; `reach` turns its length into a change in eta."""
-    change = min(1.0, reach * np.sqrt(max(step, 0.0)))
-    return 0.5 * (step * change + mismatch * change * change)
+def _allowance(step: float, reach: float, mismatch: float, side: float) -> float:
+    """`step` is the squared length of the Newton step; `reach` turns its length into a change in eta.
+
+    A `side` of little weight may be separated, and then the bound by duality does not hold.
+    """
+    change = reach * np.sqrt(max(step, 0.0))
+    if side < 5.0:
+        return 0.5 * min(2.0 * change, 8.0) * (step + mismatch * min(change, 1.0))
+    return 0.5 * min(change, 1.0) * (step + mismatch * min(change, 1.0))
 
 
 @kernel
@@ -111,6 +116,9 @@ def scan_chunk(
                 da, db = a - jump, b - slope
                 moved = aa * da * da + 2.0 * ab * da * db + bb * db * db
                 out[ESTIMATE, stop, inside] = sums[VALUE] + 0.5 * (rest - moved) + sa * da + sb * db
-                out[ALLOWANCE, stop, inside] = _allowance(rest + abs(moved), reach, mismatch)
+                out[ALLOWANCE, stop, inside] = _allowance(rest + abs(moved), reach, mismatch, side)
+                # Rows fitted near 0 or 1 have no weight, so by weight a long step can look short.
+                gap = abs(jump + slope * location) if not jumps else abs(da)
+                out[ALLOWANCE, stop, inside] += anchor[SATURATED] * 0.2 * gap * gap
                 out[LOCATION, stop, inside] = location
             stop -= 1

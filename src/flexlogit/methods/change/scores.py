@@ -8,6 +8,7 @@ from scipy import special
 from flexlogit.engine.dispersion import estimate_dispersion
 from flexlogit.errors import FitError
 from flexlogit.methods.change import redrawing, two_means
+from flexlogit.methods.change.bridge import SMALLEST_P
 from flexlogit.methods.change.contrasts import Contrasts
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict, spelled_out
@@ -15,6 +16,8 @@ from flexlogit.methods.change.series import Shape
 from flexlogit.methods.change.spread import spreads
 
 _MOST_PERMUTED = {"gaussian": 5_000, "binomial": 1_000, "poisson": 1_000}
+# On this many rows, a normal p-value this small needs no shuffling to be believed.
+_FEWEST_TRUSTED, _BEYOND_DOUBT = 500, 1e-6
 
 Sampler = Callable[[np.random.Generator, int], np.ndarray]
 
@@ -42,18 +45,18 @@ class ScoreTest:
             variance = weight if dispersion == 1 else dispersion * weight
             return self._drawn() if is_sparse and dispersion == 1 else self._normal(variance)
         is_small = series.observations <= _MOST_PERMUTED["gaussian" if is_sparse else name]
-        if name == "gaussian":
-            return self._permuted(None) if is_small else self._normal(null.residual**2)
-        excess = estimate_dispersion(series.chunks, series.family, null.coefficients, null.inverse)
-        if not excess.is_evident:
-            if is_sparse:  # Too few events to tell their spread from the family's own.
+        variance = null.residual**2
+        if name != "gaussian":
+            excess = estimate_dispersion(series.chunks, series.family, null.coefficients, null.inverse)
+            if is_sparse and not excess.is_evident:  # Too few events to tell any excess.
                 return self._drawn()
-            variance = weight
-        else:
-            variance = weight * excess.factors(series.family, series.outcome, weight)
-        if is_small:
-            return self._permuted(variance)
-        return self._normal(variance if excess.is_evident else weight * excess.average)
+            factors = excess.factors(series.family, series.outcome, weight) if excess.is_evident else excess.average
+            variance = weight * factors
+        if not is_small:
+            return self._normal(variance)
+        if series.observations >= _FEWEST_TRUSTED and not is_sparse and self._bound(variance)[1] < _BEYOND_DOUBT:
+            return self._normal(variance)
+        return self._permuted(None if name == "gaussian" else variance)
 
     def _standardised(self, scores: np.ndarray, variances: np.ndarray, across: np.ndarray | None) -> np.ndarray:
         """Along the last axis. With two kinds of column, the length of the standardised pair."""
@@ -79,31 +82,39 @@ class ScoreTest:
     def _verdict(self, method: str, process: np.ndarray, sample: Sampler, rows: int, draws: int) -> Verdict:
         statistic = float(np.abs(process).max())
         p_value, critical, made = self.sampling.run(sample, statistic, rows, draws)
-        sign = -1 if self.kinds == 1 else 1  # Positive where the lower side is higher, as U_n is.
-        return Verdict(method, statistic, p_value, critical, self.contrasts.ends, sign * process, made)
+        return Verdict(method, statistic, p_value, critical, self.contrasts.ends, self._signed(process), made)
+
+    def _bound(self, variance: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:
+        """The process, Bonferroni's bound on its p-value if it is Gaussian, and its covariance."""
+        covariance = self.contrasts.covariance(variance)
+        process = self._standardised(self.contrasts.scores(), *self._moments(covariance))
+        tail = float(special.chdtrc(self.kinds, np.abs(process).max() ** 2))
+        return process, max(process.size * tail, SMALLEST_P), covariance
 
     def _normal(self, variance: np.ndarray) -> Verdict:
         """The scores as the Gaussian process that they tend to."""
-        covariance = self.contrasts.covariance(variance)
+        process, bound, covariance = self._bound(variance)
         moments = self._moments(covariance)
-        process = self._standardised(self.contrasts.scores(), *moments)
         sd = np.sqrt(np.maximum(moments[0], 1e-300)) * self.contrasts.informative
         scale = np.divide(1, sd, out=np.zeros_like(sd), where=sd > 0)
         # Unlike eigenvectors, a Cholesky factor has no signs for rounding to flip.
-        correlation = covariance * scale * scale[:, None]
-        root = np.linalg.cholesky(correlation + 1e-6 * np.eye(len(sd))).T * sd
+        root = np.linalg.cholesky(covariance * scale * scale[:, None] + 1e-6 * np.eye(len(sd))).T * sd
 
         def sample(rng: np.random.Generator, count: int) -> np.ndarray:
             return np.abs(self._standardised(rng.standard_normal((count, len(sd))) @ root, *moments)).max(axis=1)
 
-        statistic = float(np.abs(process).max())
-        bound = max(process.size * float(special.chdtrc(self.kinds, statistic**2)), 1e-300)
+        def sampled(draws: int) -> Verdict:
+            return self._verdict("gaussian-process", process, sample, len(sd), draws)
+
         if bound > 1 / (1 + (self.sampling.draws or 9_999)):
-            return self._verdict("gaussian-process", process, sample, len(sd), 9_999)
-        # Beyond what sampling could show, Bonferroni's bound says more, and costs nothing.
-        sampled = lambda: self._verdict("", process, sample, len(sd), 1_999).critical_values()  # noqa: E731
-        sign = -1 if self.kinds == 1 else 1
-        return Verdict("gaussian-process", statistic, bound, sampled, self.contrasts.ends, sign * process)
+            return sampled(9_999)
+        # Beyond what sampling could show, the bound says more, and costs nothing.
+        statistic, ends = float(np.abs(process).max()), self.contrasts.ends
+        return Verdict("gaussian-process", statistic, bound, lambda: sampled(1_999).critical_values(), ends, self._signed(process))
+
+    def _signed(self, process: np.ndarray) -> np.ndarray:
+        """Positive where the lower side is higher, as U_n is."""
+        return -process if self.kinds == 1 else process
 
     def _permuted(self, variance: np.ndarray | None) -> Verdict:
         """Freedman and Lane's shuffle of the null residuals, each kept at its row's own spread.
@@ -145,7 +156,7 @@ class ScoreTest:
         def sample(rng: np.random.Generator, count: int) -> np.ndarray:
             return np.abs(self._standardised(*drawn.scores(rng, count))).max(axis=1)
 
-        process = self._standardised(self.contrasts.scores(), *self._moments(self.contrasts.covariance(weight)))
+        process = self._bound(weight)[0]
         return self._verdict("bootstrap", process, sample, 4 * len(drawn), 1_999)
 
 

@@ -126,6 +126,7 @@ class Series:
         unit = (last - first) / 2 or (ordered[-1] - ordered[0]) / 2 or 1.0
         if mirrored:
             ends = len(order) - np.searchsorted(ordered, ordered[ends - 1][::-1])
+            ends = ends[ends < len(order)]  # Nothing lies before a plateau that starts at the lowest value.
             order, ordered, unit = order[::-1].copy(), ordered[::-1], -unit
         outcome = outcome.take(order)
 

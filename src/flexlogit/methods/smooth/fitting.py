@@ -93,25 +93,24 @@ class Fitter:
         for number in range(_FREE_ROUNDS if adaptive else 0):
             progress.report("Choosing the smoothing", number)
             scale = fixed or self._record(parameters, penalty, None).scale
-            penalty = self._smoothed(parameters, penalty, scale, adaptive, number >= _GLOBAL_ROUNDS)
-            ascent = likelihood.climb(parameters, penalty, firth=self.firth, max_steps=0)
-            if ascent.steps[0] @ ascent.reached.gradient[0] < _SETTLED * scale:
-                return self._record(parameters, penalty, fixed)
+            penalty = self._smoothed(parameters, penalty, scale, adaptive, number)
             for steps in (1, 30):  # More only if the whole step was too long.
-                moved = likelihood.climb(parameters, penalty, firth=self.firth, max_steps=steps).points[0]
-                if (moved != parameters).any():
+                ascent = likelihood.climb(parameters, penalty, firth=self.firth, tolerance=_SETTLED, max_steps=steps, scale=scale)
+                if (ascent.points[0] != parameters).any():
                     break
-            parameters = moved
+                if ascent.converged[0]:
+                    return self._record(parameters, penalty, fixed)
+            parameters = ascent.points[0]
         return self._record(likelihood.maximum(parameters, penalty, firth=self.firth), penalty, fixed)
 
     def _smoothed(
-        self, parameters: np.ndarray, penalty: np.ndarray, scale: float, spans: list[Span], creep: bool
+        self, parameters: np.ndarray, penalty: np.ndarray, scale: float, spans: list[Span], number: int
     ) -> np.ndarray:
         _, gradient, information, saturated = self.likelihood.at(parameters)
         # Smoothing moves the fit, and so the weights. Allowing for that gives Laplace's REML and
         # not just the working model's. It rewards separation, so it stops where that begins.
-        drift = np.zeros(parameters.size)
-        if self.weights_matter and not (saturated or creep):
+        drift, creep = np.zeros(parameters.size), number >= _GLOBAL_ROUNDS
+        if self.weights_matter and number and not (saturated or creep):
             drift = self.likelihood.volume_slope(parameters, information + np.diag(penalty))
         scores, penalty = gradient + information @ parameters, penalty.copy()
         for span in spans:

@@ -13,13 +13,15 @@ from flexlogit.engine.glm import invert
 
 _GRID_STEP = 0.5  # In log lambda.
 _STRAIGHT = 16.0  # This far past the largest eigenvalue, in logs, the penalised part is gone.
-_ROUGHEST = 30.0
+_ROUGHEST = 40.0
+_NEARBY = np.linspace(-_GRID_STEP, _GRID_STEP, 33)
 
 
 def profile_out(matrix: np.ndarray, kept: slice) -> np.ndarray:
     """The map from all scores to the kept ones, adjusted for the rest."""
-    rest = np.delete(np.arange(len(matrix)), kept)
-    adjust = np.eye(len(matrix))[kept]
+    size = len(matrix)
+    rest = np.concatenate([np.arange(kept.start), np.arange(kept.stop, size)])
+    adjust = np.eye(kept.stop - kept.start, size, kept.start)
     if rest.size:
         others, across = matrix[rest[:, None], rest], matrix[rest, kept]
         _, solved, failed = linalg.lapack.dposv(others, across)
@@ -35,14 +37,14 @@ class Spectrum:
     @classmethod
     def of(cls, information: np.ndarray, reference: float) -> "Spectrum":
         """Directions far weaker than `reference` are rounding error, and are left out."""
-        values, vectors = np.linalg.eigh(information)
+        values, vectors = linalg.lapack.dsyevd(information)[:2]
         kept = np.flatnonzero(values > max(1e-15 * values[-1], 1e-16 * reference, 1e-250))[::-1]
         return cls(values[kept], vectors[:, kept] / np.sqrt(values[kept]))
 
     def grid(self, step: float = _GRID_STEP) -> np.ndarray:
         """Values of log lambda from a straight line to nearly no smoothing."""
         top = np.log(self.values[0])
-        return np.arange(top + _STRAIGHT, max(np.log(self.values[-1]) - 14, top - _ROUGHEST - 10), -step)
+        return np.arange(top + _STRAIGHT, max(np.log(self.values[-1]) - 14, top - _ROUGHEST), -step)
 
     def evidence(self, squares: np.ndarray, log_penalties: np.ndarray) -> np.ndarray:
         """Twice the restricted log-likelihood, over its value with no penalised part."""
@@ -57,10 +59,9 @@ class Spectrum:
         best = grid[np.argmax(self.evidence(squares, grid))]
         if best > np.log(self.values[0]) + _STRAIGHT - 2:
             return float(best)
-        offsets = np.linspace(-_GRID_STEP, _GRID_STEP, 33)
-        heights = self.evidence(squares, best + offsets)
-        top = min(max(int(np.argmax(heights)), 1), offsets.size - 2)
+        heights = self.evidence(squares, best + _NEARBY)
+        top = min(max(int(np.argmax(heights)), 1), _NEARBY.size - 2)
         before, peak, after = heights[top - 1 : top + 2]
         bend = 2 * peak - before - after
         vertex = min(max((after - before) / (2 * bend), -1), 1) if bend > 0 else 0.0
-        return float(best + offsets[top] + vertex * (offsets[1] - offsets[0]))
+        return float(best + _NEARBY[top] + vertex * (_NEARBY[1] - _NEARBY[0]))

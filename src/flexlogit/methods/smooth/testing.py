@@ -73,7 +73,7 @@ def _standardised(scores: np.ndarray, variance: np.ndarray, spare: float) -> np.
 def _chi_squares() -> np.ndarray:
     """A fixed Latin hypercube, so that p-values need no seed and vary smoothly with the data."""
     quantiles = special.ndtri(0.5 + (np.arange(_DRAWS) + 0.5) / (2 * _DRAWS)) ** 2
-    return np.random.default_rng(0).permuted(np.tile(quantiles, (_MOST_DIRECTIONS, 1)), axis=1).T.copy()
+    return np.random.default_rng(0).permuted(np.tile(quantiles, (_MOST_DIRECTIONS, 1)), axis=1)
 
 
 def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
@@ -87,13 +87,15 @@ def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
     costs, shrinkage = np.log1p(ratios).sum(axis=1), ratios / (1 + ratios)
     # An alternative is useful only if its draws can land near the statistic.
     useful = np.flatnonzero(ratios.sum(axis=1) - costs < 20 * statistic + 20)
-    shares = np.bincount(useful[np.arange(_DRAWS) % useful.size], minlength=len(ratios))
-    squares = _chi_squares()[:, : ratios.shape[1]] * (1 + ratios[useful[np.arange(_DRAWS) % useful.size]])
-    evidence = shrinkage @ squares.T - costs[:, None]
+    each = _DRAWS // useful.size
+    squares = _chi_squares()[: ratios.shape[1], : each * useful.size].reshape(-1, useful.size, each)
+    evidence = np.empty((len(ratios), useful.size, each))
+    np.matmul(shrinkage * (1 + ratios[useful, None]), squares.swapaxes(0, 1), out=evidence.swapaxes(0, 1))
+    evidence = evidence.reshape(len(ratios), -1) - costs[:, None]
     largest = evidence.max(axis=0)
     near = largest < statistic + 40
-    evidence, largest = evidence[:, near], largest[near]
-    weights = np.exp(-largest / 2) / (shares @ np.exp((evidence - largest) / 2))
+    evidence, largest = evidence[useful].compress(near, axis=1), largest[near]
+    weights = 1 / (each * np.exp(np.minimum(evidence, 1400) / 2).sum(axis=0))
     short = np.maximum(statistic - np.maximum(largest, 0.0), 0.0)
     if tested == 1:  # Far quicker than the general function.
         chance = special.erfc(np.sqrt(short / 2))

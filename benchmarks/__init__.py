@@ -1,0 +1,1 @@
+"""Speed beside the peers. `make bench` runs everything and writes docs/speed.md."""

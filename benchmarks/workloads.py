@@ -1,0 +1,72 @@
+"""Simulated data. The speed goals are stated on the first five; `varied` is unlike them on purpose."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from studies import designs
+
+
+def _linear(rng, n):
+    table = pd.DataFrame({f"x{j + 1}": rng.normal(size=n) for j in range(5)})
+    return table, table.to_numpy() @ [0.5, -0.5, 0.25, 0.0, 1.0]
+
+
+def smooth(rng, n):
+    (table, eta), u = _linear(rng, n), rng.uniform(size=n)
+    return table.assign(u1=u, y=rng.binomial(1, expit(eta + np.sin(2 * np.pi * u))))
+
+
+def additive(rng, n):
+    """u4 has no effect."""
+    (table, eta), u = _linear(rng, n), rng.uniform(size=(4, n))
+    eta += np.sin(2 * np.pi * u[0]) + np.exp(u[1]) - 2.5 + 2 * np.exp(-40 * (u[2] - 0.4) ** 2)
+    return table.assign(**{f"u{j + 1}": u[j] for j in range(4)}, y=rng.binomial(1, expit(eta)))
+
+
+def cluster(rng, n):
+    return designs.generate("three, 2 covariates", n, 20, rng).drop(columns="cluster")
+
+
+def step(rng, n):
+    z = rng.uniform(size=n)
+    return pd.DataFrame({"z": z, "y": rng.normal(size=n) + 8 / np.sqrt(n) * (z > 0.6)})
+
+
+def threshold(rng, n):
+    table = pd.DataFrame({"x1": rng.normal(size=n), "x2": rng.normal(size=n), "z": rng.uniform(size=n)})
+    eta = -1 + 0.5 * table.x1 - 0.5 * table.x2 - table.z + 5 * np.maximum(table.z - 0.6, 0)
+    return table.assign(y=rng.binomial(1, expit(eta)))
+
+
+def varied(rng, n):
+    """A skewed covariate, many columns and levels, and an outcome of each kind."""
+    table = pd.DataFrame(rng.normal(size=(n, 40))).add_prefix("c")
+    z, person, x = rng.gamma(4, size=n), np.arange(n) // 5, table.c0
+    eta = 0.5 * x + 0.5 * np.abs(z - 4) - 1
+    hidden = rng.random(n) < expit(table.c1)
+    crossed, of_person = np.where(hidden, 1.5 - x, x - 1.5), np.where(hidden[person], 1.5 - x, x - 1.5)
+    return table.assign(
+        z=z,
+        tied=np.round(z),
+        f=[f"L{each}" for each in rng.integers(200, size=n)],
+        g=rng.choice(list("abcd"), n),
+        person=person,
+        w=rng.integers(1, 6, n),
+        m=20,
+        y=rng.binomial(1, expit(eta)),
+        rare=rng.binomial(1, expit(eta - 4.5)),
+        successes=rng.binomial(20, expit(eta)),
+        count=rng.poisson(np.exp(eta / 2)),
+        level=rng.normal(eta),
+        split=rng.binomial(20, expit(crossed)),
+        split_level=rng.normal(crossed, 0.5),
+        split_count=rng.poisson(np.exp(1 + crossed / 2)),
+        split_person=rng.binomial(1, expit(of_person)),
+    )
+
+
+def tallied(rng, n):
+    """A row for the events and one for the non-events of each setting, with their number in w."""
+    table = varied(rng, n // 2)[["c0", "z", "m", "successes"]]
+    return pd.concat([table.assign(y=1, w=table.successes), table.assign(y=0, w=table.m - table.successes)], ignore_index=True)
