@@ -1,4 +1,5 @@
 import io
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -29,6 +30,7 @@ SAVED = {
     "German": lambda t: t.to_csv(index=False, sep=";", decimal=",").encode("cp1252"),
     "quoted commas": lambda t: t.to_csv(index=False, decimal=",").encode(),
     "thousands": lambda t: t.assign(dose=t.dose.map("{:,.0f}".format)).to_csv(index=False).encode(),
+    "decomposed accents": lambda t: unicodedata.normalize("NFD", t.to_csv(index=False)).encode(),
     "title": lambda t: ("Survey of ill, by dose\n\n" + t.to_csv(index=False)).encode(),
     "blank rows": lambda t: t.to_csv(index=False).replace("\n", "\n\n,,,,\n", 9).encode(),
     "spaces and capitals": lambda t: t.rename(columns=lambda name: f" {name.title()} ").to_csv(index=False).encode(),
@@ -67,6 +69,12 @@ def test_other_formats(table, tmp_path, suffix):
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(fl.DataError, match="damaged"):
         fl.smooth(formula, path)
+
+
+def test_a_workbook_with_numbers_stored_as_text(table, tmp_path):
+    texts = {"größe": table["größe"].map(lambda x: str(x).replace(".", ",")), "dose": table.dose.map(lambda x: f"{x:,.0f}".replace(",", "."))}
+    table.assign(**texts).to_excel(tmp_path / "f.xlsx")
+    samples.assert_same_table(fitted(tmp_path / "f.xlsx"), fitted(table))
 
 
 def test_two_fitting_sheets_need_a_choice(table, tmp_path):

@@ -62,6 +62,7 @@ class Panel:
     y_label: str
     layers: list[Layer]
     log_y: bool = False
+    falling_y: bool = False
     x_names: tuple[str, ...] = ()  # Names for x = 0, 1, ...
     whole_x: bool = False
 

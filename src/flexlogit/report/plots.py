@@ -54,7 +54,7 @@ def _draw_layer(ax: Axes, layer: Layer) -> Any:
 
 
 def _log_axis(ax: Axes) -> None:
-    ax.set_yscale("log")
+    ax.set_yscale("log", nonpositive="mask")
     decades = math.log10(ax.get_ylim()[1] / ax.get_ylim()[0])
     if decades < 0.8:
         ax.yaxis.set_major_locator(ticker.MaxNLocator(6))
@@ -80,6 +80,10 @@ def _draw_panel(ax: Axes, panel: Panel) -> None:
         ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     elif any(layer.x.dtype.kind == "M" for layer in panel.layers):
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    else:
+        ax.locator_params(axis="x", nbins=6)
+    if panel.falling_y:
+        ax.invert_yaxis()
     named = [(artist, _literal(label, 30)) for artist, label in drawn if label]
     if named:  # Below the axes, where it can hide no data.
         ax.legend(

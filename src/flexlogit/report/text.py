@@ -9,6 +9,8 @@ _MOST_ROWS = 60
 
 
 def _wrapped(text: str, bullet: str = "") -> str:
+    if text.startswith("fl."):  # A call is for copying, so it stays on one line.
+        return f"  {printable(text)}"
     indent = " " * len(bullet)
     return textwrap.fill(
         printable(text), _WIDTH, initial_indent=bullet, subsequent_indent=indent,

@@ -105,7 +105,7 @@ class Result:
 
     def _document(self) -> Document:
         about = self.about
-        facts = [f"{about.outcome} {about.rows:,} rows.", *filter(None, [about.reading])]
+        facts = [f"{about.rows:,} rows. {about.outcome}", *filter(None, [about.reading])]
         method = (
             f"{self._method()} The analysis used flexlogit {about.version} with seed {about.seed}, "
             f"through the call {about.call}."

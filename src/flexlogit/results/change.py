@@ -45,6 +45,12 @@ class Calibration:
     null_model: str
 
     @property
+    def phrase(self) -> str:
+        """When no draw reached the statistic, the p-value is only as small as sampling can show."""
+        is_floor = self.draws and self.p_value * (self.draws + 1) < 1.5
+        return f"p ≤ {probability(self.p_value)}" if is_floor and self.p_value >= 1e-4 else p_phrase(self.p_value)
+
+    @property
     def sentence(self) -> str:
         if self.method == "none":
             return f"The null model ({self.null_model}) fits perfectly, which leaves nothing to test."
@@ -111,9 +117,9 @@ class ChangeTest(Result):
         name, change = self.variable.source.label, CHANGES[self.shape]
         where = axes.spelled_location(self.best, self.variable, self.shape)
         if self.p_value <= 0.05:
-            first = f"There is evidence of {change} in {name} ({p_phrase(self.p_value)}), likeliest {where}."
+            first = f"There is evidence of {change} in {name} ({self.calibration.phrase}), likeliest {where}."
         else:
-            first = f"There is no clear evidence of {change} in {name} ({p_phrase(self.p_value)}). The best candidate is {where}."
+            first = f"There is no clear evidence of {change} in {name} ({self.calibration.phrase}). The best candidate is {where}."
         if self.alpha is not None and self.beta is not None:
             first += f" The mean is {number(self.alpha, 4)} up to there, and {number(self.beta, 4)} beyond."
         return [first, self.calibration.sentence]

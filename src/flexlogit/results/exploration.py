@@ -13,7 +13,7 @@ from flexlogit.results.base import Result
 from flexlogit.results.model import Model
 
 _TEST_NAMES = {"curve": "Curve", "step": "Step", "segmented": "Kink", "clusters": "Clusters", "overdispersed": "Over-dispersion"}
-_SMALLEST_DRAWN = 1e-6
+_SMALLEST_DRAWN = 1e-4
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Exploration(Result):
             doubt = f" The data cannot tell this from {each.rival}." if each.rival else ""
             opening = "They also show" if place else "The data show"
             sentences.append(f"{opening} {each.description}; {p_phrase(each.p_value)} after the whole search.{doubt}")
-        return [*sentences, f"To fit this model: {self.call}"]
+        return [*sentences, "To fit this model:", self.call]
 
     def _sections(self) -> list[Section]:
         sections = []
@@ -117,9 +117,9 @@ class Exploration(Result):
             chosen = [each for each in self.tests if each.test == test]
             nudge = 0.16 * (color - 1 if color < 3 else color - 3.5)
             x = np.array([terms.index(each.term) + nudge for each in chosen])
-            y = np.array([1 / max(each.p_value, _SMALLEST_DRAWN) for each in chosen])
-            layers += [Layer("points", x, np.log10(y), name, color)] * bool(chosen)
-        layers.append(Layer("level", np.zeros(1), -np.log10([self.alpha]), f"p = {self.alpha:g}", None))
-        panel = Panel("What the plain model misses", "", "-log10 of the corrected p (up to 6)", layers, x_names=tuple(terms))
+            y = np.array([max(each.p_value, _SMALLEST_DRAWN) for each in chosen])
+            layers += [Layer("points", x, y, name, color)] * bool(chosen)
+        layers.append(Layer("level", np.zeros(1), np.array([self.alpha]), f"p = {self.alpha:g}", None))
+        panel = Panel("What the plain model misses", "", "Corrected p-value", layers, log_y=True, falling_y=True, x_names=tuple(terms))
         own = next(iter(self.best._plots().values()), list)
         return [panel, *own()[:3]]

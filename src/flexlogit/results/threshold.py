@@ -11,7 +11,7 @@ import pandas as pd
 from flexlogit.design.encoding import Variable
 from flexlogit.engine.matrix import Matrix
 from flexlogit.methods.change.series import SHAPES, prepended
-from flexlogit.report.document import Layer, Panel, Section, number, p_phrase, section
+from flexlogit.report.document import Layer, Panel, Section, number, section
 from flexlogit.results import axes, diagnostics
 from flexlogit.results.change import CHANGES, Calibration
 from flexlogit.results.codec import require
@@ -154,9 +154,9 @@ class ThresholdModel(Model):
         low, high = (axes.spelled_within(each, self.variable) for each in self.ends)
         place = f"{where} ({100 * self.about.level:g}% interval {low} to {high})"
         if self.p_value <= 0.05:
-            first = f"There is {CHANGES[self.shape]} {place}; {p_phrase(self.p_value)}."
+            first = f"There is {CHANGES[self.shape]} {place}; {self.calibration.phrase}."
         else:
-            first = f"There is no clear evidence of {CHANGES[self.shape]} ({p_phrase(self.p_value)}). The best fit puts it {place}."
+            first = f"There is no clear evidence of {CHANGES[self.shape]} ({self.calibration.phrase}). The best fit puts it {place}."
         below, above, _ = self.effects["estimate"]
         family, name = self.family, self.variable.source.label
         if self.shape == "step":
@@ -222,8 +222,10 @@ class ThresholdModel(Model):
         if self.training is not None:
             layers.insert(0, self._data_layer())
         others = ", other terms typical" if len({each.source for each in self._variables}) > 1 else ""
+        # Rates that differ many times over would hide their bend along the axis.
+        is_steep = family.ratio_name is not None and 3 < np.ptp(eta) < 12 and (family.name == "poisson" or eta.max() < -1)
         title = f"{CHANGES[self.shape].capitalize()}{others}"
-        return [Panel(title, variable.source.label, self.response.label, layers + self._marks())]
+        return [Panel(title, variable.source.label, self.response.label, layers + self._marks(), log_y=is_steep)]
 
     def _data_layer(self) -> Layer:
         """The fit at typical values plus the residuals, which without other terms is the data."""

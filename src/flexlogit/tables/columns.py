@@ -10,7 +10,7 @@ import pandas as pd
 
 from flexlogit.errors import DataError
 from flexlogit.tables import dates, numbers
-from flexlogit.tables.table import Table
+from flexlogit.tables.table import Table, tidy
 
 # "None" is absent on purpose: it is a common level of a factor.
 MISSING_MARKS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N", ".")
@@ -53,7 +53,7 @@ def label_of(value: object) -> str:
         return repr(float(value)).removesuffix(".0")
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
-    text = " ".join(str(value).split())
+    text = tidy(value)
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
 
 
@@ -91,10 +91,12 @@ def read_column(table: Table, name: str, *, numeric: bool = False) -> Column:
     labels = as_labels(table, name)
     if labels.declared and not numeric:
         return labels
-    return _interpret(table, name, labels, numeric)
+    # Cells that are already numbers were spelled by `label_of`, with a decimal point.
+    has_numbers = series.dtype == object and any(type(cell) is float and cell % 1 > 0 for cell in series)
+    return _interpret(table, name, labels, numeric, "." if has_numbers else table.options.get("decimal"))
 
 
-def _interpret(table: Table, name: str, labels: Labels, numeric: bool) -> Column:
+def _interpret(table: Table, name: str, labels: Labels, numeric: bool, mark: str | None) -> Column:
     def cell(level: int) -> str:
         row = int(np.argmax(labels.codes == level))
         return f"Column {name!r}, {table.where(row)}, holds {labels.levels[level][:60]!r}"
@@ -129,20 +131,20 @@ def _interpret(table: Table, name: str, labels: Labels, numeric: bool) -> Column
             return Numbers(values[labels.codes], is_date=True)
         if not numeric:
             return labels
-    values[filled] = _numbers(table, name, readings, lambda i: cell(filled[i]), numeric)
+    mark = mark or numbers.evident_mark(readings) or table.usual_decimal
+    values[filled] = _numbers(mark, name, readings, lambda i: cell(filled[i]), numeric)
     if any(text.endswith("%") for text in texts):
         table.notes.append(f"Percentages in {name!r} were read as fractions: 12% is 0.12.")
     return Numbers(values[labels.codes])
 
 
 def _numbers(
-    table: Table,
+    mark: str | None,
     name: str,
     readings: list[dict[str, float]],
     cell: Callable[[int], str],
     numeric: bool,
 ) -> list[float]:
-    mark = table.options.get("decimal") or numbers.evident_mark(readings) or table.usual_decimal
     values = []
     for i, found in enumerate(readings):
         if not found:

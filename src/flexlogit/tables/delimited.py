@@ -11,7 +11,7 @@ import pandas as pd
 
 from flexlogit.errors import DataError, OptionError
 from flexlogit.tables import header, numbers
-from flexlogit.tables.table import ReadOptions, Table, Wanted, matching
+from flexlogit.tables.table import ReadOptions, Table, Wanted, matching, tidy
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
@@ -53,7 +53,7 @@ def _read(
     if not head.strip():
         raise DataError(f"{name} is empty.")
     separator, rows, position = _layout(lines[: header.SEARCHED_ROWS + _SAMPLE_ROWS], wanted)
-    names = [" ".join(cell.split()) for cell in rows[position]]
+    names = [tidy(cell) for cell in rows[position]]
     used = [i for i, each in enumerate(names) if wanted.everything or matching(wanted.names, [each])]
     sample = rows[position + 1 : position + _SAMPLE_ROWS]
     decimal = options.get("decimal") or numbers.evident_mark(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import narwhals as nw
+import numpy as np
 import pandas as pd
 
 from flexlogit.errors import (
@@ -19,7 +20,7 @@ from flexlogit.errors import (
     quoted,
     suggestion,
 )
-from flexlogit.tables import header
+from flexlogit.tables import header, numbers
 from flexlogit.tables.columns import label_of
 from flexlogit.tables.delimited import read_delimited
 from flexlogit.tables.table import ReadOptions, Table, Wanted, matching
@@ -155,7 +156,9 @@ def _read_workbook(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     frame, row_numbers = header.without_blank_rows(frame.mask(frame == ""), position + 2)
     frame = frame.infer_objects().set_axis([label_of(cell) for cell in rows[position]], axis=1)
     reading = f"Read {path.name}: {len(frame):,} rows, sheet {name!r}, header in row {position + 1}."
-    return Table(frame, options, reading, "row", row_numbers)
+    used = frame if wanted.everything else frame[matching(wanted.names, frame.columns)]
+    texts = (cell for cell in used[:200].to_numpy(object).flat if isinstance(cell, str))
+    return Table(frame, options, reading, "row", row_numbers, numbers.evident_mark(map(numbers.readings, texts)))
 
 
 def _read_parquet(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
@@ -189,5 +192,4 @@ def _read_stat_file(path: Path, _wanted: Wanted, options: ReadOptions) -> Table:
 
 def _typed_table(frame: pd.DataFrame, path: Path, options: ReadOptions) -> Table:
     reading = f"Read {path.name}: {len(frame):,} rows."
-    numbers = pd.RangeIndex(1, len(frame) + 1).to_numpy()
-    return Table(frame.reset_index(drop=True), options, reading, "row", numbers)
+    return Table(frame.reset_index(drop=True), options, reading, "row", np.arange(1, len(frame) + 1))

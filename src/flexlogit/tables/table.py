@@ -1,5 +1,6 @@
 """One view of a user's table, whichever library or file it came from."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,9 +31,14 @@ class Wanted:
     everything: bool = False
 
 
+def tidy(text: object) -> str:
+    """With single spaces, and accents composed the one way."""
+    return unicodedata.normalize("NFC", " ".join(str(text).split()))
+
+
 def folded(name: object) -> str:
     """A header without the case and spacing that people do not keep constant."""
-    return " ".join(str(name).split()).casefold()
+    return tidy(name).casefold()
 
 
 def matching(wanted: Iterable[str], names: Iterable[Any]) -> list[Any]:
