@@ -24,14 +24,19 @@ def _write(folder, make, seed):
 
 
 def run(folder, seed):
-    """Name, rows, the data over the workers' memory, seconds, and the worst gap to the in-memory fit in SEs."""
+    """Name, rows, data over workers' memory, seconds, and the gap to the in-memory fit in SEs."""
     rows = folder / "rows"
     size, formula = _write(rows, workloads.smooth, seed), f"y ~ {jobs.FIVE} + s(u1)"
     options = {"n_workers": _WORKERS, "threads_per_worker": 1, "memory_limit": _LIMIT}
-    with LocalCluster(**options, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(**options, host="127.0.0.1", dashboard_address=None) as cluster,
+        Client(cluster) as client,
+    ):
         started = time.perf_counter()
         model = fl.smooth(formula, rows, client=client)
         seconds = time.perf_counter() - started
     expected = fl.smooth(formula, pd.read_parquet(rows)).coefficients
-    gap = ((model.coefficients["estimate"] - expected["estimate"]).abs() / expected["std_error"]).max()
+    gap = (
+        (model.coefficients["estimate"] - expected["estimate"]).abs() / expected["std_error"]
+    ).max()
     yield "smooth", model.n_rows, size / (_WORKERS * _LIMIT), seconds, gap

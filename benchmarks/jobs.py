@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import flexlogit as fl
 from benchmarks import workloads
 from flexlogit import estimators
+from flexlogit.report.plots import png
+from flexlogit.results.panels.smooth import curves
 
 ROUNDED = "mgcv-rust fREML"
 FIVE = "x1 + x2 + x3 + x4 + x5"
@@ -26,14 +28,20 @@ class Job:
 
 
 def smooth(name, make, rows, formula, others=(), r_options="", is_headline=False, **options):
-    """Fit and inference. The peers have 20 basis functions a curve; we use our default, which is more."""
+    """Fit and inference. The peers have 20 basis functions a curve; our default has more."""
 
     def ours(d, **more):
         model = fl.smooth(formula, d, **options, **more)
         return model.coefficients, model.smooths
 
-    theirs = formula.replace(")", ", bs='cr', k=20)") + f", {options.get('family', 'binomial')}(), d{r_options}"
-    peers = {"bam": f"summary(bam({theirs}, discrete=TRUE, nthreads=2))", "bam, 1 thread": f"summary(bam({theirs}, discrete=TRUE))"}
+    theirs = (
+        formula.replace(")", ", bs='cr', k=20)")
+        + f", {options.get('family', 'binomial')}(), d{r_options}"
+    )
+    peers = {
+        "bam": f"summary(bam({theirs}, discrete=TRUE, nthreads=2))",
+        "bam, 1 thread": f"summary(bam({theirs}, discrete=TRUE))",
+    }
     if rows <= 2_000:
         peers = {"bam": peers["bam, 1 thread"], "gam": f"summary(gam({theirs}, method='REML'))"}
     rust = (
@@ -44,9 +52,19 @@ def smooth(name, make, rows, formula, others=(), r_options="", is_headline=False
     python = {
         "mgcv-rust": rust % "",
         ROUNDED: rust % ", discrete=True, method='fREML'",
-        "pyGAM": "pygam.LogisticGAM(sum((pygam.l(j) for j in range(5)), pygam.s(5))).gridsearch(d.drop(columns='y').to_numpy(), d.y, progress=False)",
+        "pyGAM": (
+            "pygam.LogisticGAM(sum((pygam.l(j) for j in range(5)), "
+            "pygam.s(5))).gridsearch(d.drop(columns='y').to_numpy(), d.y, progress=False)"
+        ),
     }
-    return Job(name, make, rows, ours, peers | {each: python[each] for each in others}, is_headline=is_headline)
+    return Job(
+        name,
+        make,
+        rows,
+        ours,
+        peers | {each: python[each] for each in others},
+        is_headline=is_headline,
+    )
 
 
 def cluster(name, make, rows, formula, theirs, ks=3, is_headline=False, **options):
@@ -54,7 +72,10 @@ def cluster(name, make, rows, formula, theirs, ks=3, is_headline=False, **option
         model = fl.cluster(formula, d, k=range(1, ks + 1), **options, **more)
         return model.coefficients, model.loglik
 
-    code = f"as.numeric(logLik(getModel(stepFlexmix({theirs}, data=d, k=1:{ks}, nrep=5, verbose=FALSE), 'BIC')))"
+    code = (
+        f"as.numeric(logLik(getModel(stepFlexmix({theirs}, data=d, "
+        f"k=1:{ks}, nrep=5, verbose=FALSE), 'BIC')))"
+    )
     return Job(name, make, rows, ours, {"flexmix": code}, is_headline=is_headline)
 
 
@@ -64,22 +85,48 @@ def threshold(name, make, rows, formula, at="z", is_headline=False, **options):
     family = options.get("family", "binomial")
     fit = f"lm({formula}, d)" if family == "gaussian" else f"glm({formula}, {family}, d)"
     code = f"m <- {fit}; confint(segmented(m, ~{at}{control})); davies.test(m, ~{at})"
-    return Job(name, make, rows, lambda d, **more: fl.threshold(formula, d, at, **options, **more).effects, {"segmented": code}, is_headline=is_headline)
+    return Job(
+        name,
+        make,
+        rows,
+        lambda d, **more: fl.threshold(formula, d, at, **options, **more).effects,
+        {"segmented": code},
+        is_headline=is_headline,
+    )
 
 
 def step(name, make, rows, outcome, method, is_headline=False, **options):
     code = f"maxstat.test({outcome} ~ z, d, smethod='Data', pmethod='{method}', B=9999)"
-    return Job(name, make, rows, lambda d, **more: fl.change_test(f"{outcome} ~ 1", d, "z", **options, **more).p_value, {f"maxstat {method}": code}, is_headline=is_headline)
+    return Job(
+        name,
+        make,
+        rows,
+        lambda d, **more: fl.change_test(f"{outcome} ~ 1", d, "z", **options, **more).p_value,
+        {f"maxstat {method}": code},
+        is_headline=is_headline,
+    )
 
 
 def headlines():
     w, binomial = workloads, "cbind(y, m - y) ~ x1 + x2, model=FLXMRglm(family='binomial')"
     for rows in (1_000, 8_000, 20_000):
-        yield cluster("cluster, k = 1..5", w.cluster, rows, "y ~ x1 + x2", binomial, 5, True, trials="m")
-    for rows, others in ((1_000, ["mgcv-rust", ROUNDED, "pyGAM"]), (100_000, ["mgcv-rust", ROUNDED, "pyGAM"]), (1_000_000, [ROUNDED])):
+        yield cluster(
+            "cluster, k = 1..5", w.cluster, rows, "y ~ x1 + x2", binomial, 5, True, trials="m"
+        )
+    for rows, others in (
+        (1_000, ["mgcv-rust", ROUNDED, "pyGAM"]),
+        (100_000, ["mgcv-rust", ROUNDED, "pyGAM"]),
+        (1_000_000, [ROUNDED]),
+    ):
         yield smooth("smooth", w.smooth, rows, f"y ~ {FIVE} + s(u1)", others, is_headline=True)
     for rows in (100_000, 1_000_000):
-        yield smooth("smooth, four curves", w.additive, rows, f"y ~ {FIVE} + s(u1) + s(u2) + s(u3) + s(u4)", is_headline=True)
+        yield smooth(
+            "smooth, four curves",
+            w.additive,
+            rows,
+            f"y ~ {FIVE} + s(u1) + s(u2) + s(u3) + s(u4)",
+            is_headline=True,
+        )
     yield step("step test", w.step, 1_000, "y", "condMC", True, family="gaussian")
     yield step("step test", w.step, 1_000_000, "y", "Lau92", True, family="gaussian")
     for rows in (1_000, 100_000):
@@ -97,22 +144,97 @@ def smooths():
             ("gaussian", "level ~ c0 + s(z)", {"family": "gaussian"}),
             ("weights", "y ~ c0 + s(z)", {"freq_weights": "w", "r_options": ", weights=w"}),
         ):
-            yield smooth(f"smooth, {name}", workloads.tallied if name == "weights" else workloads.varied, rows, formula, **options)
+            yield smooth(
+                f"smooth, {name}",
+                workloads.tallied if name == "weights" else workloads.varied,
+                rows,
+                formula,
+                **options,
+            )
 
 
 def clusters():
     binomial, varied = "cbind(split, m - split) ~ c0", workloads.varied
     model = "model=FLXMRglm(family='binomial')"
-    yield cluster("cluster, groups", varied, 5_000, "split_person ~ c0", f"cbind(split_person, 1 - split_person) ~ c0 | person, {model}", groups="person")
-    yield cluster("cluster, membership", varied, 2_000, "split ~ c0", f"{binomial}, {model}, concomitant=FLXPmultinom(~c1)", trials="m", membership="c1")
-    yield cluster("cluster, weights", varied, 2_000, "split ~ c0", f"{binomial}, {model}, weights=d$w", trials="m", freq_weights="w")
-    yield cluster("cluster, gaussian", varied, 5_000, "split_level ~ c0", "split_level ~ c0", family="gaussian")
-    yield cluster("cluster, poisson", varied, 2_000, "split_count ~ c0", "split_count ~ c0, model=FLXMRglm(family='poisson')", family="poisson")
-    yield cluster("cluster, 40 columns", varied, 2_000, f"split ~ {FORTY}", f"cbind(split, m - split) ~ {FORTY}, {model}", trials="m")
-    yield cluster("cluster, 200 shared levels", varied, 2_000, "split ~ c0", f"{binomial}, model=FLXMRglmfix(family='binomial', fixed=~f)", 2, trials="m", shared="f")
-    yield cluster("cluster, LG-C", varied, 5_000, "split ~ c0", f"{binomial}, {model}, control=list(classify='hard')", trials="m", criterion="lgc")
+    yield cluster(
+        "cluster, groups",
+        varied,
+        5_000,
+        "split_person ~ c0",
+        f"cbind(split_person, 1 - split_person) ~ c0 | person, {model}",
+        groups="person",
+    )
+    yield cluster(
+        "cluster, membership",
+        varied,
+        2_000,
+        "split ~ c0",
+        f"{binomial}, {model}, concomitant=FLXPmultinom(~c1)",
+        trials="m",
+        membership="c1",
+    )
+    yield cluster(
+        "cluster, weights",
+        varied,
+        2_000,
+        "split ~ c0",
+        f"{binomial}, {model}, weights=d$w",
+        trials="m",
+        freq_weights="w",
+    )
+    yield cluster(
+        "cluster, gaussian",
+        varied,
+        5_000,
+        "split_level ~ c0",
+        "split_level ~ c0",
+        family="gaussian",
+    )
+    yield cluster(
+        "cluster, poisson",
+        varied,
+        2_000,
+        "split_count ~ c0",
+        "split_count ~ c0, model=FLXMRglm(family='poisson')",
+        family="poisson",
+    )
+    yield cluster(
+        "cluster, 40 columns",
+        varied,
+        2_000,
+        f"split ~ {FORTY}",
+        f"cbind(split, m - split) ~ {FORTY}, {model}",
+        trials="m",
+    )
+    yield cluster(
+        "cluster, 200 shared levels",
+        varied,
+        2_000,
+        "split ~ c0",
+        f"{binomial}, model=FLXMRglmfix(family='binomial', fixed=~f)",
+        2,
+        trials="m",
+        shared="f",
+    )
+    yield cluster(
+        "cluster, LG-C",
+        varied,
+        5_000,
+        "split ~ c0",
+        f"{binomial}, {model}, control=list(classify='hard')",
+        trials="m",
+        criterion="lgc",
+    )
     code = f"LR_test(flexmix({binomial}, data=d, k=1, {model}), R=39, verbose=FALSE)"
-    yield Job("cluster, bootstrap", varied, 300, lambda d: fl.cluster("split ~ c0", d, trials="m", k=[1, 2], criterion="bootstrap", draws=39), {"flexmix": code})
+    yield Job(
+        "cluster, bootstrap",
+        varied,
+        300,
+        lambda d: fl.cluster(
+            "split ~ c0", d, trials="m", k=[1, 2], criterion="bootstrap", draws=39
+        ),
+        {"flexmix": code},
+    )
 
 
 def thresholds():
@@ -132,10 +254,15 @@ def thresholds():
 
 def afterwards():
     """Estimators, and what is done with a fitted model."""
-    varied, setup = workloads.varied, "m <- bam(y ~ c0 + s(z, bs='cr', k=20), binomial, d, discrete=TRUE)"
+    varied, setup = (
+        workloads.varied,
+        "m <- bam(y ~ c0 + s(z, bs='cr', k=20), binomial, d, discrete=TRUE)",
+    )
     band = (
-        "x <- predict(m, data.frame(c0=0, z=seq(min(d$z), max(d$z), length=200)), type='lpmatrix'); "
-        "apply(abs(x %*% t(rmvn(10000, 0 * coef(m), m$Vp))) / sqrt(rowSums(x %*% m$Vp * x)), 2, max)"
+        "x <- predict(m, data.frame(c0=0, z=seq(min(d$z), "
+        "max(d$z), length=200)), type='lpmatrix'); "
+        "apply(abs(x %*% t(rmvn(10000, 0 * coef(m), m$Vp))) / "
+        "sqrt(rowSums(x %*% m$Vp * x)), 2, max)"
     )
     figure = "png(tempfile(), 864, 592, type='cairo'); plot(m, shade=TRUE, rug=TRUE); dev.off()"
 
@@ -143,30 +270,68 @@ def afterwards():
         return fl.smooth("y ~ c0 + s(z)", d)
 
     def drawn(_, model):
-        from flexlogit.report.plots import png
-
-        return png(model.curve_panels()[0])
+        return png(curves(model)[0])
 
     for name, ours, theirs in (
-        ("predict, with intervals", lambda d, model: model.predict(d, interval=True), "predict(m, d, se.fit=TRUE)"),
+        (
+            "predict, with intervals",
+            lambda d, model: model.predict(d, interval=True),
+            "predict(m, d, se.fit=TRUE)",
+        ),
         ("curve, with its band", lambda _, model: model.curve(), band),
         ("plot to PNG", drawn, figure),
         ("HTML report", lambda _, model: model.report(), None),
     ):
         yield Job(name, varied, 100_000, ours, {"mgcv": theirs} if theirs else {}, fitted, setup)
     for like, name, estimator, outcome in (
-        (smooth("", varied, 100_000, "y ~ c0 + s(z)"), "SmoothClassifier", estimators.SmoothClassifier(["z"]), "y"),
-        (threshold("", varied, 50_000, "y ~ c0 + z"), "ThresholdClassifier", estimators.ThresholdClassifier("z"), "y"),
-        (cluster("", varied, 5_000, "", "split_level ~ c0 + z"), "ClusterRegressor", estimators.ClusterRegressor([1, 2, 3]), "split_level"),
+        (
+            smooth("", varied, 100_000, "y ~ c0 + s(z)"),
+            "SmoothClassifier",
+            estimators.SmoothClassifier(["z"]),
+            "y",
+        ),
+        (
+            threshold("", varied, 50_000, "y ~ c0 + z"),
+            "ThresholdClassifier",
+            estimators.ThresholdClassifier("z"),
+            "y",
+        ),
+        (
+            cluster("", varied, 5_000, "", "split_level ~ c0 + z"),
+            "ClusterRegressor",
+            estimators.ClusterRegressor([1, 2, 3]),
+            "split_level",
+        ),
     ):
-        yield Job(name, varied, like.rows, lambda d, e=estimator, y=outcome: e.fit(d[["c0", "z"]], d[y]), like.peers)
+        yield Job(
+            name,
+            varied,
+            like.rows,
+            lambda d, e=estimator, y=outcome: e.fit(d[["c0", "z"]], d[y]),
+            like.peers,
+        )
 
 
 def explorations():
     for rows in (2_000, 100_000):
-        yield Job("explore, 8 covariates, 0/1", workloads.varied, rows, lambda d: fl.explore(f"y ~ {EIGHT}", d))
-        yield Job("explore, 8 covariates, counts", workloads.varied, rows, lambda d: fl.explore(f"successes ~ {EIGHT}", d, trials="m"))
-        yield Job("explore, 8 covariates, clusters", workloads.varied, rows, lambda d: fl.explore(f"split ~ {EIGHT}", d, trials="m"))
+        yield Job(
+            "explore, 8 covariates, 0/1",
+            workloads.varied,
+            rows,
+            lambda d: fl.explore(f"y ~ {EIGHT}", d),
+        )
+        yield Job(
+            "explore, 8 covariates, counts",
+            workloads.varied,
+            rows,
+            lambda d: fl.explore(f"successes ~ {EIGHT}", d, trials="m"),
+        )
+        yield Job(
+            "explore, 8 covariates, clusters",
+            workloads.varied,
+            rows,
+            lambda d: fl.explore(f"split ~ {EIGHT}", d, trials="m"),
+        )
 
 
 def all_jobs():

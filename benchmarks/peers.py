@@ -20,7 +20,8 @@ while (sum(times) < 1 && length(times) < 50) {{
   started <- Sys.time(); value <- suppressWarnings({{ {code} }})
   times <- c(times, as.numeric(Sys.time() - started, units = "secs"))
 }}
-cat("\\n[", median(times), ",", if (is.numeric(value) && length(value) == 1) sprintf("%.4f", value) else "null", "]\\n")
+value <- if (is.numeric(value) && length(value) == 1) sprintf("%.4f", value) else "null"
+cat("\\n[", median(times), ",", value, "]\\n")
 """
 _PYTHON = """
 import json, statistics, time, pandas as pd, mgcv_rust, pygam
@@ -42,30 +43,59 @@ def install() -> None:
         if installer is None:
             sys.exit("The R peers come from conda-forge. Install micromamba, and run this again.")
         packages = [f"r-{name}" for name in _R_PACKAGES]
-        subprocess.run([installer, "create", "-qy", "-p", HOME / "r", "-c", "conda-forge", *packages], check=True)
+        subprocess.run(
+            [installer, "create", "-qy", "-p", HOME / "r", "-c", "conda-forge", *packages],
+            check=True,
+        )
     if not (HOME / "python" / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", HOME / "python"], check=True)
-        subprocess.run([HOME / "python" / "bin" / "pip", "install", "-q", *_PYTHON_PACKAGES], check=True)
+        subprocess.run(
+            [HOME / "python" / "bin" / "pip", "install", "-q", *_PYTHON_PACKAGES], check=True
+        )
         (HOME / "python" / "ready").touch()
 
 
 def versions() -> str:
     names = ", ".join(f'"{name}"' for name in _R_PACKAGES)
-    code = f'cat("R ", format(getRversion()), sapply(c({names}), function(p) paste0(", ", p, " ", packageVersion(p))), sep = "")'
+    code = (
+        f'cat("R ", format(getRversion()), sapply(c({names}), function(p) '
+        'paste0(", ", p, " ", packageVersion(p))), sep = "")'
+    )
     r = subprocess.run([rscript(), "-e", code], capture_output=True, text=True, check=True).stdout
-    code = "from importlib.metadata import version as v; print(f\"pyGAM {v('pygam')}, mgcv-rust {v('mgcv-rust')}\", end='')"
-    return f"{r}, " + subprocess.run([HOME / "python" / "bin" / "python", "-c", code], capture_output=True, text=True, check=True).stdout
+    code = (
+        'from importlib.metadata import version as v; print(f"pyGAM '
+        "{v('pygam')}, mgcv-rust {v('mgcv-rust')}\", end='')"
+    )
+    return (
+        f"{r}, "
+        + subprocess.run(
+            [HOME / "python" / "bin" / "python", "-c", code],
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
+    )
 
 
-def time_peer(name: str, code: str, file: Path, setup: str = "", patience: int = PATIENCE) -> tuple[float, float | None]:
-    """Seconds, with the data already in memory; infinite if it was stopped. And the value returned."""
+def time_peer(
+    name: str, code: str, file: Path, setup: str = "", patience: int = PATIENCE
+) -> tuple[float, float | None]:
+    """Seconds with the data in memory, infinite if it was stopped; and the value returned."""
     if name.startswith(("pyGAM", "mgcv-rust")):
-        command, program = [HOME / "python" / "bin" / "python", "-"], _PYTHON.format(file=file, code=code)
+        command, program = (
+            [HOME / "python" / "bin" / "python", "-"],
+            _PYTHON.format(file=file, code=code),
+        )
     else:
         libraries = "; ".join(f"library({each})" for each in _R_PACKAGES)
-        command, program = [rscript(), "-"], _R.format(libraries=libraries, file=file, code=code, setup=setup)
+        command, program = (
+            [rscript(), "-"],
+            _R.format(libraries=libraries, file=file, code=code, setup=setup),
+        )
     try:
-        done = subprocess.run(command, input=program, capture_output=True, text=True, timeout=patience)
+        done = subprocess.run(
+            command, input=program, capture_output=True, text=True, timeout=patience
+        )
     except subprocess.TimeoutExpired:
         return float("inf"), None
     if done.returncode:

@@ -15,9 +15,18 @@ import numpy as np
 from benchmarks import jobs, peers, workloads
 
 COMMAND = str(Path(sys.executable).with_name("flexlogit"))
-_R_SMOOTH = f"library(mgcv); summary(bam(y ~ {jobs.FIVE} + s(u1, bs='cr', k=20), binomial, d, discrete=TRUE))"
-_R_THRESHOLD = "library(segmented); m <- glm(y ~ x1 + x2 + z, binomial, d); confint(segmented(m, ~z)); davies.test(m, ~z)"
-_R_CLUSTER = "library(flexmix); stepFlexmix(cbind(y, m - y) ~ x1 + x2, data=d, k=1:5, nrep=5, model=FLXMRglm(family='binomial'))"
+_R_SMOOTH = (
+    f"library(mgcv); summary(bam(y ~ {jobs.FIVE} + s(u1, "
+    "bs='cr', k=20), binomial, d, discrete=TRUE))"
+)
+_R_THRESHOLD = (
+    "library(segmented); m <- glm(y ~ x1 + x2 + z, binomial, d); "
+    "confint(segmented(m, ~z)); davies.test(m, ~z)"
+)
+_R_CLUSTER = (
+    "library(flexmix); stepFlexmix(cbind(y, m - y) ~ x1 + x2, data=d, "
+    "k=1:5, nrep=5, model=FLXMRglm(family='binomial'))"
+)
 _ARGUMENTS = {
     "smooth": ([f"y ~ {jobs.FIVE} + s(u1)"], _R_SMOOTH),
     "threshold": (["y ~ x1 + x2 + z", "--at", "z"], _R_THRESHOLD),
@@ -37,27 +46,67 @@ def seconds(command, repeats=3, **environment):
 def commands(folder, seed):
     """Name, rows, our seconds, and R's from the same file."""
     yield "`flexlogit --help`", "", seconds([COMMAND, "--help"], 5), None
-    yield "importing the libraries alone", "", seconds([sys.executable, "-c", "import pandas, numba, scipy.linalg, scipy.special"]), None
-    for verb, rows in (("smooth", 1_000), ("threshold", 1_000), ("cluster", 1_000), ("smooth", 1_000_000)):
-        table, (arguments, code) = getattr(workloads, verb)(np.random.default_rng(seed), rows), _ARGUMENTS[verb]
+    yield (
+        "importing the libraries alone",
+        "",
+        seconds([sys.executable, "-c", "import pandas, numba, scipy.linalg, scipy.special"]),
+        None,
+    )
+    for verb, rows in (
+        ("smooth", 1_000),
+        ("threshold", 1_000),
+        ("cluster", 1_000),
+        ("smooth", 1_000_000),
+    ):
+        table, (arguments, code) = (
+            getattr(workloads, verb)(np.random.default_rng(seed), rows),
+            _ARGUMENTS[verb],
+        )
         file = folder / f"{verb}.csv"
         table.to_csv(file, index=False)
-        theirs = seconds([peers.rscript(), "-e", f"d <- data.table::fread('{file}'); {code}"], 3 if verb == "smooth" else 1)
+        theirs = seconds(
+            [peers.rscript(), "-e", f"d <- data.table::fread('{file}'); {code}"],
+            3 if verb == "smooth" else 1,
+        )
         yield f"`flexlogit {verb}`, CSV", rows, seconds([COMMAND, verb, file, *arguments]), theirs
         if rows == 1_000:
-            cold = seconds([COMMAND, verb, file, *arguments], 1, NUMBA_CACHE_DIR=str(folder / f"empty-{verb}"))
+            cold = seconds(
+                [COMMAND, verb, file, *arguments], 1, NUMBA_CACHE_DIR=str(folder / f"empty-{verb}")
+            )
             yield f"`flexlogit {verb}`, first run", rows, cold, None
     table.to_parquet(folder / "smooth.parquet")
     table[:20_000].to_excel(folder / "smooth.xlsx", index=False)
     for suffix, size in (("parquet", rows), ("xlsx", 20_000)):
-        yield f"`flexlogit smooth`, {suffix}", size, seconds([COMMAND, "smooth", folder / f"smooth.{suffix}", *arguments]), None
+        yield (
+            f"`flexlogit smooth`, {suffix}",
+            size,
+            seconds([COMMAND, "smooth", folder / f"smooth.{suffix}", *arguments]),
+            None,
+        )
     explore = [COMMAND, "explore", "example:down", "cases ~ age", "--trials", "births"]
-    yield "`flexlogit explore`, first run", 30, seconds(explore, 1, NUMBA_CACHE_DIR=str(folder / "empty")), None
-    yield "from Ctrl-C to exit, at worst", rows, max(_interrupted([COMMAND, "explore", file, f"y ~ {jobs.FIVE} + u1"], wait) for wait in (0.3, 1, 3)), None
+    yield (
+        "`flexlogit explore`, first run",
+        30,
+        seconds(explore, 1, NUMBA_CACHE_DIR=str(folder / "empty")),
+        None,
+    )
+    yield (
+        "from Ctrl-C to exit, at worst",
+        rows,
+        max(
+            _interrupted([COMMAND, "explore", file, f"y ~ {jobs.FIVE} + u1"], wait)
+            for wait in (0.3, 1, 3)
+        ),
+        None,
+    )
 
 
 def _interrupted(command, wait):
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         time.sleep(wait)
         process.send_signal(signal.SIGINT)
         started = time.perf_counter()
@@ -83,7 +132,13 @@ def _measure(name, rows, seed):
 
 def growth(seed):
     """Name, rows, seconds, and megabytes: the data's, the extra at the peak, and the whole peak."""
-    for name, largest in (("cluster, k = 1..5", 10**6), ("smooth", 10**7), ("smooth, four curves", 10**7), ("step test", 10**7), ("threshold", 10**7)):
+    for name, largest in (
+        ("cluster, k = 1..5", 10**6),
+        ("smooth", 10**7),
+        ("smooth, four curves", 10**7),
+        ("step test", 10**7),
+        ("threshold", 10**7),
+    ):
         for rows in (largest // 10, largest):
             with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as fresh:
                 yield name, rows, *fresh.submit(_measure, name, rows, seed).result()

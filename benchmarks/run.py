@@ -21,7 +21,17 @@ from flexlogit.report.document import number
 from studies.runner import markdown
 
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
-_ROW_KERNELS = {"mixture_pass", "_cross", "_times", "_row_terms", "_locate", "_entries", "_quadratic", "scan_chunk", "_shuffled_maxima"}
+_ROW_KERNELS = {
+    "mixture_pass",
+    "_cross",
+    "_times",
+    "_row_terms",
+    "_locate",
+    "_entries",
+    "_quadratic",
+    "scan_chunk",
+    "_shuffled_maxima",
+}
 
 
 def median_seconds(call):
@@ -41,17 +51,33 @@ def share_in_passes(call):
     whole, profile = median_seconds(call), cProfile.Profile()
     profile.runcall(call)
     own = pstats.Stats(profile).stats.items()
-    return sum(times[2] for (_, _, name), times in own if name in _ROW_KERNELS or "sort' of" in name or "cumsum' of" in name) / whole
+    return (
+        sum(
+            times[2]
+            for (_, _, name), times in own
+            if name in _ROW_KERNELS or "sort' of" in name or "cumsum' of" in name
+        )
+        / whole
+    )
 
 
 def shown(seconds):
-    return f"over {peers.PATIENCE}" if math.isinf(seconds) else "failed" if math.isnan(seconds) else number(seconds, 2)
+    return (
+        f"over {peers.PATIENCE}"
+        if math.isinf(seconds)
+        else "failed"
+        if math.isnan(seconds)
+        else number(seconds, 2)
+    )
 
 
 def compare(folder, seed, pattern):
     @cache
     def data_for(make, rows):
-        table, file = make(np.random.default_rng(seed), rows), folder / f"{make.__name__}-{rows}.csv"
+        table, file = (
+            make(np.random.default_rng(seed), rows),
+            folder / f"{make.__name__}-{rows}.csv",
+        )
         table.to_csv(file, index=False)
         return table, file
 
@@ -60,14 +86,30 @@ def compare(folder, seed, pattern):
         arguments = (table, job.prepare(table)) if job.prepare else (table,)
         ours = median_seconds(lambda: job.ours(*arguments))  # noqa: B023
         patience = 900 if job.is_headline else peers.PATIENCE
-        theirs = {name: peers.time_peer(name, code, file, job.setup, patience) for name, code in job.peers.items()}
+        theirs = {
+            name: peers.time_peer(name, code, file, job.setup, patience)
+            for name, code in job.peers.items()
+        }
         row, remarks = {"job": job.name, "rows": f"{job.rows:,}", "ours (s)": shown(ours)}, []
         if theirs:
-            fastest, *others = sorted(theirs, key=lambda name: (math.isnan(theirs[name][0]) or name == jobs.ROUNDED, theirs[name][0]))
+            fastest, *others = sorted(
+                theirs,
+                key=lambda name: (
+                    math.isnan(theirs[name][0]) or name == jobs.ROUNDED,
+                    theirs[name][0],
+                ),
+            )
             seconds, value = theirs[fastest]
             ratio = "over " * math.isinf(seconds) + number(min(seconds, patience) / ours, 2)
-            row |= {"fastest peer (s)": f"{fastest.split(',')[0]}: {shown(seconds)}", "ratio": ratio}
-            remarks = [f"{name} {shown(theirs[name][0])}" for name in others if name.split(",")[0] != fastest.split(",")[0]]
+            row |= {
+                "fastest peer (s)": f"{fastest.split(',')[0]}: {shown(seconds)}",
+                "ratio": ratio,
+            }
+            remarks = [
+                f"{name} {shown(theirs[name][0])}"
+                for name in others
+                if name.split(",")[0] != fastest.split(",")[0]
+            ]
             if job.is_headline and fastest == "flexmix":
                 remarks.append(f"our log-likelihood {job.ours(table)[1] - value:+.3f}")
         if job.is_headline:
@@ -78,18 +120,30 @@ def compare(folder, seed, pattern):
 def commands(folder, seed):
     for name, rows, ours, theirs in processes.commands(folder, seed):
         row = {"job": name, "rows": rows and f"{rows:,}", "ours (s)": shown(ours)}
-        yield row | ({"fastest peer (s)": f"Rscript: {shown(theirs)}", "ratio": number(theirs / ours, 2)} if theirs else {})
+        yield row | (
+            {"fastest peer (s)": f"Rscript: {shown(theirs)}", "ratio": number(theirs / ours, 2)}
+            if theirs
+            else {}
+        )
 
 
 def growth(seed):
     for name, rows, seconds, *sizes in processes.growth(seed):
         headings = ("data (MB)", "extra (MB)", "whole process (MB)")
-        yield {"job": name, "rows": f"{rows:,}", "seconds": shown(seconds)} | {h: f"{s:,.0f}" for h, s in zip(headings, sizes, strict=True)}
+        yield {"job": name, "rows": f"{rows:,}", "seconds": shown(seconds)} | {
+            h: f"{s:,.0f}" for h, s in zip(headings, sizes, strict=True)
+        }
 
 
 def on_dask(folder, seed):
     for name, rows, excess, seconds, gap in beyond_memory.run(folder, seed):
-        yield {"job": name, "rows": f"{rows:,}", "data / workers' memory": f"{excess:.1f}", "seconds": shown(seconds), "gap to the in-memory fit (SE)": f"{gap:.1g}"}
+        yield {
+            "job": name,
+            "rows": f"{rows:,}",
+            "data / workers' memory": f"{excess:.1f}",
+            "seconds": shown(seconds),
+            "gap to the in-memory fit (SE)": f"{gap:.1g}",
+        }
 
 
 def echoed(rows):
@@ -100,21 +154,39 @@ def echoed(rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", help="a pattern for jobs, or: commands, growth, dask; writes no page")
+    parser.add_argument(
+        "--only", help="a pattern for jobs, or: commands, growth, dask; writes no page"
+    )
     parser.add_argument("--seed", type=int, default=2027)
     options = parser.parse_args()
     peers.install()
     with tempfile.TemporaryDirectory() as name:
         folder, seed = Path(name), options.seed
-        parts = {"commands": commands(folder, seed), "growth": growth(seed), "dask": on_dask(folder, seed)}
+        parts = {
+            "commands": commands(folder, seed),
+            "growth": growth(seed),
+            "dask": on_dask(folder, seed),
+        }
         if options.only:
             print(markdown(echoed(parts.get(options.only) or compare(folder, seed, options.only))))
             return
         speed = markdown([*echoed(compare(folder, seed, "")), *echoed(parts["commands"])])
-        tables = {"speed": speed, "growth": markdown(echoed(parts["growth"])), "dask": markdown(echoed(parts["dask"]))}
+        tables = {
+            "speed": speed,
+            "growth": markdown(echoed(parts["growth"])),
+            "dask": markdown(echoed(parts["dask"])),
+        }
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    machine = f"{os.cpu_count()} cores ({processor[1] if processor else platform.machine()}), Python {platform.python_version()}"
-    PAGE.write_text(Path(__file__).with_name("page.md").read_text().format(machine=machine, peers=peers.versions(), **tables))
+    machine = (
+        f"{os.cpu_count()} cores "
+        f"({processor[1] if processor else platform.machine()}), Python {platform.python_version()}"
+    )
+    PAGE.write_text(
+        Path(__file__)
+        .with_name("page.md")
+        .read_text()
+        .format(machine=machine, peers=peers.versions(), **tables)
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Simulated data. The speed goals are stated on the first five; `varied` is unlike them on purpose."""
+"""Simulated data. The goals are stated on the first five; the rest are unlike them on purpose."""
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,9 @@ def step(rng, n):
 
 
 def threshold(rng, n):
-    table = pd.DataFrame({"x1": rng.normal(size=n), "x2": rng.normal(size=n), "z": rng.uniform(size=n)})
+    table = pd.DataFrame(
+        {"x1": rng.normal(size=n), "x2": rng.normal(size=n), "z": rng.uniform(size=n)}
+    )
     eta = -1 + 0.5 * table.x1 - 0.5 * table.x2 - table.z + 5 * np.maximum(table.z - 0.6, 0)
     return table.assign(y=rng.binomial(1, expit(eta)))
 
@@ -45,7 +47,10 @@ def varied(rng, n):
     z, person, x = rng.gamma(4, size=n), np.arange(n) // 5, table.c0
     eta = 0.5 * x + 0.5 * np.abs(z - 4) - 1
     hidden = rng.random(n) < expit(table.c1)
-    crossed, of_person = np.where(hidden, 1.5 - x, x - 1.5), np.where(hidden[person], 1.5 - x, x - 1.5)
+    crossed, of_person = (
+        np.where(hidden, 1.5 - x, x - 1.5),
+        np.where(hidden[person], 1.5 - x, x - 1.5),
+    )
     return table.assign(
         z=z,
         tied=np.round(z),
@@ -69,4 +74,7 @@ def varied(rng, n):
 def tallied(rng, n):
     """A row for the events and one for the non-events of each setting, with their number in w."""
     table = varied(rng, n // 2)[["c0", "z", "m", "successes"]]
-    return pd.concat([table.assign(y=1, w=table.successes), table.assign(y=0, w=table.m - table.successes)], ignore_index=True)
+    return pd.concat(
+        [table.assign(y=1, w=table.successes), table.assign(y=0, w=table.m - table.successes)],
+        ignore_index=True,
+    )

@@ -31,7 +31,16 @@ def sample(rng, outcome, n, covariates=False, shape="step", size=0.0, tied=False
             data = pd.DataFrame({"z": z, "x": x, "w": w, **columns})
             formula = "y ~ x + w" if covariates else "y ~ 1"
             seed = int(rng.integers(2**31))
-            return {"formula": formula, "data": data, "at": "z", "shape": shape, "n_jobs": 1, "seed": seed, "draws": DRAWS, **options}
+            return {
+                "formula": formula,
+                "data": data,
+                "at": "z",
+                "shape": shape,
+                "n_jobs": 1,
+                "seed": seed,
+                "draws": DRAWS,
+                **options,
+            }
 
 
 def rejects(arguments, **options):
@@ -68,7 +77,9 @@ def beside_formula(runs):
         predicted = fl.change_power(above - below, n, rate=below, fraction=LOCATION)
     else:
         predicted = fl.change_power(step, n, fraction=LOCATION)
-    found = {name: runs[name].mean() for name in ("published", "default")} | {"change_power": predicted}
+    found = {name: runs[name].mean() for name in ("published", "default")} | {
+        "change_power": predicted
+    }
     return {name: f"{100 * value:.1f}" for name, value in found.items()}
 
 
@@ -86,45 +97,87 @@ def coverage(rng, shape, outcome, n, size):
     return found | {"interval's length": high - low}
 
 
-KINDS = (*outcomes.GAUSSIAN, "0/1 common", "0/1 rare", "poisson", "negative binomial", "beta-binomial")
+KINDS = (
+    *outcomes.GAUSSIAN,
+    "0/1 common",
+    "0/1 rare",
+    "poisson",
+    "negative binomial",
+    "beta-binomial",
+)
+LARGE = ("normal", "skewed and unequal", "0/1 common", "0/1 rare", "negative binomial")
 TABLES = [
     Table(
         "Size of the step test",
-        "Rejections (%) at a nominal 5% with no change. Heavy tails are t with 3 degrees of freedom, skewed "
-        "errors lognormal, and unequal variance triples the SD in the top fifth of z. Rare events have a "
+        "Rejections (%) at a nominal 5% with no change. Heavy tails "
+        "are t with 3 degrees of freedom, skewed "
+        "errors lognormal, and unequal variance triples the SD in "
+        "the top fifth of z. Rare events have a "
         "rate near 5%. Tied z has 8 values. The published test is calibrated by its limit.",
         step_size,
-        [{"outcome": outcome, "n": n, "z": "distinct"} for outcome in KINDS for n in (30, 100, 1_000, 5_000)]
-        + [{"outcome": outcome, "n": n, "z": "tied"} for outcome in ("normal", "0/1 common") for n in (30, 1_000)]
+        [
+            {"outcome": outcome, "n": n, "z": "distinct"}
+            for outcome in KINDS
+            for n in (30, 100, 1_000)
+        ]
+        + [{"outcome": outcome, "n": 5_000, "z": "distinct"} for outcome in LARGE]
+        + [
+            {"outcome": outcome, "n": n, "z": "tied"}
+            for outcome in ("normal", "0/1 common")
+            for n in (30, 1_000)
+        ]
         + [{"outcome": "sparse poisson", "n": 200, "z": "distinct"}]
-        + [{"outcome": outcome, "n": 12_000, "z": "distinct"} for outcome in ("skewed", "unequal variance")],
+        + [
+            {"outcome": outcome, "n": 12_000, "z": "distinct"}
+            for outcome in ("heavy tails", "skewed", "unequal variance")
+        ],
         4_000,
     ),
     Table(
         "Size for the other shapes",
         "Rejections (%) with covariates and no change. A plateau is a hinge reversed.",
         shape_size,
-        [{"outcome": outcome, "n": n} for outcome in ("normal", "unequal variance", "0/1 common", "0/1 rare", "negative binomial") for n in (50, 500)],
+        [
+            {"outcome": outcome, "n": n}
+            for outcome in (
+                "normal",
+                "unequal variance",
+                "0/1 common",
+                "0/1 rare",
+                "negative binomial",
+            )
+            for n in (50, 500)
+        ],
         4_000,
     ),
     Table(
         "Power",
-        "Rejections (%) of a step with 60% of the rows below it, beside what `change_power` predicts.",
+        "Rejections (%) of a step with 60% of the rows below it, "
+        "beside what `change_power` predicts.",
         power,
-        [{"outcome": "normal", "n": n, "step": step} for n, step in ((30, 1.2), (100, 0.6), (1_000, 0.1), (1_000, 0.2), (1_000, 0.25))]
+        [
+            {"outcome": "normal", "n": n, "step": step}
+            for n, step in ((30, 1.2), (100, 0.6), (1_000, 0.1), (1_000, 0.2), (1_000, 0.25))
+        ]
         + [{"outcome": "0/1 common", "n": 1_000, "step": 0.4}],
         4_000,
         beside_formula,
     ),
     Table(
         "Coverage",
-        "How often (%) 95% intervals cover, with covariates and z uniform on [0, 1]. Size 1 is a step of 1, "
+        "How often (%) 95% intervals cover, with covariates and z "
+        "uniform on [0, 1]. Size 1 is a step of 1, "
         "or a change of slope of 4. The length of the location's interval is in % of z's range.",
         coverage,
         [
             {"shape": shape, "outcome": outcome, "n": n, "size": size}
             for shape in CHANGES
-            for outcome, n, size in (("normal", 100, 1.0), ("normal", 500, 2.0), ("0/1 common", 1_000, 1.5), ("unequal variance", 300, 2.0), ("negative binomial", 300, 1.0))
+            for outcome, n, size in (
+                ("normal", 100, 1.0),
+                ("0/1 common", 1_000, 1.5),
+                ("unequal variance", 300, 2.0),
+                ("negative binomial", 300, 1.0),
+            )
         ],
         4_000,
     ),

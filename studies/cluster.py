@@ -21,13 +21,18 @@ def published(rng, design, n, trials):
     true_k, p = np.shape(designs.COEFFICIENTS[design])
     model = fit(rng, design, n, trials, criterion="lgc", k=range(1, true_k + 2), penalty=0)
     loss = model.selection["lgc"]
-    chosen = {f"λ = {lam}": (loss + [published_penalty(k, n, p, lam, None) for k in loss.index]).idxmin() for lam in LAMBDAS}
+    chosen = {
+        f"λ = {lam}": (loss + [published_penalty(k, n, p, lam, None) for k in loss.index]).idxmin()
+        for lam in LAMBDAS
+    }
     return chosen | {"default": model.mixture_k, "truth": true_k}
 
 
 def right_and_mean(runs):
     truth = runs.pop("truth")
-    return {name: f"{100 * (ks == truth).mean():.0f} ({ks.mean():.1f})" for name, ks in runs.items()}
+    return {
+        name: f"{100 * (ks == truth).mean():.0f} ({ks.mean():.1f})" for name, ks in runs.items()
+    }
 
 
 def default(rng, design, n, trials):
@@ -39,7 +44,11 @@ def default(rng, design, n, trials):
     matched = truth[np.abs(estimates[:, None] - truth).sum(axis=2).argmin(axis=1)].ravel()
     shares = np.abs(model.proportions - 1 / model.k) <= 1.96 * model.proportion_errors
     covered = (table["ci_low"] <= matched) & (matched <= table["ci_high"])
-    return {"true k": True, "coefficients covered": covered.mean(), "shares covered": shares.mean() if model.k > 1 else np.nan}
+    return {
+        "true k": True,
+        "coefficients covered": covered.mean(),
+        "shares covered": shares.mean() if model.k > 1 else np.nan,
+    }
 
 
 def other_families(rng, outcome, n, clusters):
@@ -49,7 +58,10 @@ def other_families(rng, outcome, n, clusters):
     model = fl.cluster("y ~ x", pd.DataFrame({"x": x, **columns}), n_jobs=1, **options)
     slopes = model.coefficients.xs("x", level="term")
     covered = ((slopes["ci_low"] <= 0.4) & (slopes["ci_high"] >= 0.4)).mean()
-    return {"true k": model.k == clusters, "slopes covered": covered if model.k == clusters else np.nan}
+    return {
+        "true k": model.k == clusters,
+        "slopes covered": covered if model.k == clusters else np.nan,
+    }
 
 
 def structured(rng, people):
@@ -63,13 +75,19 @@ def structured(rng, people):
     if model.k != 2:
         return {"true k": False}
     shared, slope = model.coefficients.loc[0, "w"], model.membership.loc[1, "age"]
-    return {"true k": True, "shared covered": shared.ci_low <= 0.5 <= shared.ci_high, "membership covered": slope.ci_low <= 1 <= slope.ci_high}
+    return {
+        "true k": True,
+        "shared covered": shared.ci_low <= 0.5 <= shared.ci_high,
+        "membership covered": slope.ci_low <= 1 <= slope.ci_high,
+    }
 
 
 def bootstrap(rng, design, n, trials):
     true_k = len(designs.COEFFICIENTS[design])
     seed = int(rng.integers(2**31))
-    model = fit(rng, design, n, trials, criterion="bootstrap", k=[true_k, true_k + 1], draws=19, seed=seed)
+    model = fit(
+        rng, design, n, trials, criterion="bootstrap", k=[true_k, true_k + 1], draws=19, seed=seed
+    )
     return {"too many": model.k > true_k}
 
 
@@ -81,10 +99,17 @@ SEPARATED = ("two", "three", "three, 2 covariates")
 TABLES = [
     Table(
         "Criterion LG-C beside the default",
-        "How often (%) the true k is chosen, with the mean k in brackets, among 1 to the true k plus one. "
+        "How often (%) the true k is chosen, with the mean k in "
+        "brackets, among 1 to the true k plus one. "
         "The designs are in `studies/designs.py`.",
         published,
-        cells(*((design, 120, 30) for design in (*SEPARATED, "one")), ("three", 120, 5), ("one", 1_000, 30), ("one", 5_000, 30), ("two", 5_000, 30)),
+        cells(
+            *((design, 120, 30) for design in (*SEPARATED, "one")),
+            ("three", 120, 5),
+            ("one", 1_000, 30),
+            ("one", 5_000, 30),
+            ("two", 5_000, 30),
+        ),
         500,
         right_and_mean,
     ),
@@ -92,17 +117,31 @@ TABLES = [
         "The default",
         "How often (%) BIC chooses the true k, and how often the 95% intervals then cover.",
         default,
-        cells(*((design, n, 20) for design in SEPARATED for n in (150, 1_000)), ("three, 2 covariates", 20_000, 20), *(("one", n, trials) for trials in (20, 1) for n in (150, 1_000, 20_000))),
+        cells(
+            *((design, n, 20) for design in SEPARATED for n in (150, 1_000)),
+            ("three, 2 covariates", 20_000, 20),
+            *(("one", n, trials) for trials in (20, 1) for n in (150, 1_000, 20_000)),
+        ),
         500,
     ),
     Table(
         "Other families",
         "The same, for clusters that differ in their intercepts.",
         other_families,
-        [{"outcome": outcome, "n": n, "clusters": clusters} for outcome in ("normal", "poisson") for n, clusters in ((60, 1), (300, 1), (300, 2))],
+        [
+            {"outcome": outcome, "n": n, "clusters": clusters}
+            for outcome in ("normal", "poisson")
+            for n, clusters in ((60, 1), (300, 1), (300, 2))
+        ],
         500,
     ),
-    Table("Groups, shared terms and membership", "The same, for two clusters of people with eight 0/1 rows each.", structured, [{"people": 200}], 500),
+    Table(
+        "Groups, shared terms and membership",
+        "The same, for two clusters of people with eight 0/1 rows each.",
+        structured,
+        [{"people": 200}],
+        500,
+    ),
     Table(
         "The bootstrap test",
         "How often (%) the true k is rejected at 5%, with 19 draws a test.",

@@ -47,7 +47,10 @@ def verdict(rng, **cell):
 
 
 def cells(rows):
-    return [dict(zip(("truth", "outcome", "n", "covariates", "strength"), row, strict=False)) for row in rows]
+    return [
+        dict(zip(("truth", "outcome", "n", "covariates", "strength"), row, strict=False))
+        for row in rows
+    ]
 
 
 BINARY = (("0/1", 300, 2, 2.0), ("0/1", 1_000, 8, 1.5), ("0/1", 5_000, 2, 1.0))
@@ -55,14 +58,23 @@ COUNTED = (("20 trials", 300, 2, 1.0), ("20 trials", 300, 8, 1.0), ("20 trials",
 TABLES = [
     Table(
         "Clear effects",
-        "The share (%) of each verdict. At strength 1 the curve is sin(2x), the step 1.6, the change of "
-        "slope 3, the two clusters 2 ± 1.4x apart, and the random effect's SD 0.7, all in log odds; for continuous outcomes, twice that in error SDs.",
+        "The share (%) of each verdict. At strength 1 the curve is "
+        "sin(2x), the step 1.6, the change of "
+        "slope 3, the two clusters 2 ± 1.4x apart, and the random effect's SD 0.7, all in log "
+        "odds; for continuous outcomes, twice that in error SDs.",
         verdict,
-        cells((truth, *rest) for truth in ("plain", "curve", "step", "kink") for rest in (*BINARY, *COUNTED))
+        cells(
+            (truth, *rest)
+            for truth in ("plain", "curve", "step", "kink")
+            for rest in (*BINARY, *COUNTED[: 3 if truth == "plain" else 2])
+        )
         + cells(("parabola", *rest) for rest in (BINARY[0], BINARY[2], COUNTED[0]))
         + cells((truth, *rest) for truth in ("clusters", "overdispersed") for rest in COUNTED)
         + cells([("beta-binomial", *COUNTED[0])])
-        + cells((truth, "0/1 in groups", 2_000, 2, 1.0) for truth in ("plain", "clusters", "overdispersed"))
+        + cells(
+            (truth, "0/1 in groups", 2_000, 2, 1.0)
+            for truth in ("plain", "clusters", "overdispersed")
+        )
         + cells(("plain", errors, 300, 2, 1.0) for errors in outcomes.GAUSSIAN[:4])
         + cells((truth, "normal", 300, 2, 1.0) for truth in ("curve", "step", "clusters")),
         500,
@@ -71,7 +83,11 @@ TABLES = [
         "Fading effects",
         "The same, as the effects weaken.",
         verdict,
-        cells((truth, "20 trials", 300, 2, strength) for truth in ("curve", "step", "kink", "clusters", "overdispersed") for strength in (0.5, 0.25, 0.1)),
+        cells(
+            (truth, "20 trials", 300, 2, strength)
+            for truth in ("curve", "step", "kink", "clusters", "overdispersed")
+            for strength in (0.3, 0.15)
+        ),
         500,
     ),
 ]

@@ -73,9 +73,18 @@ def main(name: str, title: str, tables: list[Table]) -> None:
             if re.search(options.only or "", f"{table.title} {cell}"):
                 started = time.monotonic()
                 rows.append(_row(executor, table, cell, runs))
-                print(*rows[-1].values(), f"({time.monotonic() - started:.0f} s)", sep=" | ", file=sys.stderr)
+                print(
+                    *rows[-1].values(),
+                    f"({time.monotonic() - started:.0f} s)",
+                    sep=" | ",
+                    file=sys.stderr,
+                )
         if rows:
-            parts += [f"## {table.title}", f"{table.explanation} {runs:,} runs a row.", markdown(rows)]
+            parts += [
+                f"## {table.title}",
+                f"{table.explanation} {runs:,} runs a row.",
+                markdown(rows),
+            ]
     page = "\n\n".join(parts) + "\n"
     if options.runs or options.only:
         print(page)

@@ -20,7 +20,9 @@ def fit(rng, outcome, n, curve, term="s(u)", **options):
     u = rng.uniform(size=n)
     z = 0.8 * rng.normal(size=n) + 0.6 * np.sqrt(12) * (u - 0.5)
     columns, family = outcomes.draw(rng, outcome, BETA * z + CURVES[curve](u), u)
-    return fl.smooth(f"y ~ z + {term}", pd.DataFrame({"u": u, "z": z, **columns}), n_jobs=1, **family, **options), u
+    return fl.smooth(
+        f"y ~ z + {term}", pd.DataFrame({"u": u, "z": z, **columns}), n_jobs=1, **family, **options
+    ), u
 
 
 def covers(row, truth):
@@ -40,7 +42,9 @@ def error_rates(rng, outcome, n, **options):
     flat, line = (fit(rng, outcome, n, curve, **options)[0] for curve in ("flat", "line"))
     (wave, u), (bend, v) = (fit(rng, outcome, n, curve, **options) for curve in ("wave", "bend"))
     whole, pointwise = band_covers(wave, u, "wave")
-    middle = wave.predict(pd.DataFrame({"u": [u.mean()], "z": [0.0]}), "link", interval=True).iloc[0]
+    middle = wave.predict(pd.DataFrame({"u": [u.mean()], "z": [0.0]}), "link", interval=True).iloc[
+        0
+    ]
     level = outcomes.LEVELS.get(outcome, 0.0)
     return {
         "β covered": covers(wave.coefficients.loc["z"], BETA),
@@ -59,13 +63,37 @@ def options_hold(rng, case, n):
     u, z, site = rng.uniform(size=n), rng.normal(size=n), np.arange(n) // 10
     noise = rng.normal(size=n // 10)[site] if case == "cluster-robust" else 0
     z = z + (rng.normal(size=n // 10)[site] if case == "cluster-robust" else 0)
-    outcome = {"robust": "unequal variance", "cluster-robust": "normal", "firth": "0/1 rare"}.get(case, "0/1 common")
+    outcome = {"robust": "unequal variance", "cluster-robust": "normal", "firth": "0/1 rare"}.get(
+        case, "0/1 common"
+    )
     columns, options = outcomes.draw(rng, outcome, BETA * z + u - 0.5 + noise, u)
-    options |= {"robust": {"cov_type": "robust"}, "cluster-robust": {"groups": "site"}, "firth": {"firth": True}}.get(case, {})
-    terms = {"order 1": "s(u, order=1)", "order 3": "s(u, order=3)", "by factor": "s(u, by=g)", "by number": "s(u) + s(u, by=w)", "two smooths": "s(w) + s(u)"}
-    data = pd.DataFrame({"u": u, "z": z, "site": site, "w": rng.normal(size=n), "g": rng.choice(["a", "b"], n), **columns})
+    options |= {
+        "robust": {"cov_type": "robust"},
+        "cluster-robust": {"groups": "site"},
+        "firth": {"firth": True},
+    }.get(case, {})
+    terms = {
+        "order 1": "s(u, order=1)",
+        "order 3": "s(u, order=3)",
+        "by factor": "s(u, by=g)",
+        "by number": "s(u) + s(u, by=w)",
+        "two smooths": "s(w) + s(u)",
+    }
+    data = pd.DataFrame(
+        {
+            "u": u,
+            "z": z,
+            "site": site,
+            "w": rng.normal(size=n),
+            "g": rng.choice(["a", "b"], n),
+            **columns,
+        }
+    )
     model = fl.smooth(f"y ~ z + {terms.get(case, 's(u)')}", data, n_jobs=1, **options)
-    return {"β covered": covers(model.coefficients.loc["z"], BETA), "non-linear": model.smooths["p_nonlinear"].iloc[-1] <= 0.05}
+    return {
+        "β covered": covers(model.coefficients.loc["z"], BETA),
+        "non-linear": model.smooths["p_nonlinear"].iloc[-1] <= 0.05,
+    }
 
 
 SIZES = (250, 1_000, 4_000, 16_000)
@@ -93,11 +121,17 @@ def rate(runs):
 TABLES = [
     Table(
         "Intervals, tests and bands",
-        "Percentages, for `y ~ z + s(u)` with z correlated 0.6 with u. Intervals and bands are at 95%. "
+        "Percentages, for `y ~ z + s(u)` with z correlated 0.6 "
+        "with u. Intervals and bands are at 95%. "
         "The two tests are at 5%, each under its own null: a flat curve, and a line. The wave is "
-        "0.8 sin(2πu); the bend is a mild parabola that REML often flattens. Rare events have a rate near 6%.",
+        "0.8 sin(2πu); the bend is a mild parabola that REML often "
+        "flattens. Rare events have a rate near 6%.",
         error_rates,
-        [{"outcome": outcome, "n": n} for outcome in ("0/1 common", "0/1 rare", "beta-binomial", "negative binomial") for n in (200, 1_000, 5_000)]
+        [
+            {"outcome": outcome, "n": n}
+            for outcome in ("0/1 common", "0/1 rare", "beta-binomial", "negative binomial")
+            for n in (200, 1_000, 5_000)
+        ]
         + [{"outcome": outcome, "n": 200} for outcome in ("binomial", "poisson", "normal")],
         2_000,
     ),
@@ -105,12 +139,25 @@ TABLES = [
         "Other options",
         "Percentages, where the effect of u is a line.",
         options_hold,
-        [{"case": case, "n": 500} for case in ("robust", "cluster-robust", "firth", "order 1", "order 3", "by factor", "by number", "two smooths")],
+        [
+            {"case": case, "n": 500}
+            for case in (
+                "robust",
+                "cluster-robust",
+                "firth",
+                "order 1",
+                "order 3",
+                "by factor",
+                "by number",
+                "two smooths",
+            )
+        ],
         2_000,
     ),
     Table(
         "Rate of convergence",
-        "The root mean squared error of the linear predictor, and its slope against n on log scales. Theorem 15.1 promises the last column.",
+        "The root mean squared error of the linear predictor, and its slope against n on "
+        "log scales. Theorem 15.1 promises the last column.",
         squared_errors,
         [{"order": order} for order in (1, 2, 3)],
         200,

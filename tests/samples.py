@@ -13,12 +13,21 @@ REFERENCE = Path(__file__).parent / "reference"
 
 
 def cases(kind):
-    return [each for each in json.loads((REFERENCE / "expected.json").read_text()) if each["kind"] == kind]
+    return [
+        each
+        for each in json.loads((REFERENCE / "expected.json").read_text())
+        if each["kind"] == kind
+    ]
 
 
 def case_arguments(case):
     data = pd.read_csv(REFERENCE / "data" / case["data"])
-    return {"formula": case["formula"], "data": data, "family": case["family"], "trials": case.get("trials")}
+    return {
+        "formula": case["formula"],
+        "data": data,
+        "family": case["family"],
+        "trials": case.get("trials"),
+    }
 
 
 def mixed(n=400, seed=0):
@@ -49,11 +58,17 @@ def mixed(n=400, seed=0):
 def models():
     data = mixed()
     return {
-        "cluster": fl.cluster("split ~ x + g", data, trials="m", k=[1, 2], membership="u", shared="g"),
-        "smooth": fl.smooth("count ~ x + site + s(u, k=6, by=g)", data, family="poisson", offset="o"),
+        "cluster": fl.cluster(
+            "split ~ x + g", data, trials="m", k=[1, 2], membership="u", shared="g"
+        ),
+        "smooth": fl.smooth(
+            "count ~ x + site + s(u, k=6, by=g)", data, family="poisson", offset="o"
+        ),
         "threshold": fl.threshold("y ~ x + g", data, at="u", shape="step_slope"),
     }
 
 
 def assert_same_table(found, expected, tolerance=1e-6):
-    pd.testing.assert_frame_equal(found, expected, check_exact=False, rtol=tolerance, atol=tolerance)
+    pd.testing.assert_frame_equal(
+        found, expected, check_exact=False, rtol=tolerance, atol=tolerance
+    )

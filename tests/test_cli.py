@@ -17,7 +17,9 @@ from flexlogit.cli import commands, main, options
 @pytest.fixture
 def file(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    data.assign(x=data.x.mask(data.index == 2), id="007", note="=1+1").rename(columns={"o": "@o"}).to_csv("in.csv", index=False)
+    data.assign(x=data.x.mask(data.index == 2), id="007", note="=1+1").rename(
+        columns={"o": "@o"}
+    ).to_csv("in.csv", index=False)
     return "in.csv"
 
 
@@ -30,17 +32,48 @@ def refused(capsys, *arguments):
 
 
 def test_json_is_the_functions_result(capsys):
-    main(["cluster", "example:betablocker", "deaths ~ treated", "--trials", "total", "--groups", "center", "--k", "1-3", "--json"])
-    expected = fl.cluster("deaths ~ treated", "example:betablocker", trials="total", groups="center", k=[1, 2, 3])
+    main(
+        [
+            "cluster",
+            "example:betablocker",
+            "deaths ~ treated",
+            "--trials",
+            "total",
+            "--groups",
+            "center",
+            "--k",
+            "1-3",
+            "--json",
+        ]
+    )
+    expected = fl.cluster(
+        "deaths ~ treated", "example:betablocker", trials="total", groups="center", k=[1, 2, 3]
+    )
     assert json.loads(capsys.readouterr().out) == expected.to_dict()
 
 
 @pytest.mark.parametrize(
     "arguments",
-    [("cluster", "split ~ x", "--trials", "m"), ("smooth", "y ~ x + s(u)", "--curves", "curves.csv"), ("threshold", "y ~ x", "--at", "u")],
+    [
+        ("cluster", "split ~ x", "--trials", "m"),
+        ("smooth", "y ~ x + s(u)", "--curves", "curves.csv"),
+        ("threshold", "y ~ x", "--at", "u"),
+    ],
 )
 def test_fit_save_and_predict(file, capsys, arguments):
-    main([arguments[0], file, *arguments[1:], "--save", "m.json", "--output", "fit.csv", "--report", "r.html"])
+    main(
+        [
+            arguments[0],
+            file,
+            *arguments[1:],
+            "--save",
+            "m.json",
+            "--output",
+            "fit.csv",
+            "--report",
+            "r.html",
+        ]
+    )
     assert "1 of 400 rows was dropped" in capsys.readouterr().out
     main(["predict", "m.json", file])
     scored = pd.read_csv(io.StringIO(capsys.readouterr().out), dtype={"id": str})
@@ -94,25 +127,50 @@ def test_bad_input_exits_with_two(file, capsys, arguments, message):
     assert message in refused(capsys, *arguments)
 
 
-@pytest.mark.parametrize("verb", ["cluster", "smooth", "change_test", "threshold", "explore", "change_power"])
+@pytest.mark.parametrize(
+    "verb", ["cluster", "smooth", "change_test", "threshold", "explore", "change_power"]
+)
 def test_commands_mirror_the_verbs(verb):
     def defaults(function):
         return {name: each.default for name, each in inspect.signature(function).parameters.items()}
 
     offered = defaults(options.Common) | defaults(getattr(commands, verb)) | {"client": None}
-    assert defaults(getattr(fl, verb)).items() - offered.items() <= {("reading", inspect.Parameter.empty)}
+    assert defaults(getattr(fl, verb)).items() - offered.items() <= {
+        ("reading", inspect.Parameter.empty)
+    }
 
 
 def test_help_loads_nothing_numerical():
-    code = "import sys; from flexlogit.cli import main; main(['cluster', '--help']); print('numpy' in sys.modules)"
-    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    code = (
+        "import sys; from flexlogit.cli import main; main(['cluster', "
+        "'--help']); print('numpy' in sys.modules)"
+    )
+    output = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout
     assert "--membership" in output
     assert output.endswith("False\n")
 
 
 def test_interrupt_leaves_no_file_and_no_traceback(file, tmp_path):
-    arguments = ["cluster", file, "split ~ x", "--trials", "m", "--criterion", "bootstrap", "--draws", "999999", "--output", "out.csv"]
-    with subprocess.Popen([sys.executable, "-m", "flexlogit", *arguments], stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    arguments = [
+        "cluster",
+        file,
+        "split ~ x",
+        "--trials",
+        "m",
+        "--criterion",
+        "bootstrap",
+        "--draws",
+        "999999",
+        "--output",
+        "out.csv",
+    ]
+    with subprocess.Popen(
+        [sys.executable, "-m", "flexlogit", *arguments],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         time.sleep(2)
         process.send_signal(signal.SIGINT)
         errors = process.communicate(timeout=60)[1]

@@ -9,7 +9,11 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import flexlogit as fl
 from flexlogit import estimators
 
-ESTIMATORS = [getattr(estimators, model + task)() for model in ("Cluster", "Smooth", "Threshold") for task in ("Classifier", "Regressor")]
+ESTIMATORS = [
+    getattr(estimators, model + task)()
+    for model in ("Cluster", "Smooth", "Threshold")
+    for task in ("Classifier", "Regressor")
+]
 
 
 @pytest.mark.filterwarnings("ignore::flexlogit.FlexlogitWarning")
@@ -25,17 +29,30 @@ def test_estimators_are_the_functions(data):
         (estimators.ThresholdClassifier(at="u"), fl.threshold("y ~ x", data, at="u")),
         (estimators.ClusterClassifier(), fl.cluster("y ~ u + x", data)),
     ):
-        np.testing.assert_allclose(estimator.fit(x, np.where(data.y, "b", "a")).predict_proba(x)[:, 1], model.predict(data))
+        np.testing.assert_allclose(
+            estimator.fit(x, np.where(data.y, "b", "a")).predict_proba(x)[:, 1], model.predict(data)
+        )
 
 
 @pytest.mark.filterwarnings("ignore::flexlogit.FlexlogitWarning")
 @pytest.mark.parametrize(
     ("estimator", "grid"),
-    [(estimators.SmoothRegressor(), {"order": [1, 2]}), (estimators.ThresholdRegressor(), {"shape": ["step", "hinge"]}), (estimators.ClusterRegressor(), {"k": [1, 2]})],
+    [
+        (estimators.SmoothRegressor(), {"order": [1, 2]}),
+        (estimators.ThresholdRegressor(), {"shape": ["step", "hinge"]}),
+        (estimators.ClusterRegressor(), {"k": [1, 2]}),
+    ],
 )
 def test_pipeline_and_grid_search(data, estimator, grid):
-    columns = make_column_transformer((StandardScaler(), ["u", "x"]), (OneHotEncoder(sparse_output=False), ["g"]))
+    columns = make_column_transformer(
+        (StandardScaler(), ["u", "x"]), (OneHotEncoder(sparse_output=False), ["g"])
+    )
     pipeline = make_pipeline(columns, estimator)
-    search = GridSearchCV(pipeline, {f"{pipeline.steps[-1][0]}__{name}": values for name, values in grid.items()}, cv=3, error_score="raise")
+    search = GridSearchCV(
+        pipeline,
+        {f"{pipeline.steps[-1][0]}__{name}": values for name, values in grid.items()},
+        cv=3,
+        error_score="raise",
+    )
     assert search.fit(data, data.level).best_score_ > 0.6
     assert search.best_estimator_[-1].dropped_features_ == ["x4"]

@@ -46,7 +46,9 @@ def __getattr__(name: str) -> Any:
     if name in ("api", "datasets", "estimators"):
         return import_module(f"flexlogit.{name}")
     if name in __all__:
-        return getattr(import_module("flexlogit.results.loading" if name == "load" else "flexlogit.api"), name)
+        return getattr(
+            import_module("flexlogit.results.loading" if name == "load" else "flexlogit.api"), name
+        )
     raise AttributeError(f"module 'flexlogit' has no attribute {name!r}")
 
 

@@ -26,10 +26,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Unpack
 
 from flexlogit.analyses import change as _change
-from flexlogit.analyses import cluster as _cluster
-from flexlogit.analyses import smooth as _smooth
+from flexlogit.analyses.cluster import analysis as _cluster
+from flexlogit.analyses.cluster.options import ClusterOptions
 from flexlogit.analyses.explore import verdict as _explore
 from flexlogit.analyses.job import Job
+from flexlogit.analyses.smooth import analysis as _smooth
 from flexlogit.design.dataset import Request
 from flexlogit.errors import OptionError, check_between, check_whole
 from flexlogit.methods.change import power as _power
@@ -94,7 +95,9 @@ def cluster(
         A Dask client or a scheduler's address. `data` may then be a Dask frame or a Parquet folder.
     """
     request = Request(formula, family, trials, freq_weights, offset, event, groups)
-    options = _cluster.ClusterOptions(k, criterion, membership, shared, effort, draws, lam, penalty, min_size)
+    options = ClusterOptions(
+        k, criterion, membership, shared, effort, draws, lam, penalty, min_size
+    )
     return _cluster.analyse(Job(request, data, seed, n_jobs, level, client, reading), options)
 
 
@@ -136,7 +139,9 @@ def smooth(
         A Dask client or a scheduler's address. `data` may then be a Dask frame or a Parquet folder.
     """
     request = Request(formula, family, trials, freq_weights, offset, event, groups)
-    return _smooth.analyse(Job(request, data, seed, n_jobs, level, client, reading), firth, cov_type, dispersion)
+    return _smooth.analyse(
+        Job(request, data, seed, n_jobs, level, client, reading), firth, cov_type, dispersion
+    )
 
 
 def change_test(
@@ -158,9 +163,9 @@ def change_test(
     n_jobs: int | None = None,
     **reading: Unpack[ReadOptions],
 ) -> ChangeTest:
-    """Test whether the outcome changes at some unknown value of `at`. The formula is the null model.
+    """Test whether the outcome changes at some unknown value of `at`.
 
-    `help(flexlogit.api)` describes the options that all verbs share.
+    The formula is the null model. `help(flexlogit.api)` describes the shared options.
 
     Parameters
     ----------
@@ -240,7 +245,11 @@ def change_power(
     if (n is None) == (power is None):
         raise OptionError("Give n to get the power, or power to get n, but not both.")
     check_between("effect", effect, -float("inf"), float("inf"))
-    design = check_between("fraction", fraction, 0, 1), check_between("trim", trim, 0, 0.5), check_between("alpha", alpha, 1e-12, 0.5)
+    design = (
+        check_between("fraction", fraction, 0, 1),
+        check_between("trim", trim, 0, 0.5),
+        check_between("alpha", alpha, 1e-12, 0.5),
+    )
     if rate is not None:
         if sigma is not None:
             raise OptionError("Give sigma or rate, not both.")

@@ -30,7 +30,10 @@ class _Estimator(BaseEstimator):
     def _fit(self, x: np.ndarray, y: np.ndarray, sample_weight: Any, groups: Any) -> Self:
         table = self._table(x).assign(**{_OUTCOME: y})
         options = {"family": self.family}
-        for option, name, values in (("freq_weights", _WEIGHTS, sample_weight), ("groups", _GROUPS, groups)):
+        for option, name, values in (
+            ("freq_weights", _WEIGHTS, sample_weight),
+            ("groups", _GROUPS, groups),
+        ):
             if values is not None:
                 values = check_array(values, ensure_2d=False, dtype=None, input_name=option)
                 if values.shape != y.shape:
@@ -128,7 +131,14 @@ class _Clusters(_Estimator):
     random_state: int | None
 
     def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
-        return api.cluster(_formula(columns), table, k=self.k, criterion=self.criterion, seed=self.random_state or 0, **options)
+        return api.cluster(
+            _formula(columns),
+            table,
+            k=self.k,
+            criterion=self.criterion,
+            seed=self.random_state or 0,
+            **options,
+        )
 
 
 class _Smooths(_Estimator):
@@ -142,8 +152,15 @@ class _Smooths(_Estimator):
             curved = [name for name in columns if table[name].nunique() >= _FEWEST_CURVED_VALUES]
         else:
             curved = [self._named(table, each) for each in self.smooth]
-        settings = "".join(f", {name}={value}" for name in ("k", "order", "lam") if (value := getattr(self, name)) is not None)
-        formula = _formula([name for name in columns if name not in curved], [f"s({quote(name)}{settings})" for name in curved])
+        settings = "".join(
+            f", {name}={value}"
+            for name in ("k", "order", "lam")
+            if (value := getattr(self, name)) is not None
+        )
+        formula = _formula(
+            [name for name in columns if name not in curved],
+            [f"s({quote(name)}{settings})" for name in curved],
+        )
         return api.smooth(formula, table, firth=getattr(self, "firth", False), **options)
 
 
@@ -158,13 +175,26 @@ class _Thresholds(_Estimator):
         if "groups" in options:
             raise OptionError("A threshold model takes no groups.")
         formula = _formula([name for name in columns if name != at])
-        return api.threshold(formula, table, at, shape=self.shape, trim=self.trim, seed=self.random_state or 0, **options)
+        return api.threshold(
+            formula,
+            table,
+            at,
+            shape=self.shape,
+            trim=self.trim,
+            seed=self.random_state or 0,
+            **options,
+        )
 
 
 class ClusterClassifier(_Clusters, _Classifier):
     """A mixture of logistic regressions. Pass `groups` to `fit` if rows share a cluster."""
 
-    def __init__(self, k: int | Sequence[int] | None = None, criterion: str = "bic", random_state: int | None = 0) -> None:
+    def __init__(
+        self,
+        k: int | Sequence[int] | None = None,
+        criterion: str = "bic",
+        random_state: int | None = 0,
+    ) -> None:
         self.k, self.criterion, self.random_state = k, criterion, random_state
 
 
@@ -172,16 +202,28 @@ class ClusterRegressor(_Clusters, _Regressor):
     """A mixture of gaussian or Poisson regressions."""
 
     def __init__(
-        self, k: int | Sequence[int] | None = None, criterion: str = "bic", family: str = "gaussian", random_state: int | None = 0
+        self,
+        k: int | Sequence[int] | None = None,
+        criterion: str = "bic",
+        family: str = "gaussian",
+        random_state: int | None = 0,
     ) -> None:
         self.k, self.criterion, self.family, self.random_state = k, criterion, family, random_state
 
 
 class SmoothClassifier(_Smooths, _Classifier):
-    """Additive logistic regression. `smooth` lists the curved columns; by default, all with 10 values or more."""
+    """Additive logistic regression.
+
+    `smooth` lists the curved columns: by default, all with 10 distinct values or more.
+    """
 
     def __init__(
-        self, smooth: Sequence[Column] | None = None, k: int | None = None, order: int = 2, lam: float | None = None, firth: bool = False
+        self,
+        smooth: Sequence[Column] | None = None,
+        k: int | None = None,
+        order: int = 2,
+        lam: float | None = None,
+        firth: bool = False,
     ) -> None:
         self.smooth, self.k, self.order, self.lam, self.firth = smooth, k, order, lam, firth
 
@@ -190,7 +232,12 @@ class SmoothRegressor(_Smooths, _Regressor):
     """Additive gaussian or Poisson regression."""
 
     def __init__(
-        self, smooth: Sequence[Column] | None = None, k: int | None = None, order: int = 2, lam: float | None = None, family: str = "gaussian"
+        self,
+        smooth: Sequence[Column] | None = None,
+        k: int | None = None,
+        order: int = 2,
+        lam: float | None = None,
+        family: str = "gaussian",
     ) -> None:
         self.smooth, self.k, self.order, self.lam, self.family = smooth, k, order, lam, family
 
@@ -198,7 +245,13 @@ class SmoothRegressor(_Smooths, _Regressor):
 class ThresholdClassifier(_Thresholds, _Classifier):
     """Logistic regression with a threshold in the column `at`."""
 
-    def __init__(self, at: Column = 0, shape: str = "segmented", trim: float = 0.1, random_state: int | None = 0) -> None:
+    def __init__(
+        self,
+        at: Column = 0,
+        shape: str = "segmented",
+        trim: float = 0.1,
+        random_state: int | None = 0,
+    ) -> None:
         self.at, self.shape, self.trim, self.random_state = at, shape, trim, random_state
 
 
@@ -206,6 +259,17 @@ class ThresholdRegressor(_Thresholds, _Regressor):
     """Gaussian or Poisson regression with a threshold in the column `at`."""
 
     def __init__(
-        self, at: Column = 0, shape: str = "segmented", trim: float = 0.1, family: str = "gaussian", random_state: int | None = 0
+        self,
+        at: Column = 0,
+        shape: str = "segmented",
+        trim: float = 0.1,
+        family: str = "gaussian",
+        random_state: int | None = 0,
     ) -> None:
-        self.at, self.shape, self.trim, self.family, self.random_state = at, shape, trim, family, random_state
+        self.at, self.shape, self.trim, self.family, self.random_state = (
+            at,
+            shape,
+            trim,
+            family,
+            random_state,
+        )

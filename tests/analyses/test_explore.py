@@ -39,9 +39,21 @@ def test_several_findings_hold_at_once():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3, 2000))
     eta = np.sin(2 * x[0]) + (x[1] > 0) + rng.normal(scale=0.5, size=2000)
-    data = pd.DataFrame({"a": x[0], "b": x[1], "echo": x[0] + 0.3 * x[2], "m": 20, "y": rng.binomial(20, special.expit(eta))})
+    data = pd.DataFrame(
+        {
+            "a": x[0],
+            "b": x[1],
+            "echo": x[0] + 0.3 * x[2],
+            "m": 20,
+            "y": rng.binomial(20, special.expit(eta)),
+        }
+    )
     findings = fl.explore("y ~ a + b + echo", data, trials="m").findings
-    assert dict(zip(findings["term"], findings["kind"], strict=True)) == {"a": "curve", "b": "threshold", "(rows)": "overdispersed"}
+    assert dict(zip(findings["term"], findings["kind"], strict=True)) == {
+        "a": "curve",
+        "b": "threshold",
+        "(rows)": "overdispersed",
+    }
     assert findings["evidence"].is_monotonic_decreasing
 
 
@@ -49,31 +61,62 @@ def test_several_findings_hold_at_once():
 def test_errors_that_are_not_normal_are_not_clusters(errors):
     rng = np.random.default_rng(0)
     x = rng.uniform(size=800)
-    noise = {"skewed": rng.gamma(3, size=800), "heavy": rng.standard_t(4, 800), "fanning": rng.normal(size=800) * (0.3 + x)}
-    assert fl.explore("y ~ x", pd.DataFrame({"x": x, "y": x + noise[errors]}), family="gaussian").verdict == "plain"
+    noise = {
+        "skewed": rng.gamma(3, size=800),
+        "heavy": rng.standard_t(4, 800),
+        "fanning": rng.normal(size=800) * (0.3 + x),
+    }
+    assert (
+        fl.explore(
+            "y ~ x", pd.DataFrame({"x": x, "y": x + noise[errors]}), family="gaussian"
+        ).verdict
+        == "plain"
+    )
 
 
 def test_continuous_rivals_against_direct_maximisation():
     rng = np.random.default_rng(0)
     y = rng.poisson(np.exp(1 + 0.7 * rng.normal(size=300))).astype(float)
     units = Units.of(np.ones((1, 300)), np.ones((1, 300)), Outcome.of(y))
-    normal, conjugate = continuous.rivals(units, FAMILIES["poisson"], np.log([y.mean()]), np.arange(1))
+    normal, conjugate = continuous.rivals(
+        units, FAMILIES["poisson"], np.log([y.mean()]), np.arange(1)
+    )
     nodes = stats.norm.ppf((np.arange(4000) + 0.5) / 4000)[:, None]
     values, counts = np.unique(y, return_counts=True)
     grid = [(a, s) for a in np.linspace(0.85, 1.15, 16) for s in np.linspace(0.6, 0.8, 11)]
-    best = max(counts @ np.log(stats.poisson.pmf(values, np.exp(a + s * nodes)).mean(axis=0)) for a, s in grid)
+    best = max(
+        counts @ np.log(stats.poisson.pmf(values, np.exp(a + s * nodes)).mean(axis=0))
+        for a, s in grid
+    )
     assert normal.loglik == pytest.approx(best, abs=0.1)
-    best = max(stats.nbinom.logpmf(y, size, size / (size + y.mean())).sum() for size in np.linspace(1, 4, 100))
+    best = max(
+        stats.nbinom.logpmf(y, size, size / (size + y.mean())).sum()
+        for size in np.linspace(1, 4, 100)
+    )
     assert conjugate.loglik == pytest.approx(best, abs=0.02)
 
 
-EXPECTED = {"betablocker": "overdispersed", "tonedata": "clusters", "nile": "threshold", "down": "curve", "kyphosis": "plain"}
+EXPECTED = {
+    "betablocker": "overdispersed",
+    "tonedata": "clusters",
+    "nile": "threshold",
+    "down": "curve",
+    "kyphosis": "plain",
+}
 
 
-@pytest.mark.parametrize("case", [each for kind in ("mixture", "smooth", "threshold") for each in samples.cases(kind)], ids=lambda case: case["name"])
+@pytest.mark.parametrize(
+    "case",
+    [each for kind in ("mixture", "smooth", "threshold") for each in samples.cases(kind)],
+    ids=lambda case: case["name"],
+)
 def test_real_data(case):
-    formula = re.sub(r"s\((\w+)\)", r"\1", case["formula"]) + (f" + {case['at']}" if "at" in case else "")
-    result = fl.explore(**samples.case_arguments(case) | {"formula": formula}, groups=case.get("groups"))
+    formula = re.sub(r"s\((\w+)\)", r"\1", case["formula"]) + (
+        f" + {case['at']}" if "at" in case else ""
+    )
+    result = fl.explore(
+        **samples.case_arguments(case) | {"formula": formula}, groups=case.get("groups")
+    )
     assert result.verdict == EXPECTED.get(case["data"].removesuffix(".csv"), result.verdict)
     assert (result.findings["p_value"] <= 0.05).all()
     assert f"Verdict: {result.verdict}" in result.summary()

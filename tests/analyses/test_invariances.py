@@ -8,24 +8,42 @@ from tests import samples
 
 ANALYSES = {
     "cluster": lambda d, **o: fl.cluster("split ~ x + u", d, trials="m", **o),
-    "cluster by site": lambda d, **o: fl.cluster("level ~ x + u", d, family="gaussian", groups="site", k=2, **o),
+    "cluster by site": lambda d, **o: fl.cluster(
+        "level ~ x + u", d, family="gaussian", groups="site", k=2, **o
+    ),
     "lgc": lambda d, **o: fl.cluster("split ~ x + u", d, trials="m", criterion="lgc", k=2, **o),
     "smooth": lambda d, **o: fl.smooth("y ~ x + site + s(u)", d, **o),
-    "smooth, over-dispersed": lambda d, **o: fl.smooth("split ~ scale(x) + s(u)", d, trials="m", **o),
-    "smooth, robust": lambda d, **o: fl.smooth("level ~ x + s(u)", d, family="gaussian", cov_type="robust", **o),
+    "smooth, over-dispersed": lambda d, **o: fl.smooth(
+        "split ~ scale(x) + s(u)", d, trials="m", **o
+    ),
+    "smooth, robust": lambda d, **o: fl.smooth(
+        "level ~ x + s(u)", d, family="gaussian", cov_type="robust", **o
+    ),
     "kink": lambda d, **o: fl.threshold("y ~ x + site", d, at="u", **o),
-    "step in counts": lambda d, **o: fl.threshold("count ~ x", d, at="u", shape="step", family="poisson", offset="o", **o),
-    "step in means": lambda d, **o: fl.threshold("o ~ 1", d, at="u", shape="step", family="gaussian", **o),
+    "step in counts": lambda d, **o: fl.threshold(
+        "count ~ x", d, at="u", shape="step", family="poisson", offset="o", **o
+    ),
+    "step in means": lambda d, **o: fl.threshold(
+        "o ~ 1", d, at="u", shape="step", family="gaussian", **o
+    ),
     "step in 0/1": lambda d, **o: fl.threshold("hidden ~ 1", d, at="u", shape="step", **o),
-    "step in few events": lambda d, **o: fl.threshold("I(o > 0.5) ~ x", d, at="u", shape="step", **o),
-    "plateau": lambda d, **o: fl.threshold("o ~ x", d, at="u", shape="plateau", family="gaussian", **o),
+    "step in few events": lambda d, **o: fl.threshold(
+        "I(o > 0.5) ~ x", d, at="u", shape="step", **o
+    ),
+    "plateau": lambda d, **o: fl.threshold(
+        "o ~ x", d, at="u", shape="plateau", family="gaussian", **o
+    ),
 }
 
 
 def figures(model):
     """Those that do not depend on units."""
     table = model.coefficients.drop(index="Intercept", level=1 if hasattr(model, "k") else None)
-    extra = model.smooths.to_numpy().ravel() if hasattr(model, "smooths") else [getattr(model, "p_value", 0)]
+    extra = (
+        model.smooths.to_numpy().ravel()
+        if hasattr(model, "smooths")
+        else [getattr(model, "p_value", 0)]
+    )
     return np.r_[model.loglik, table["p_value"], table["estimate"] / table["std_error"], extra]
 
 
@@ -42,14 +60,20 @@ def test_row_order(tied, name):
 
 @pytest.mark.parametrize("name", ANALYSES)
 def test_units(tied, name):
-    expected, found = ANALYSES[name](tied), ANALYSES[name](tied.assign(x=tied.x * 1e-7 + 1e-5, u=tied.u * 1e9 + 1e10))
+    expected, found = (
+        ANALYSES[name](tied),
+        ANALYSES[name](tied.assign(x=tied.x * 1e-7 + 1e-5, u=tied.u * 1e9 + 1e10)),
+    )
     np.testing.assert_allclose(figures(found), figures(expected), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ANALYSES)
 def test_frequency_weights_equal_repeated_rows(tied, name):
     tied.loc[:9, "w"] = 0
-    expected, found = ANALYSES[name](tied.loc[tied.index.repeat(tied.w)]), ANALYSES[name](tied, freq_weights="w")
+    expected, found = (
+        ANALYSES[name](tied.loc[tied.index.repeat(tied.w)]),
+        ANALYSES[name](tied, freq_weights="w"),
+    )
     np.testing.assert_allclose(figures(found), figures(expected), rtol=1e-5, atol=1e-7)
     samples.assert_same_table(found.coefficients, expected.coefficients, 1e-5)
     assert found.n_rows == expected.n_rows

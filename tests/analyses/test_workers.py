@@ -15,21 +15,32 @@ from tests import samples
 
 @pytest.fixture(scope="module")
 def client():
-    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as cluster,
+        Client(cluster) as client,
+    ):
         yield client
 
 
 @pytest.fixture(scope="module")
 def table():
     table = samples.mixed(12_000).sort_values("g", ignore_index=True)
-    return table.assign(x=table.x.mask(table.index % 97 == 0), pair=table.index % 3000 * 2 + table.hidden)
+    return table.assign(
+        x=table.x.mask(table.index % 97 == 0), pair=table.index % 3000 * 2 + table.hidden
+    )
 
 
 @pytest.fixture(scope="module")
 def frame(table):
     """Each partition has its own levels of g, and two are empty."""
     parts = [table[:0], table[:3000], table[:0], table[3000:9000], table[9000:]]
-    return dd.from_delayed([dask.delayed(part.astype({"g": "category"})) for part in parts], meta=table[:0].astype({"g": "category"}), verify_meta=False)
+    return dd.from_delayed(
+        [dask.delayed(part.astype({"g": "category"})) for part in parts],
+        meta=table[:0].astype({"g": "category"}),
+        verify_meta=False,
+    )
 
 
 def assert_close(found, expected):
@@ -43,26 +54,46 @@ def assert_close(found, expected):
     ("verb", "formula", "options"),
     [
         (fl.smooth, "y ~ x + g + site + s(u)", {}),
-        (fl.smooth, "count ~ scale(x) + s(u)", {"family": "poisson", "groups": "pair", "freq_weights": "w"}),
+        (
+            fl.smooth,
+            "count ~ scale(x) + s(u)",
+            {"family": "poisson", "groups": "pair", "freq_weights": "w"},
+        ),
         (fl.cluster, "split ~ x + g", {"trials": "m", "k": [1, 2]}),
         (fl.cluster, "split ~ x", {"trials": "m", "k": 2, "groups": "pair"}),
     ],
 )
 def test_partitions_give_the_in_memory_fit(client, table, frame, verb, formula, options):
-    found, expected = verb(formula, frame, client=client, **options), verb(formula, table, **options)
+    found, expected = (
+        verb(formula, frame, client=client, **options),
+        verb(formula, table, **options),
+    )
     assert_close(found, expected)
     assert found.n_dropped == expected.n_dropped
 
 
 def test_a_folder_through_the_command_line(client, table, tmp_path, capsys):
     dd.from_pandas(table, npartitions=3).to_parquet(tmp_path / "rows")
-    main(["smooth", str(tmp_path / "rows"), "y ~ x + s(u)", "--scheduler", client.scheduler.address, "--save", str(tmp_path / "m.json")])
+    main(
+        [
+            "smooth",
+            str(tmp_path / "rows"),
+            "y ~ x + s(u)",
+            "--scheduler",
+            client.scheduler.address,
+            "--save",
+            str(tmp_path / "m.json"),
+        ]
+    )
     assert "3 partitions" in capsys.readouterr().out
     assert_close(fl.load(tmp_path / "m.json"), fl.smooth("y ~ x + s(u)", table))
 
 
 def test_bootstrap_on_workers_gives_the_same_p_value(client, data):
-    local, remote = (fl.cluster("hidden ~ x", data, groups="site", criterion="bootstrap", draws=59, client=each) for each in (None, client))
+    local, remote = (
+        fl.cluster("hidden ~ x", data, groups="site", criterion="bootstrap", draws=59, client=each)
+        for each in (None, client)
+    )
     samples.assert_same_table(remote.selection, local.selection)
 
 
@@ -77,7 +108,10 @@ def test_what_cannot_run_on_partitions_says_so(client, table, frame):
     ):
         with pytest.raises(fl.FlexlogitError, match="Dask"):
             attempt()
-    np.testing.assert_allclose(frame.map_partitions(model.predict, meta=("estimate", float)).compute(), model.predict(table))
+    np.testing.assert_allclose(
+        frame.map_partitions(model.predict, meta=("estimate", float)).compute(),
+        model.predict(table),
+    )
 
 
 def test_losing_a_worker_changes_nothing(client, frame):

@@ -19,7 +19,12 @@ def changed(data, row, **values):
     ("formula", "change", "options", "message"),
     [
         ("y ~ sitte", {}, {}, "no column 'sitte'. Did you mean 'site'"),
-        ("successes ~ x", {"successes": 99}, {"trials": "m"}, "'successes' is 99 in row 7, more than the trials in 'm'"),
+        (
+            "successes ~ x",
+            {"successes": 99},
+            {"trials": "m"},
+            "'successes' is 99 in row 7, more than the trials in 'm'",
+        ),
         ("successes ~ x", {}, {}, "in row 0, but a binary outcome is 0 or 1.*trials="),
         ("y ~ x", {"x": np.inf}, {}, "'x' is infinite .* in row 7"),
         ("y ~ log(x)", {}, {}, r"'log\(x\)' is undefined .* in row 1"),
@@ -44,7 +49,13 @@ def test_bad_input_names_its_cause(data, verb, formula, change, options, message
 
 @pytest.mark.parametrize(
     ("coding", "options", "event"),
-    [((False, True), {}, "1"), (("no", "Yes"), {}, "Yes"), (("control", "case"), {}, "case"), (("b", "a"), {"event": "a"}, "a"), ((2, 1), {"event": 1}, "1")],
+    [
+        ((False, True), {}, "1"),
+        (("no", "Yes"), {}, "Yes"),
+        (("control", "case"), {}, "case"),
+        (("b", "a"), {"event": "a"}, "a"),
+        ((2, 1), {"event": 1}, "1"),
+    ],
 )
 def test_two_level_outcomes(data, coding, options, event):
     model = fl.smooth("y ~ x", data.assign(y=np.array(coding)[data.y]), **options)
@@ -68,7 +79,9 @@ def test_incomplete_rows_are_counted_and_output_lines_up(data):
 
 
 def test_unseen_level_at_prediction(data):
-    with pytest.raises(fl.DataError, match=r"'g' is 'd' in row 7, a level that the model has not seen"):
+    with pytest.raises(
+        fl.DataError, match=r"'g' is 'd' in row 7, a level that the model has not seen"
+    ):
         fl.smooth("y ~ g", data).predict(changed(data, 7, g="d"))
 
 
@@ -93,8 +106,14 @@ def test_too_many_levels():
         lambda d: d.convert_dtypes(),
         lambda d: d.convert_dtypes(dtype_backend="pyarrow"),
         lambda d: d.astype({"g": "category", "y": "boolean"}),
-        lambda d: pl.from_pandas(d).with_columns(pl.col("g").cast(pl.Categorical), pl.col("y").cast(pl.Boolean), pl.col("w").cast(pl.Int32)),
-        lambda d: pl.from_pandas(d).with_columns(pl.col("g").cast(pl.Enum(["a", "b", "c", "unused"]))),
+        lambda d: pl.from_pandas(d).with_columns(
+            pl.col("g").cast(pl.Categorical),
+            pl.col("y").cast(pl.Boolean),
+            pl.col("w").cast(pl.Int32),
+        ),
+        lambda d: pl.from_pandas(d).with_columns(
+            pl.col("g").cast(pl.Enum(["a", "b", "c", "unused"]))
+        ),
         lambda d: pa.Table.from_pandas(d).set_column(2, "g", pa.array(d.g).dictionary_encode()),
     ],
 )

@@ -26,7 +26,17 @@ def test_term_algebra(text, terms):
 
 @pytest.mark.parametrize(
     "terms",
-    ["x*g", "g:x", "0 + g + x", "g:C(w)", "0 + g:C(w)", "site + x:site", "C(g, Treatment('b'))", "I(x**2) + np.exp(u)", "I(x > 0):u + u"],
+    [
+        "x*g",
+        "g:x",
+        "0 + g + x",
+        "g:C(w)",
+        "0 + g:C(w)",
+        "site + x:site",
+        "C(g, Treatment('b'))",
+        "I(x**2) + np.exp(u)",
+        "I(x > 0):u + u",
+    ],
 )
 def test_codings_span_what_statsmodels_spans(data, terms):
     if "x > 0" in terms:
@@ -42,11 +52,23 @@ def test_learned_transforms_are_replayed_not_learned_again(data):
     model = fl.smooth("level ~ scale(x) + poly(u, 3) + C(w, ref=2)", data, family="gaussian")
     np.testing.assert_allclose(model.predict(data[:3]), model.predict(data)[:3])
     plain = fl.smooth("level ~ x + u + u^2 + u^3 + C(w)", data, family="gaussian").coefficients
-    assert model.coefficients.loc["scale(x)", "estimate"] == pytest.approx(plain.loc["x", "estimate"] * data.x.std())
+    assert model.coefficients.loc["scale(x)", "estimate"] == pytest.approx(
+        plain.loc["x", "estimate"] * data.x.std()
+    )
     assert "C(w)[T.1]" in model.coefficients.index
 
 
-@pytest.mark.parametrize("code", ["__import__('os').system('touch {}')", "open('{}', 'w')", "x.__class__()", "I([x for x in u])", "{{x}}", "I((lambda: 1)())"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "__import__('os').system('touch {}')",
+        "open('{}', 'w')",
+        "x.__class__()",
+        "I([x for x in u])",
+        "{{x}}",
+        "I((lambda: 1)())",
+    ],
+)
 def test_code_is_refused_and_never_run(data, tmp_path, code):
     with pytest.raises(fl.FormulaError, match="code"):
         fl.smooth("y ~ " + code.format(tmp_path / "ran"), data)
@@ -70,17 +92,87 @@ def test_oversized_formulas_are_refused(data, text):
         fl.smooth(text, data)
 
 
-PIECES = (
-    "x u g w y site x u + + + - * / : ^ ** ( ) ( ) , = ~ . 0 1 2 1e999 0.5 I( log( C( s( poly( scale( offset( exp( Q( "
-    "k= by= lam= order= knots= ref= 'all' 'a' ` `x` \" == > & | eval( __import__( [ \\ \x00 é"
-).split(" ")
+PIECES = [
+    "x",
+    "u",
+    "g",
+    "w",
+    "y",
+    "site",
+    "x",
+    "u",
+    "+",
+    "+",
+    "+",
+    "-",
+    "*",
+    "/",
+    ":",
+    "^",
+    "**",
+    "(",
+    ")",
+    "(",
+    ")",
+    ",",
+    "=",
+    "~",
+    ".",
+    "0",
+    "1",
+    "2",
+    "1e999",
+    "0.5",
+    "I(",
+    "log(",
+    "C(",
+    "s(",
+    "poly(",
+    "scale(",
+    "offset(",
+    "exp(",
+    "Q(",
+    "k=",
+    "by=",
+    "lam=",
+    "order=",
+    "knots=",
+    "ref=",
+    "'all'",
+    "'a'",
+    "`",
+    "`x`",
+    '"',
+    "==",
+    ">",
+    "&",
+    "|",
+    "eval(",
+    "__import__(",
+    "[",
+    "\\",
+    "\x00",
+    "é",
+]
 
 
 def test_fuzzed_formulas_raise_only_our_errors(data):
     rng, small, fitted = random.Random(0), data[:60], 0
-    templates = ["{}", "x + {}", "I({})", "s({})", "s(u, {})", "C({})", "poly({})", "g:({})", "offset({})"]
+    templates = [
+        "{}",
+        "x + {}",
+        "I({})",
+        "s({})",
+        "s(u, {})",
+        "C({})",
+        "poly({})",
+        "g:({})",
+        "offset({})",
+    ]
     for _ in range(6000):
-        text = "y ~ " + rng.choice(templates).format(" ".join(rng.choices(PIECES, k=rng.randint(1, 5))))
+        text = "y ~ " + rng.choice(templates).format(
+            " ".join(rng.choices(PIECES, k=rng.randint(1, 5)))
+        )
         try:
             fl.smooth(text, small).summary()
             fitted += 1

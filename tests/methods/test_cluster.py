@@ -16,27 +16,58 @@ from tests import samples
 def test_reference_cases_for_twenty_seeds(case):
     direct, k = case["direct"], case.get("k_bic_by_groups", case["k_bic"])
     for seed in range(20):
-        model = fl.cluster(**samples.case_arguments(case), groups=case.get("groups"), k=range(1, case["k_max"] + 1), seed=seed)
-        assert (model.selection["loglik"].to_numpy() >= np.array(list(direct["loglik"].values())) - 0.01).all()
+        model = fl.cluster(
+            **samples.case_arguments(case),
+            groups=case.get("groups"),
+            k=range(1, case["k_max"] + 1),
+            seed=seed,
+        )
+        assert (
+            model.selection["loglik"].to_numpy() >= np.array(list(direct["loglik"].values())) - 0.01
+        ).all()
         assert list(model.selection["df"]) == list(case["df"].values())
         assert model.k == k
         for cluster, component in enumerate(direct["components"][str(k)]):
             assert model.proportions[cluster] == pytest.approx(component["weight"], abs=0.01)
-            found, expected = model.coefficients.loc[cluster], np.array(list(component["coef"].values()))
+            found, expected = (
+                model.coefficients.loc[cluster],
+                np.array(list(component["coef"].values())),
+            )
             if (case["name"], cluster) == ("trypanosome_mixture", 1):
                 assert found[["std_error", "p_value"]].isna().all(axis=None)
                 assert "Separation in cluster 1" in model.summary()
             else:
-                assert (np.abs(found["estimate"] - expected) <= 0.02 + 0.01 * np.abs(expected)).all()
+                assert (
+                    np.abs(found["estimate"] - expected) <= 0.02 + 0.01 * np.abs(expected)
+                ).all()
 
 
 @pytest.mark.parametrize("family", ["binomial", "poisson", "gaussian"])
 def test_likelihood_and_errors_against_a_plain_implementation(family):
     rng, person = np.random.default_rng(1), np.arange(450) // 3
     age, (x, v, offset) = rng.normal(size=150), rng.normal(size=(3, 450)) * [[1], [1], [0.2]]
-    eta = np.where((rng.random(150) < special.expit(age - 1))[person], 1.5 - 0.5 * x, 0.5 * x - 0.5) + 0.3 * v + offset
-    y = {"binomial": rng.binomial(8, special.expit(eta)), "poisson": rng.poisson(np.exp(eta)), "gaussian": rng.normal(eta)}[family]
-    data = pd.DataFrame({"y": y, "x": x, "v": v, "o": offset, "m": 8, "person": person, "age": age[person], "w": rng.integers(1, 3, 450)})
+    eta = (
+        np.where((rng.random(150) < special.expit(age - 1))[person], 1.5 - 0.5 * x, 0.5 * x - 0.5)
+        + 0.3 * v
+        + offset
+    )
+    y = {
+        "binomial": rng.binomial(8, special.expit(eta)),
+        "poisson": rng.poisson(np.exp(eta)),
+        "gaussian": rng.normal(eta),
+    }[family]
+    data = pd.DataFrame(
+        {
+            "y": y,
+            "x": x,
+            "v": v,
+            "o": offset,
+            "m": 8,
+            "person": person,
+            "age": age[person],
+            "w": rng.integers(1, 3, 450),
+        }
+    )
     model = fl.cluster(
         "y ~ x", data, k=2, family=family, trials="m" if family == "binomial" else None,
         groups="person", membership="~ age", shared="v", offset="o", freq_weights="w",
@@ -49,19 +80,35 @@ def test_likelihood_and_errors_against_a_plain_implementation(family):
             if family == "gaussian":
                 rows = stats.norm.logpdf(y, link, np.exp(point[7 + c]))
             else:
-                rows = stats.poisson.logpmf(y, np.exp(link)) if family == "poisson" else stats.binom.logpmf(y, 8, special.expit(link))
-            logs.append(np.bincount(person, rows * data.w) + special.log_expit((2 * c - 1) * (point[5] + point[6] * age)))
+                rows = (
+                    stats.poisson.logpmf(y, np.exp(link))
+                    if family == "poisson"
+                    else stats.binom.logpmf(y, 8, special.expit(link))
+                )
+            logs.append(
+                np.bincount(person, rows * data.w)
+                + special.log_expit((2 * c - 1) * (point[5] + point[6] * age))
+            )
         return np.array(logs)
 
     table = pd.concat([model.coefficients.iloc[[0, 1, 3, 4, 2]], model.membership])
     point = np.append(table["estimate"], np.log(model.sigma) if family == "gaussian" else [])
     assert model.loglik == pytest.approx(special.logsumexp(joint(point), axis=0).sum(), abs=1e-8)
     hessian = approx_hess(point, lambda p: special.logsumexp(joint(p), axis=0).sum())
-    np.testing.assert_allclose(table["std_error"], np.sqrt(np.diag(np.linalg.inv(-hessian)))[:7], rtol=1e-4)
-    np.testing.assert_allclose(model.posterior, special.softmax(joint(point), axis=0).T[person], atol=1e-9)
+    np.testing.assert_allclose(
+        table["std_error"], np.sqrt(np.diag(np.linalg.inv(-hessian)))[:7], rtol=1e-4
+    )
+    np.testing.assert_allclose(
+        model.posterior, special.softmax(joint(point), axis=0).T[person], atol=1e-9
+    )
     np.testing.assert_allclose(model.assign(data).iloc[:, 1:], model.posterior)
-    np.testing.assert_allclose(model.assign(data.drop(columns="y"))["posterior_1"], special.expit(point[5] + point[6] * data.age))
-    assert model.selection.loc[2, "bic"] == pytest.approx(-2 * model.loglik + point.size * math.log(150))
+    np.testing.assert_allclose(
+        model.assign(data.drop(columns="y"))["posterior_1"],
+        special.expit(point[5] + point[6] * data.age),
+    )
+    assert model.selection.loc[2, "bic"] == pytest.approx(
+        -2 * model.loglik + point.size * math.log(150)
+    )
 
 
 def test_prediction_averages_the_clusters(data):
@@ -82,19 +129,30 @@ def least_loss(data):
     return optimize.minimize(loss, np.zeros(2), jac=True, method="BFGS", options={"gtol": 1e-8}).fun
 
 
-@pytest.mark.parametrize(("design", "n", "k", "seed"), [(d, 9, 2, s) for d in ("one", "two") for s in range(4)] + [("three", 10, 3, s) for s in range(4)])
+@pytest.mark.parametrize(
+    ("design", "n", "k", "seed"),
+    [(d, 9, 2, s) for d in ("one", "two") for s in range(4)]
+    + [("three", 10, 3, s) for s in range(4)],
+)
 def test_lgc_equals_enumeration(design, n, k, seed):
     data = designs.generate(design, n, 12, seed)
-    subsets = (s for size in range(3, n - 3 * (k - 1) + 1) for s in itertools.combinations(range(n), size))
+    subsets = (
+        s for size in range(3, n - 3 * (k - 1) + 1) for s in itertools.combinations(range(n), size)
+    )
     losses = {rows: least_loss(data.iloc[list(rows)]) for rows in subsets}
 
     def parts(labels):
         return [tuple(i for i in range(n) if labels[i] == c) for c in range(k)]
 
-    best = min(sum(losses.get(rows, np.inf) for rows in parts((0, *rest))) for rest in itertools.product(range(k), repeat=n - 1))
+    best = min(
+        sum(losses.get(rows, np.inf) for rows in parts((0, *rest)))
+        for rest in itertools.product(range(k), repeat=n - 1)
+    )
     model = fl.cluster("y ~ x1", data, trials="m", criterion="lgc", k=k, lam=1.8, seed=seed)
     assert sum(losses[rows] for rows in parts(list(model.labels))) == pytest.approx(best, abs=1e-4)
-    assert model.selection.loc[k, "lgc"] == pytest.approx(best + 3 * k * 5 * (math.log(n) ** 1.8 / 1.8 - 1), abs=1e-4)
+    assert model.selection.loc[k, "lgc"] == pytest.approx(
+        best + 3 * k * 5 * (math.log(n) ** 1.8 / 1.8 - 1), abs=1e-4
+    )
 
 
 def test_lgc_takes_a_penalty_and_gives_no_errors():
@@ -102,7 +160,12 @@ def test_lgc_takes_a_penalty_and_gives_no_errors():
     model = fl.cluster("y ~ x1", data, trials="m", criterion="lgc")
     assert (model.k, model.mixture_k) == (2, 2)
     assert model.coefficients["std_error"].isna().all()
-    assert fl.cluster("y ~ x1", data, trials="m", criterion="lgc", penalty=lambda k, n, p: k * n * p * 9).k == 1
+    assert (
+        fl.cluster(
+            "y ~ x1", data, trials="m", criterion="lgc", penalty=lambda k, n, p: k * n * p * 9
+        ).k
+        == 1
+    )
 
 
 @pytest.mark.parametrize("criterion", ["bic", "aic", "icl", "bootstrap"])

@@ -17,8 +17,12 @@ def test_reference_cases(case):
     arguments = samples.case_arguments(case)
     model = fl.smooth(**arguments)
     for term, expected in case["coef"].items():
-        assert model.coefficients.loc[term, "estimate"] == pytest.approx(expected, abs=0.05 * case["se"][term])
-        assert model.coefficients.loc[term, "std_error"] == pytest.approx(case["se"][term], rel=0.02)
+        assert model.coefficients.loc[term, "estimate"] == pytest.approx(
+            expected, abs=0.05 * case["se"][term]
+        )
+        assert model.coefficients.loc[term, "std_error"] == pytest.approx(
+            case["se"][term], rel=0.02
+        )
     assert model.smooths["edf"].iloc[0] == pytest.approx(case["edf"], abs=0.5)
     assert model.deviance == pytest.approx(case["deviance"], rel=0.005)
     link = model.predict(arguments["data"][:25], "link", interval=True)
@@ -26,16 +30,30 @@ def test_reference_cases(case):
     np.testing.assert_allclose(link["std_error"], case["link_se"], rtol=0.05)
 
 
-@pytest.mark.parametrize(("outcome", "family"), [("y", "Binomial"), ("count", "Poisson"), ("level", "Gaussian")])
+@pytest.mark.parametrize(
+    ("outcome", "family"), [("y", "Binomial"), ("count", "Poisson"), ("level", "Gaussian")]
+)
 @pytest.mark.parametrize("cov_type", ["model", "HC0", "cluster"])
 def test_without_a_smooth_it_is_the_glm(data, outcome, family, cov_type):
     formula, is_grouped = f"{outcome} ~ x * g + u + I(u**2) + site", cov_type == "cluster"
     data["ward"] = data.index // 5
-    ours = fl.smooth(formula, data, family=family.lower(), offset="o", cov_type=cov_type, groups="ward" if is_grouped else None, dispersion=1 if family == "Poisson" else None)
-    theirs = smf.glm(formula, data, family=getattr(sm.families, family)(), offset=data.o).fit(
-        tol=1e-14, cov_type=cov_type.replace("model", "nonrobust"), cov_kwds={"groups": data.ward} if is_grouped else None
+    ours = fl.smooth(
+        formula,
+        data,
+        family=family.lower(),
+        offset="o",
+        cov_type=cov_type,
+        groups="ward" if is_grouped else None,
+        dispersion=1 if family == "Poisson" else None,
     )
-    table = ours.coefficients.rename(lambda name: name.replace("u^2", "u ** 2")).loc[theirs.params.index]
+    theirs = smf.glm(formula, data, family=getattr(sm.families, family)(), offset=data.o).fit(
+        tol=1e-14,
+        cov_type=cov_type.replace("model", "nonrobust"),
+        cov_kwds={"groups": data.ward} if is_grouped else None,
+    )
+    table = ours.coefficients.rename(lambda name: name.replace("u^2", "u ** 2")).loc[
+        theirs.params.index
+    ]
     np.testing.assert_allclose(table["estimate"], theirs.params, atol=1e-8, rtol=0)
     np.testing.assert_allclose(table["std_error"], theirs.bse, atol=1e-8, rtol=0)
     assert (ours.loglik, ours.deviance) == pytest.approx((theirs.llf, theirs.deviance), abs=1e-8)
@@ -47,21 +65,29 @@ def dense_solution(y, z, u, order, lam):
     nodes, weights = np.polynomial.legendre.leggauss(order + 1)
     top = np.minimum.outer(t, t)[..., None]
     s = top * (nodes + 1) / 2
-    kernel = (((t[:, None, None] - s) * (t[:, None] - s)) ** (order - 1) * top / 2) @ weights / math.factorial(order - 1) ** 2
+    kernel = (
+        (((t[:, None, None] - s) * (t[:, None] - s)) ** (order - 1) * top / 2)
+        @ weights
+        / math.factorial(order - 1) ** 2
+    )
     values, vectors = np.linalg.eigh(kernel)
     x = np.column_stack([z, np.vander(t, order), vectors * np.sqrt(np.maximum(values, 0))])
     penalty = np.diag(np.r_[np.zeros(order + 1), np.full(t.size, 2 * t.size * lam**2)])
     b = np.zeros(x.shape[1])
     for _ in range(30):
         p = special.expit(x @ b)
-        b += linalg.solve(x.T * p * (1 - p) @ x + penalty, x.T @ (y - p) - penalty @ b, assume_a="pos")
+        b += linalg.solve(
+            x.T * p * (1 - p) @ x + penalty, x.T @ (y - p) - penalty @ b, assume_a="pos"
+        )
     return b[0], x @ b
 
 
 @pytest.mark.parametrize(("order", "lam"), [(1, 0.02), (2, 0.002), (3, 0.0002)])
 def test_all_knots_is_the_exact_maximiser(order, lam):
     data = samples.mixed(250)
-    slope, link = dense_solution(data.y.to_numpy(), data.x.to_numpy(), data.u.to_numpy(), order, lam)
+    slope, link = dense_solution(
+        data.y.to_numpy(), data.x.to_numpy(), data.u.to_numpy(), order, lam
+    )
     model = fl.smooth(f"y ~ x + s(u, order={order}, lam={lam}, knots='all')", data)
     assert model.coefficients.loc["x", "estimate"] == pytest.approx(slope, abs=1e-8)
     np.testing.assert_allclose(model.predict(data, "link"), link, atol=1e-6)
@@ -74,7 +100,10 @@ def test_default_basis_stands_in_for_all_knots(order, waves):
     rng = np.random.default_rng(waves)
     u = rng.gamma(3, size=500)
     data = pd.DataFrame({"u": u, "y": rng.binomial(1, special.expit(2 * np.sin(waves * u)))})
-    exact, default = (fl.smooth(f"y ~ s(u, order={order}{more})", data).predict(data, "link", interval=True) for more in (", knots='all'", ""))
+    exact, default = (
+        fl.smooth(f"y ~ s(u, order={order}{more})", data).predict(data, "link", interval=True)
+        for more in (", knots='all'", "")
+    )
     assert (np.abs(default["estimate"] - exact["estimate"]) < 0.1 * exact["std_error"]).all()
 
 
@@ -98,7 +127,9 @@ def test_aggregated_rows_equal_expanded_ones(data):
 def test_by_a_factor_fits_each_level_alone(data):
     both = fl.smooth("y ~ s(u, by=g, k=400, lam=0.002)", data.assign(u=data.u.round(1)))
     rows = data.assign(u=data.u.round(1)).query("g == 'b'")
-    alone = fl.smooth(f"y ~ s(u, knots='all', lam={0.002 * math.sqrt(len(data) / len(rows))})", rows)
+    alone = fl.smooth(
+        f"y ~ s(u, knots='all', lam={0.002 * math.sqrt(len(data) / len(rows))})", rows
+    )
     np.testing.assert_allclose(both.predict(rows), alone.predict(rows), atol=1e-8)
     assert list(both.smooths.index) == ["s(u):g[a]", "s(u):g[b]", "s(u):g[c]"]
 
@@ -114,21 +145,36 @@ def test_varying_coefficient(linear):
 
 def test_curves_agree_with_prediction(data):
     model = fl.smooth("y ~ x + g + s(u)", data)
-    curve, grid = model.curve("s(u)", reference=0.3, at=[0.3, 0.8]), pd.DataFrame({"u": [0.3, 0.8, 0.8 + 1e-6], "x": 0, "g": "a"})
+    curve, grid = (
+        model.curve("s(u)", reference=0.3, at=[0.3, 0.8]),
+        pd.DataFrame({"u": [0.3, 0.8, 0.8 + 1e-6], "x": 0, "g": "a"}),
+    )
     link = model.predict(grid, "link")
     assert list(curve.iloc[0, 1:]) == [1, 0, 1, 1, 1, 1]
     assert curve["estimate"][1] == pytest.approx(np.exp(link[1] - link[0]))
-    assert curve["band_low"][1] < curve["ci_low"][1] < curve["estimate"][1] < curve["ci_high"][1] < curve["band_high"][1]
-    assert model.curve(derivative=True, at=[0.8])["estimate"][0] == pytest.approx((link[2] - link[1]) / 1e-6, rel=1e-4)
+    assert (
+        curve["band_low"][1]
+        < curve["ci_low"][1]
+        < curve["estimate"][1]
+        < curve["ci_high"][1]
+        < curve["band_high"][1]
+    )
+    assert model.curve(derivative=True, at=[0.8])["estimate"][0] == pytest.approx(
+        (link[2] - link[1]) / 1e-6, rel=1e-4
+    )
     averaged = model.curve(scale="response", at=[0.8], data=data)["estimate"][0]
     assert averaged == pytest.approx(model.predict(data.assign(u=0.8)).mean())
     typical = pd.DataFrame({"u": [0.8], "x": data.x.mean(), "g": data.g.mode()})
-    assert model.curve(scale="response", at=[0.8])["estimate"][0] == pytest.approx(model.predict(typical)[0])
+    assert model.curve(scale="response", at=[0.8])["estimate"][0] == pytest.approx(
+        model.predict(typical)[0]
+    )
 
 
 def test_extrapolation_is_straight_widening_and_announced(data):
     with pytest.warns(fl.FlexlogitWarning, match="3 of the rows have 'u' beyond"):
-        link = fl.smooth("y ~ s(u)", data).predict(pd.DataFrame({"u": [1.5, 2, 2.5]}), "link", interval=True)
+        link = fl.smooth("y ~ s(u)", data).predict(
+            pd.DataFrame({"u": [1.5, 2, 2.5]}), "link", interval=True
+        )
     assert np.diff(link["estimate"], 2)[0] == pytest.approx(0, abs=1e-9)
     assert (np.diff(link["std_error"]) > 0).all()
 
@@ -142,7 +188,9 @@ def test_separation_is_named_and_firth_is_finite(data):
     # With a saturated factor, Firth's estimate adds a half to each cell.
     cells = pd.crosstab(data.g, data.y) + 0.5
     odds = np.log(cells[1] / cells[0])
-    assert fl.smooth("y ~ g", data, firth=True).coefficients.loc["g[T.c]", "estimate"] == pytest.approx(odds["c"] - odds["a"], abs=1e-6)
+    assert fl.smooth("y ~ g", data, firth=True).coefficients.loc[
+        "g[T.c]", "estimate"
+    ] == pytest.approx(odds["c"] - odds["a"], abs=1e-6)
 
 
 def test_an_outlier_fitted_at_one_is_not_separation(data):
@@ -152,17 +200,25 @@ def test_an_outlier_fitted_at_one_is_not_separation(data):
 
 def test_overdispersion_widens_intervals_by_default(data):
     data["count"] = 4 * data["count"]
-    default, trusting = (fl.smooth("count ~ x + s(u)", data, family="poisson", offset="o", dispersion=each) for each in (None, 1))
+    default, trusting = (
+        fl.smooth("count ~ x + s(u)", data, family="poisson", offset="o", dispersion=each)
+        for each in (None, 1)
+    )
     ratio = default.coefficients.loc["x", "std_error"] / trusting.coefficients.loc["x", "std_error"]
     assert ratio == pytest.approx(2, rel=0.2)
     assert "over-dispersed" in default.notes[0]
 
 
 @pytest.mark.parametrize("order", [1, 2, 3])
-@pytest.mark.parametrize("case", ["three values", "mostly zeros", "outlier", "huge units", "saturated", "many columns"])
+@pytest.mark.parametrize(
+    "case", ["three values", "mostly zeros", "outlier", "huge units", "saturated", "many columns"]
+)
 def test_awkward_covariates_give_the_right_curve(case, order):
     rng, n = np.random.default_rng(0), 6000
-    t = {"three values": rng.integers(3, size=n) / 2, "mostly zeros": rng.random(n) * (rng.random(n) > 0.9)}.get(case, rng.random(n))
+    t = {
+        "three values": rng.integers(3, size=n) / 2,
+        "mostly zeros": rng.random(n) * (rng.random(n) > 0.9),
+    }.get(case, rng.random(n))
     x = rng.normal(size=(n, 60 if case == "many columns" else 1))
     truth = np.sin(5 * t) + x[:, 0] * (25 if case == "saturated" else 0.5)
     u = {"outlier": np.append(1e6, t[1:]), "huge units": 1e9 * t + 1e12}.get(case, t)
@@ -186,7 +242,16 @@ def test_rare_events_in_a_million_rows():
     assert ((curve["band_low"] < truth) & (truth < curve["band_high"])).all()
 
 
-@pytest.mark.parametrize(("formula", "message"), [("y ~ u + s(u)", "both a linear term"), ("y ~ I(2*u) + s(u)", "collinear"), ("y ~ s(hidden)", "2 distinct"), ("y ~ s(g)", "not a number"), ("y ~ s(u, k=400, by=site)", "coefficients")])
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("y ~ u + s(u)", "both a linear term"),
+        ("y ~ I(2*u) + s(u)", "collinear"),
+        ("y ~ s(hidden)", "2 distinct"),
+        ("y ~ s(g)", "not a number"),
+        ("y ~ s(u, k=400, by=site)", "coefficients"),
+    ],
+)
 def test_refusals(data, formula, message):
     with pytest.raises(fl.FlexlogitError, match=message):
         fl.smooth(formula, data)
@@ -196,7 +261,13 @@ def test_refusals(data, formula, message):
 def test_importance_sampling_agrees_with_plain_simulation(tested):
     rng = np.random.default_rng(0)
     ratios = np.exp(np.linspace(-2, 12, 14))[:, None] / np.arange(1, 21) ** 4
-    evidence = rng.chisquare(1, (300_000, 20)) @ (ratios / (1 + ratios)).T - np.log1p(ratios).sum(axis=1)
-    statistics = np.maximum(evidence.max(axis=1), 0) + rng.chisquare(1, (300_000, tested)).sum(axis=1)
+    evidence = rng.chisquare(1, (300_000, 20)) @ (ratios / (1 + ratios)).T - np.log1p(ratios).sum(
+        axis=1
+    )
+    statistics = np.maximum(evidence.max(axis=1), 0) + rng.chisquare(1, (300_000, tested)).sum(
+        axis=1
+    )
     for level in (0.25, 0.05, 0.002):
-        assert _tail(np.quantile(statistics, 1 - level), tested, ratios) == pytest.approx(level, rel=0.2)
+        assert _tail(np.quantile(statistics, 1 - level), tested, ratios) == pytest.approx(
+            level, rel=0.2
+        )

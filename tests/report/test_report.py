@@ -24,7 +24,13 @@ def close_figures():
 
 
 def test_every_plot_draws_on_given_axes(models, data):
-    results = [*models.values(), fl.change_test("y ~ 1", data, at="u"), fl.explore("y ~ x + u", data), fl.cluster("split ~ g", data, trials="m", k=2), fl.cluster("split ~ 1", data, trials="m", k=2)]
+    results = [
+        *models.values(),
+        fl.change_test("y ~ 1", data, at="u"),
+        fl.explore("y ~ x + u", data),
+        fl.cluster("split ~ g", data, trials="m", k=2),
+        fl.cluster("split ~ 1", data, trials="m", k=2),
+    ]
     for result in results:
         for kind in result.plot_kinds:
             figure, ax = pyplot.subplots()
@@ -37,8 +43,14 @@ def test_every_plot_draws_on_given_axes(models, data):
 def test_the_drawn_curve_is_the_table(data):
     model = fl.smooth("y ~ x + s(u)", data)
     ax = model.plot(reference=0.25)
-    np.testing.assert_allclose(ax.lines[0].get_xydata(), model.curve(reference=0.25)[["u", "estimate"]])
-    assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_yscale()) == ("u", "Odds ratio against u = 0.25", "log")
+    np.testing.assert_allclose(
+        ax.lines[0].get_xydata(), model.curve(reference=0.25)[["u", "estimate"]]
+    )
+    assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_yscale()) == (
+        "u",
+        "Odds ratio against u = 0.25",
+        "log",
+    )
 
 
 def test_names_stay_text_in_plots_and_summaries(hostile):
@@ -58,10 +70,22 @@ def test_the_report_in_a_browser(hostile, tmp_path):
         page.on("request", lambda request: requests.append(request.url))
         page.goto((tmp_path / "report.html").as_uri())
         text = page.inner_text("body")
-        assert all(each in text for each in (*NAMES.values(), LEVELS["a"], LEVELS["c"], f"flexlogit {fl.__version__} with seed 0"))
+        assert all(
+            each in text
+            for each in (
+                *NAMES.values(),
+                LEVELS["a"],
+                LEVELS["c"],
+                f"flexlogit {fl.__version__} with seed 0",
+            )
+        )
         assert page.locator("script").count() == 0
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
-        assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "report.html").as_uri()]
+        assert (
+            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+        )
+        assert [url for url in requests if not url.startswith("data:")] == [
+            (tmp_path / "report.html").as_uri()
+        ]
         for width in (1280, 375):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -23,7 +23,9 @@ def test_a_loaded_or_unpickled_model_is_the_original(models, data, tmp_path, kin
     model.save(tmp_path / "m.json")
     for twin in (fl.load(tmp_path / "m.json"), pickle.loads(pickle.dumps(model))):
         assert (twin.summary(), twin.to_json()) == (model.summary(), model.to_json())
-        pd.testing.assert_frame_equal(twin.predict(data, interval=True), model.predict(data, interval=True), check_exact=True)
+        pd.testing.assert_frame_equal(
+            twin.predict(data, interval=True), model.predict(data, interval=True), check_exact=True
+        )
         assert "<img" in twin.report()
 
 
@@ -32,16 +34,31 @@ def test_tests_and_explorations_pickle(data):
         assert pickle.loads(pickle.dumps(result)).to_json() == result.to_json()
 
 
-@pytest.mark.parametrize("path", sorted(SAVED.glob("format-*/*.model.json")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize(
+    "path",
+    sorted(SAVED.glob("format-*/*.model.json")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
 def test_models_saved_by_earlier_releases(path):
     """The files in tests/saved are never rewritten. A new format adds a folder."""
-    model, expected = fl.load(path), pd.read_csv(path.with_name(path.name.replace("model.json", "predicted.csv")))
-    samples.assert_same_table(model.predict(path.with_name("rows.csv"), interval=True), expected, 1e-10)
+    model, expected = (
+        fl.load(path),
+        pd.read_csv(path.with_name(path.name.replace("model.json", "predicted.csv"))),
+    )
+    samples.assert_same_table(
+        model.predict(path.with_name("rows.csv"), interval=True), expected, 1e-10
+    )
     assert model.about.formula in model.summary()
 
 
 def test_the_current_format_has_a_fixture_of_each_kind():
-    assert sorted(path.name.split(".")[0] for path in (SAVED / f"format-{storage.FORMAT_VERSION}").glob("*.model.json")) == KINDS
+    assert (
+        sorted(
+            path.name.split(".")[0]
+            for path in (SAVED / f"format-{storage.FORMAT_VERSION}").glob("*.model.json")
+        )
+        == KINDS
+    )
 
 
 def test_no_training_rows_are_saved(tmp_path):
@@ -57,7 +74,10 @@ def test_no_training_rows_are_saved(tmp_path):
     [
         (lambda text: text[:-40], "not whole JSON"),
         (lambda text: text.replace('"rows": 400', '"rows": 401'), "changed since"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "newer flexlogit"),
+        (
+            lambda text: text.replace('"format_version": 1', '"format_version": 2'),
+            "newer flexlogit",
+        ),
         (lambda text: "[1]", "not a saved"),
         (lambda text: "[" * 100_000, "not whole JSON"),
     ],
@@ -72,14 +92,22 @@ def test_damaged_and_newer_files(models, tmp_path, damage, message):
 
 def test_a_failed_save_leaves_the_old_file(models, tmp_path, monkeypatch):
     (tmp_path / "m.json").write_text("old")
-    monkeypatch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError(28, "No space left on device")))
+    monkeypatch.setattr(
+        "os.fsync", lambda _: (_ for _ in ()).throw(OSError(28, "No space left on device"))
+    )
     with pytest.raises(fl.FlexlogitError, match="No space left"):
         models["smooth"].save(tmp_path / "m.json")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
 def slots(node):
-    keys = node if isinstance(node, dict) else range(min(len(node), 3)) if isinstance(node, list) else ()
+    keys = (
+        node
+        if isinstance(node, dict)
+        else range(min(len(node), 3))
+        if isinstance(node, list)
+        else ()
+    )
     for key in keys:
         yield node, key
         yield from slots(node[key])
@@ -91,7 +119,32 @@ def test_fuzzed_files_with_good_checksums_raise_only_our_errors(models, data, tm
     models[kind].save(path)
     original = json.loads(path.read_text())
     code = f"__import__('os').mkdir({str(tmp_path / 'ran')!r})"
-    values = [None, True, -1, 0, 1, 2, 7, 10**9, 10**400, 0.0, -2.5, 1e308, "nan", "inf", "", "x", "g", code, [], [0], [3, 3], ["a"], {}, [[]]]
+    values = [
+        None,
+        True,
+        -1,
+        0,
+        1,
+        2,
+        7,
+        10**9,
+        10**400,
+        0.0,
+        -2.5,
+        1e308,
+        "nan",
+        "inf",
+        "",
+        "x",
+        "g",
+        code,
+        [],
+        [0],
+        [3, 3],
+        ["a"],
+        {},
+        [[]],
+    ]
     for _ in range(1000):
         content = copy.deepcopy(original)
         node, key = rng.choice(list(slots(content["model"])))

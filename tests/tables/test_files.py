@@ -15,7 +15,12 @@ FORMULA = "ill ~ größe + dose + smoker"
 @pytest.fixture
 def table():
     data = samples.mixed(80)
-    columns = {"ill": data.y, "größe": data.x.round(2), "dose": (data.u * 9000).round(), "smoker": np.where(data.g == "a", "Yes", "None")}
+    columns = {
+        "ill": data.y,
+        "größe": data.x.round(2),
+        "dose": (data.u * 9000).round(),
+        "smoker": np.where(data.g == "a", "Yes", "None"),
+    }
     return pd.DataFrame(columns).assign(remark="a, b; c")
 
 
@@ -33,10 +38,20 @@ SAVED = {
     "decomposed accents": lambda t: unicodedata.normalize("NFD", t.to_csv(index=False)).encode(),
     "title": lambda t: ("Survey of ill, by dose\n\n" + t.to_csv(index=False)).encode(),
     "blank rows": lambda t: t.to_csv(index=False).replace("\n", "\n\n,,,,\n", 9).encode(),
-    "spaces and capitals": lambda t: t.rename(columns=lambda name: f" {name.title()} ").to_csv(index=False).encode(),
-    "spellings": lambda t: t.assign(smoker=t.smoker.mask(t.index % 5 == 0, t.smoker.str.lower() + " ")).to_csv(index=False).encode(),
-    "missing marks": lambda t: (t.to_csv(index=False) + "1,NA,5,Yes,\n0,1,n/a,Yes,\n1,-,.,Yes,\n0,1,5,NULL,\n").encode(),
-    "rubbish elsewhere": lambda t: t.assign(remark=np.resize(["<5", "Total", "1,5", ""], 80)).to_csv(index=False).encode(),
+    "spaces and capitals": lambda t: (
+        t.rename(columns=lambda name: f" {name.title()} ").to_csv(index=False).encode()
+    ),
+    "spellings": lambda t: (
+        t.assign(smoker=t.smoker.mask(t.index % 5 == 0, t.smoker.str.lower() + " "))
+        .to_csv(index=False)
+        .encode()
+    ),
+    "missing marks": lambda t: (
+        t.to_csv(index=False) + "1,NA,5,Yes,\n0,1,n/a,Yes,\n1,-,.,Yes,\n0,1,5,NULL,\n"
+    ).encode(),
+    "rubbish elsewhere": lambda t: (
+        t.assign(remark=np.resize(["<5", "Total", "1,5", ""], 80)).to_csv(index=False).encode()
+    ),
 }
 
 
@@ -59,20 +74,27 @@ def test_other_formats(table, tmp_path, suffix):
     writers = {
         "parquet": table.to_parquet,
         "xlsx": lambda p: table.to_excel(p, index=False, startrow=2, startcol=1),
-        "dta": lambda p: pyreadstat.write_dta(table, p, variable_value_labels={"ill": {0: "well", 1: "sick"}}),
+        "dta": lambda p: pyreadstat.write_dta(
+            table, p, variable_value_labels={"ill": {0: "well", 1: "sick"}}
+        ),
         "sav": lambda p: pyreadstat.write_sav(table, p),
         "xpt": lambda p: pyreadstat.write_xport(table, p),
     }
     writers[suffix](path)
     formula = "ill ~ size + dose + smoker"
-    samples.assert_same_table(fl.smooth(formula, path).coefficients, fl.smooth(formula, table).coefficients)
+    samples.assert_same_table(
+        fl.smooth(formula, path).coefficients, fl.smooth(formula, table).coefficients
+    )
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(fl.DataError, match="damaged"):
         fl.smooth(formula, path)
 
 
 def test_a_workbook_with_numbers_stored_as_text(table, tmp_path):
-    texts = {"größe": table["größe"].map(lambda x: str(x).replace(".", ",")), "dose": table.dose.map(lambda x: f"{x:,.0f}".replace(",", "."))}
+    texts = {
+        "größe": table["größe"].map(lambda x: str(x).replace(".", ",")),
+        "dose": table.dose.map(lambda x: f"{x:,.0f}".replace(",", ".")),
+    }
     table.assign(**texts).to_excel(tmp_path / "f.xlsx")
     samples.assert_same_table(fitted(tmp_path / "f.xlsx"), fitted(table))
 
@@ -81,7 +103,7 @@ def test_two_fitting_sheets_need_a_choice(table, tmp_path):
     with pd.ExcelWriter(tmp_path / "f.xlsx") as book:
         table[:50].to_excel(book, sheet_name="first")
         table.to_excel(book, sheet_name="second")
-    with pytest.raises(fl.DataError, match="'first', 'second'.*sheet="):
+    with pytest.raises(fl.DataError, match=r"'first', 'second'.*sheet="):
         fitted(tmp_path / "f.xlsx")
     for sheet in ("second", 2):
         samples.assert_same_table(fitted(tmp_path / "f.xlsx", sheet=sheet), fitted(table))
@@ -105,38 +127,60 @@ def test_bad_cells_are_named(table, tmp_path, last, message):
 
 def test_a_row_of_totals_labelled_elsewhere(tmp_path):
     (tmp_path / "f.csv").write_text("ward,y,x\nA,1,2\nB,4,3\nC,2,7\nD,5,1\nTotal,12,13\n")
-    with pytest.raises(fl.DataError, match="line 6.*sum of column"):
+    with pytest.raises(fl.DataError, match=r"line 6.*sum of column"):
         fl.smooth("y ~ x", tmp_path / "f.csv", family="poisson")
 
 
 def test_ambiguous_numbers_need_an_option(tmp_path):
     (tmp_path / "f.csv").write_text("y;x\n1;1.200\n4;2.100\n2;950\n5;3.500\n")
-    with pytest.raises(fl.DataError, match="1.2 or 1200.*decimal="):
+    with pytest.raises(fl.DataError, match=r"1.2 or 1200.*decimal="):
         fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian")
-    slope = fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian", decimal=",").coefficients.loc["x", "estimate"]
+    slope = fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian", decimal=",").coefficients.loc[
+        "x", "estimate"
+    ]
     assert slope == pytest.approx(np.polyfit([1200, 2100, 950, 3500], [1, 4, 2, 5], 1)[0])
 
 
 def dated(tmp_path, days, spelling):
-    table = pd.DataFrame({"day": days.strftime(spelling), "y": 5.0 * (np.arange(len(days)) > 6) + np.sin(np.arange(len(days)))})
+    table = pd.DataFrame(
+        {
+            "day": days.strftime(spelling),
+            "y": 5.0 * (np.arange(len(days)) > 6) + np.sin(np.arange(len(days))),
+        }
+    )
     table.to_csv(tmp_path / "f.csv", index=False)
     return tmp_path / "f.csv"
 
 
-@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%Y", "%B %d, %Y", "%Y-%m-%dT%H:%M:%S"])
+@pytest.mark.parametrize(
+    "spelling",
+    ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%Y", "%B %d, %Y", "%Y-%m-%dT%H:%M:%S"],
+)
 def test_date_spellings(tmp_path, spelling):
     path = dated(tmp_path, pd.date_range("2021-03-01", periods=20), spelling)
-    assert fl.change_test("y ~ 1", path, at="day", family="gaussian").location == pd.Timestamp("2021-03-07")
+    assert fl.change_test("y ~ 1", path, at="day", family="gaussian").location == pd.Timestamp(
+        "2021-03-07"
+    )
 
 
 def test_ambiguous_dates_need_an_option(tmp_path):
     path = dated(tmp_path, pd.date_range("2021-01-01", periods=20, freq="MS"), "%d/%m/%Y")
-    with pytest.raises(fl.DataError, match="line 3.*dayfirst"):
+    with pytest.raises(fl.DataError, match=r"line 3.*dayfirst"):
         fl.change_test("y ~ 1", path, at="day", family="gaussian")
-    assert fl.change_test("y ~ 1", path, at="day", family="gaussian", dayfirst=True).location == pd.Timestamp("2021-07-01")
+    assert fl.change_test(
+        "y ~ 1", path, at="day", family="gaussian", dayfirst=True
+    ).location == pd.Timestamp("2021-07-01")
 
 
-@pytest.mark.parametrize(("content", "message"), [(b"", "empty"), (b"y,x\n", "no rows"), (bytes(range(256)) * 9, "not a text file"), (b"y,x,x\n1,2,3\n", "2 columns are named")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty"),
+        (b"y,x\n", "no rows"),
+        (bytes(range(256)) * 9, "not a text file"),
+        (b"y,x,x\n1,2,3\n", "2 columns are named"),
+    ],
+)
 def test_unusable_files(tmp_path, content, message):
     (tmp_path / "f.csv").write_bytes(content)
     with pytest.raises(fl.DataError, match=message):

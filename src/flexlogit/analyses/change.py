@@ -1,6 +1,6 @@
 """`change_test` and `threshold`, from checked data to result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,8 +37,8 @@ from flexlogit.methods.change.resampling import Sampling, Verdict
 from flexlogit.methods.change.scores import default_test
 from flexlogit.methods.change.series import SHAPES, Series
 from flexlogit.report.document import listed
+from flexlogit.results.axes import thinned
 from flexlogit.results.change import Calibration, ChangeTest
-from flexlogit.results.diagnostics import thinned
 from flexlogit.results.estimates import Estimates
 from flexlogit.results.threshold import Rival, ThresholdModel
 
@@ -65,7 +65,11 @@ class ChangeOptions:
             check_whole("draws", self.draws, 99, limits.DRAWS)
 
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value != getattr(ChangeOptions, name, None)}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value != getattr(ChangeOptions, name, None)
+        }
 
 
 class Problem:
@@ -73,22 +77,43 @@ class Problem:
 
     def __init__(self, dataset: Dataset, options: ChangeOptions, seed: int) -> None:
         self.dataset, self.options, self.shape = dataset, options, SHAPES[options.shape]
-        self.sampling, self.dispersion = Sampling(seed, options.draws), known_dispersion(dataset, options.dispersion)
-        source, formula, self.notes = Input.of(Name(options.at)), dataset.formula, list(dataset.notes)
+        self.sampling, self.dispersion = (
+            Sampling(seed, options.draws),
+            known_dispersion(dataset, options.dispersion),
+        )
+        source, formula, self.notes = (
+            Input.of(Name(options.at)),
+            dataset.formula,
+            list(dataset.notes),
+        )
         self.variable = variable = dataset.variables[source]
         if formula.smooths:
-            raise FormulaError(f"A change is not fitted beside {formula.smooths[0].label}. For a curve, use poly().")
+            raise FormulaError(
+                "A change is not fitted beside "
+                f"{formula.smooths[0].label}. For a curve, use poly()."
+            )
         if source.source == dataset.response.outcome.source:
-            raise OptionError(f"at={options.at!r} is the outcome. Name the covariate in which to look for a change.")
+            raise OptionError(
+                f"at={options.at!r} is the outcome. Name the "
+                "covariate in which to look for a change."
+            )
         if variable.levels:
-            raise DataError(f"at={options.at!r} holds text, such as {variable.levels[0]!r}. It must hold numbers or dates.")
+            raise DataError(
+                f"at={options.at!r} holds text, such as "
+                f"{variable.levels[0]!r}. It must hold numbers or dates."
+            )
         if variable.extent[0] == variable.extent[1]:
-            raise DataError(f"at={options.at!r} is constant, so there is nowhere for a change to be.")
+            raise DataError(
+                f"at={options.at!r} is constant, so there is nowhere for a change to be."
+            )
         if self.shape.has_trend:
             formula = formula.with_term((source,))
         elif self.shape.bends and (source,) in formula.terms:
             formula = formula.without_term((source,))
-            self.notes.append(f"A {options.shape} is flat on one side, so the linear term {options.at!r} was left out.")
+            self.notes.append(
+                f"A {options.shape} is flat on one side, so the linear "
+                f"term {options.at!r} was left out."
+            )
         self.formula, self.encoding = formula, dataset.encoding(formula)
         frame = dataset.frames.items[0]
         values, outcome = self.encoding.read(frame), dataset.response.read(frame)
@@ -96,13 +121,22 @@ class Problem:
         def encode(rows: np.ndarray) -> Matrix:
             return self.encoding.matrix(values, rows, len(frame))
 
-        self.series = Series.of(dataset.family, frame.numbers(source), outcome, encode, options.trim, self.shape.mirrored)
+        self.series = Series.of(
+            dataset.family,
+            frame.numbers(source),
+            outcome,
+            encode,
+            options.trim,
+            self.shape.mirrored,
+        )
         if not self.series.ends.size:
             raise DataError(
                 f"No candidate is left after trimming: no value of {options.at!r} has at least "
                 f"{options.trim:.0%} of the rows on each side. Lower trim."
             )
-        if dataset.totals.observations <= self.encoding.width + self.shape.changes + (self.dispersion is None):
+        if dataset.totals.observations <= self.encoding.width + self.shape.changes + (
+            self.dispersion is None
+        ):
             raise DataError("There are too few rows for the terms and a change. Use fewer terms.")
 
     @cached_property
@@ -115,21 +149,42 @@ class Problem:
     def calibration(self, verdict: Verdict) -> Calibration:
         at = (self.variable.source,)
         others = [term_label(term) for term in self.formula.terms if term and term != at]
-        null_model = f"a straight line in {self.options.at}" if at in self.formula.terms else f"no effect of {self.options.at}"
+        null_model = (
+            f"a straight line in {self.options.at}"
+            if at in self.formula.terms
+            else f"no effect of {self.options.at}"
+        )
         if others:
-            null_model += f", adjusted for {listed(others) if len(others) < 9 else f'{len(others)} terms'}"
-        return Calibration(verdict.method, float(verdict.statistic), float(verdict.p_value), verdict.draws, null_model)
+            null_model += (
+                f", adjusted for {listed(others) if len(others) < 9 else f'{len(others)} terms'}"
+            )
+        return Calibration(
+            verdict.method,
+            float(verdict.statistic),
+            float(verdict.p_value),
+            verdict.draws,
+            null_model,
+        )
 
     def cautions(self, verdict: Verdict, location: float) -> list[str]:
         notes, at = [], self.options.at
         if verdict.p_value <= 0.05 and (self.variable.source,) not in self.formula.terms:
             cure = f"add {at} to the formula" if self.shape.jumps else "use shape='segmented'"
-            notes.append(f"A steady trend in {at} would also reject this null model. To test against a trend, {cure}.")
+            notes.append(
+                f"A steady trend in {at} would also reject this null "
+                f"model. To test against a trend, {cure}."
+            )
         if self.is_on_edge(location):
-            notes.append(f"The location is on the edge of the searched range; the change may lie beyond it. Try a smaller trim than {self.options.trim:g}.")
+            notes.append(
+                "The location is on the edge of the searched range; the change may lie beyond "
+                f"it. Try a smaller trim than {self.options.trim:g}."
+            )
         is_count = self.dataset.family.name != "gaussian" and self.dispersion is None
         if is_count and self.series.observations < 15:
-            notes.append("So few rows give a weak test when over-dispersion is allowed for. If the counts cannot be over-dispersed, pass dispersion=1.")
+            notes.append(
+                "So few rows give a weak test when over-dispersion is allowed for. If the "
+                "counts cannot be over-dispersed, pass dispersion=1."
+            )
         return notes
 
     def is_on_edge(self, location: float) -> bool:
@@ -145,15 +200,24 @@ def _problem(job: Job, options: ChangeOptions, verb: str) -> Iterator[Problem]:
 
 def test(job: Job, options: ChangeOptions) -> ChangeTest:
     with _problem(job, options, "change_test") as problem:
-        series, means = problem.series, [None, None]
-        is_two_means = problem.encoding.names == ["Intercept"] and options.shape == "step" and not problem.dataset.response.offsets
+        series = problem.series
+        means: Sequence[float | None] = None, None
+        is_two_means = (
+            problem.encoding.names == ["Intercept"]
+            and options.shape == "step"
+            and not problem.dataset.response.offsets
+        )
         if options.method == "auto":
-            verdict, location = problem.default_test(), Profile(problem.null, problem.shape).location
+            verdict, location = (
+                problem.default_test(),
+                Profile(problem.null, problem.shape).location,
+            )
             if is_two_means:
                 means = series.means_around(location)
         elif not is_two_means:
             raise OptionError(
-                f"method={options.method!r} is the published test, for a step with no covariates or "
+                f"method={options.method!r} is the published test, "
+                "for a step with no covariates or "
                 "offset. Use method='auto', which adjusts for them and takes every shape."
             )
         else:
@@ -163,7 +227,10 @@ def test(job: Job, options: ChangeOptions) -> ChangeTest:
                 verdict = two_means.multiplier(series, process, problem.sampling)
             else:
                 verdict = two_means.asymptotic(series, process)
-            problem.notes.append("The published test assumes equal variances and a large sample. method='auto' does not.")
+            problem.notes.append(
+                "The published test assumes equal variances and a "
+                "large sample. method='auto' does not."
+            )
         order = slice(None, None, -1 if problem.shape.mirrored else 1)
         return ChangeTest(
             about=job.about("change_test", problem.dataset, options.settings()),
@@ -196,10 +263,14 @@ def threshold_model(job: Job, problem: Problem, verdict: Verdict) -> ThresholdMo
     stops, values = profile.drawn(thinned(profile.stops.size, _PROFILE_POINTS), found.interval)
     order = slice(None, None, -1 if problem.shape.mirrored else 1)
     low, high = series.in_units(np.array(found.interval))[order].tolist()
-    logliks = estimation.full_loglik(series, np.append(values, [profile.value, problem.null.loglik]))
+    logliks = estimation.full_loglik(
+        series, np.append(values, [profile.value, problem.null.loglik])
+    )
     model = ThresholdModel(
         about=job.about("threshold", dataset, problem.options.settings()),
-        notes=problem.notes + problem.cautions(verdict, found.location) + dispersion_note(dataset, found.best.scale, problem.dispersion),
+        notes=problem.notes
+        + problem.cautions(verdict, found.location)
+        + dispersion_note(dataset, found.best.scale, problem.dispersion),
         response=dataset.response,
         encoding=problem.encoding,
         estimates=_estimates(found.best),
@@ -219,8 +290,13 @@ def threshold_model(job: Job, problem: Problem, verdict: Verdict) -> ThresholdMo
         line=_single_line(problem, job.level),
         on_edge=problem.is_on_edge(found.location),
     )
-    if not model.on_edge and (problem.is_on_edge(found.interval[0]) or problem.is_on_edge(found.interval[1])):
-        model.notes.append("The interval reaches the edge of the searched range, so the data do not bound the threshold on that side.")
+    if not model.on_edge and (
+        problem.is_on_edge(found.interval[0]) or problem.is_on_edge(found.interval[1])
+    ):
+        model.notes.append(
+            "The interval reaches the edge of the searched range, so the data "
+            "do not bound the threshold on that side."
+        )
     if found.best.diverging.size:
         sides = model.effects.index[:2][np.isinf(model.effects["estimate"][:2])]
         names = [*model.coefficients.index[np.isinf(model.coefficients["estimate"])], *sides]
@@ -232,15 +308,29 @@ def _single_line(problem: Problem, level: float) -> tuple[float, ...]:
     """The slope of `at` in the null model, with that slope added if it is not there."""
     series, names = problem.series, problem.encoding.names
     if problem.options.at in names:
-        place, chunks, start = names.index(problem.options.at), series.chunks, problem.null.coefficients
+        place, chunks, start = (
+            names.index(problem.options.at),
+            series.chunks,
+            problem.null.coefficients,
+        )
         unit = problem.encoding.scale[place]
     else:
-        place, chunks, start = 0, series.with_columns([series.z]), np.append(0.0, problem.null.coefficients)
+        place, chunks, start = (
+            0,
+            series.with_columns([series.z]),
+            np.append(0.0, problem.null.coefficients),
+        )
         unit = series.unit
     likelihood = glm.Likelihood(chunks, series.family)
     try:
         glm.check_rank(likelihood.at(start).information, ["", *names][-start.size :])
     except DataError:  # The formula has the variable in another guise, such as poly().
         return (np.nan,) * 5
-    line = _estimates(estimation.estimate(series, likelihood, likelihood.maximum(start), problem.dispersion))
-    return tuple(line.table(np.eye(start.size)[[place]] / unit, pd.RangeIndex(1), level).to_numpy()[0].tolist())
+    line = _estimates(
+        estimation.estimate(series, likelihood, likelihood.maximum(start), problem.dispersion)
+    )
+    return tuple(
+        line.table(np.eye(start.size)[[place]] / unit, pd.RangeIndex(1), level)
+        .to_numpy()[0]
+        .tolist()
+    )

@@ -51,7 +51,9 @@ class Job:
             stack.enter_context(parallel.using(threads or 1, remote))
             tables: Chunks[Table]
             if self.is_partitioned:
-                first, tables = workers.tables(self.data, wanted, self.reading, self.request.groups, client)
+                first, tables = workers.tables(
+                    self.data, wanted, self.reading, self.request.groups, client
+                )
             else:
                 first = open_table(self.data, wanted, self.reading)
                 tables = Chunks([first])
@@ -60,28 +62,47 @@ class Job:
     def refuse_partitions(self, what: str) -> None:
         if self.is_partitioned:
             raise OptionError(
-                f"{what} needs all rows in one machine's memory, so it cannot run on a Dask frame or "
+                f"{what} needs all rows in one machine's memory, so "
+                "it cannot run on a Dask frame or "
                 "a folder. Load the columns, or a sample of the rows, into a table and pass that."
             )
 
     def about(self, verb: str, dataset: Dataset, settings: dict[str, Any]) -> About:
         """`settings` are the verb's own options, with None for those left at their defaults."""
         request = self.request
-        given = {f.name: getattr(request, f.name) for f in fields(request)[1:] if getattr(request, f.name) != f.default}
-        given |= settings | {"seed": self.seed or None, "level": None if self.level == 0.95 else self.level}
+        given = {
+            f.name: getattr(request, f.name)
+            for f in fields(request)[1:]
+            if getattr(request, f.name) != f.default
+        }
+        given |= settings | {
+            "seed": self.seed or None,
+            "level": None if self.level == 0.95 else self.level,
+        }
         given |= dict(self.reading)
         spelled = {name: repr(value) for name, value in given.items() if value is not None}
         return About(
-            verb, request.formula, request.family, spelled, int(self.seed), float(self.level), __version__,
-            dataset.response.description, dataset.reading, round(dataset.totals.observations), dataset.dropped,
-        )  # fmt: skip
+            verb=verb,
+            formula=request.formula,
+            family=request.family,
+            settings=spelled,
+            seed=int(self.seed),
+            level=float(self.level),
+            version=__version__,
+            outcome=dataset.response.description,
+            reading=dataset.reading,
+            rows=round(dataset.totals.observations),
+            dropped=dataset.dropped,
+        )
 
 
 def _workers() -> Any:
     try:
         from flexlogit.analyses import workers
     except ImportError:
-        raise OptionError('This needs the extra dask: pip install "dask[dataframe,distributed]"') from None
+        raise OptionError(
+            'This needs the extra dask: pip install "dask[dataframe,distributed]"'
+        ) from None
     return workers
 
 
@@ -109,6 +130,7 @@ def dispersion_note(dataset: Dataset, scale: float, known: float | None) -> list
     if dataset.family.name == "gaussian" or known is not None or scale == 1:
         return []
     return [
-        f"The counts are over-dispersed, varying {scale:.2f} times as much as the {dataset.family.name} "
+        f"The counts are over-dispersed, varying {scale:.2f} times "
+        f"as much as the {dataset.family.name} "
         "family allows. Intervals and p-values allow for that."
     ]

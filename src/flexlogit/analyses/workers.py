@@ -18,12 +18,14 @@ from flexlogit.tables.table import ReadOptions, Table, Wanted
 
 @contextmanager
 def connected(given: Any) -> Iterator[Any]:
-    """A client, from itself or a scheduler's address. By default, the current one if there is any."""
+    """A client, from itself or a scheduler's address. By default the current one, if any."""
     if isinstance(given, str):
         try:
             client = distributed.Client(given, timeout=10, set_as_default=False)
         except (OSError, ValueError):
-            raise OptionError(f"No Dask scheduler answers at {given!r}. Check the address.") from None
+            raise OptionError(
+                f"No Dask scheduler answers at {given!r}. Check the address."
+            ) from None
         with client:
             yield client
         return
@@ -53,7 +55,9 @@ def tables(
         try:
             data = dd.read_parquet(folder)
         except (OSError, ValueError) as error:
-            raise DataError(f"The folder {folder.name!r} cannot be read as Parquet files: {error}") from None
+            raise DataError(
+                f"The folder {folder.name!r} cannot be read as Parquet files: {error}"
+            ) from None
         if not len(data.columns):
             raise DataError(f"The folder {folder.name!r} holds no Parquet files.")
         reading = f"Read the folder {folder.name}: {data.npartitions:,} partitions."
@@ -61,7 +65,12 @@ def tables(
         raise DataError(f"data must be a Dask DataFrame, not a {type(data).__name__}.")
     first = Table(data._meta, options, reading)
     if not wanted.everything:
-        data = data[[data.columns[place] for place in sorted({first.position(n) for n in wanted.names if first.has(n)})]]
+        data = data[
+            [
+                data.columns[place]
+                for place in sorted({first.position(n) for n in wanted.names if first.has(n)})
+            ]
+        ]
     if groups is not None:
         data = data.shuffle(on=first.frame.columns[first.position(groups)])
         data = data if client is None else client.persist(data)

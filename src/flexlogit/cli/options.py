@@ -67,6 +67,8 @@ def cluster_counts(text: str | None) -> list[int] | None:
     for part in text.split(","):
         found = re.fullmatch(r"\s*(\d{1,4})\s*(?:(?:-|\.\.|:)\s*(\d{1,4})\s*)?", part)
         if found is None:
-            raise OptionError(f"--k cannot be {text!r}. Write a number, a range as 1-5, or a list as 2,3.")
+            raise OptionError(
+                f"--k cannot be {text!r}. Write a number, a range as 1-5, or a list as 2,3."
+            )
         counts += range(int(found[1]), int(found[2] or found[1]) + 1)
     return counts

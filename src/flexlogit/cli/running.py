@@ -41,7 +41,9 @@ def run(
     if outputs.save and verb == "change_test":
         raise OptionError("A test has no model to save. Use the threshold command, which fits one.")
     if outputs.output and is_partitioned(data):
-        raise OptionError("--output would load the whole folder. Use --save, then predict file by file.")
+        raise OptionError(
+            "--output would load the whole folder. Use --save, then predict file by file."
+        )
     _check_targets([data], [outputs.report, outputs.save, outputs.output, curves])
     source = _source(data)
     with _stopping_at_once(), progress_bar():
@@ -60,7 +62,14 @@ def run(
     print(result.to_json() if outputs.json else result.summary())
 
 
-def predict(model_path: Path, data: str, output: Path | None, as_json: bool, reading: Reading | None, **options: Any) -> None:
+def predict(
+    model_path: Path,
+    data: str,
+    output: Path | None,
+    as_json: bool,
+    reading: Reading | None,
+    **options: Any,
+) -> None:
     _check_targets([str(model_path), data], [output])
     with _stopping_at_once():
         model, source, given = load(model_path), _source(data), _given(reading)
@@ -76,7 +85,10 @@ def predict(model_path: Path, data: str, output: Path | None, as_json: bool, rea
 
 
 def _given(reading: Reading | None) -> ReadOptions:
-    return cast(ReadOptions, {name: value for name, value in vars(reading or Reading()).items() if value is not None})
+    return cast(
+        ReadOptions,
+        {name: value for name, value in vars(reading or Reading()).items() if value is not None},
+    )
 
 
 def _source(data: str) -> Any:
@@ -90,7 +102,9 @@ def _scores(model: Model, source: Any, reading: ReadOptions, **options: Any) -> 
     return scores
 
 
-def _beside_input(added: pd.DataFrame, model: Model, source: Any, reading: ReadOptions) -> pd.DataFrame:
+def _beside_input(
+    added: pd.DataFrame, model: Model, source: Any, reading: ReadOptions
+) -> pd.DataFrame:
     """No column of the user's is replaced: a new one that would clash gets a prefix."""
     table = open_table(source, model.wanted(everything=True), reading, verbatim=True).frame
     while set(added.columns) & set(table.columns):
@@ -108,7 +122,12 @@ def _output_table(result: Any, source: Any, reading: ReadOptions) -> pd.DataFram
 
 def _check_targets(inputs: Sequence[str], targets: Sequence[Path | None]) -> None:
     """Before any work is done, so that none is lost."""
-    taken = [example_path(each[8:]) if each.startswith("example:") else Path("/dev/stdin" if each == "-" else each) for each in inputs]
+    taken = [
+        example_path(each[8:])
+        if each.startswith("example:")
+        else Path("/dev/stdin" if each == "-" else each)
+        for each in inputs
+    ]
     taken = [each.expanduser() for each in taken]
     for target in (each.expanduser() for each in targets if each is not None):
         if target.exists() and not target.is_file() and not target.is_dir():
@@ -116,9 +135,15 @@ def _check_targets(inputs: Sequence[str], targets: Sequence[Path | None]) -> Non
         for other in taken:
             is_same = target.exists() and other.exists() and target.samefile(other)
             if is_same or other.resolve() in (target.resolve(), *target.resolve().parents):
-                raise OptionError(f"{str(target)!r} is an input or another output of this command. Choose another name.")
+                raise OptionError(
+                    f"{str(target)!r} is an input or another output of "
+                    "this command. Choose another name."
+                )
         if target.is_dir() or not os.access(target.resolve().parent, os.W_OK):
-            raise OptionError(f"Cannot write {str(target)!r}. Name a file in a folder that exists and is writable.")
+            raise OptionError(
+                f"Cannot write {str(target)!r}. Name a file in a "
+                "folder that exists and is writable."
+            )
         taken.append(target)
 
 

@@ -19,7 +19,8 @@ def say(message: str) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[None]:
-    started, bars = time.monotonic(), []
+    started = time.monotonic()
+    bars: list[Any] = []
 
     def listener(stage: str, done: int, total: int | None) -> None:
         from flexlogit.report.document import printable

@@ -41,11 +41,15 @@ class Request:
             if not isinstance(getattr(self, option), str | None):
                 raise OptionError(f"{option} must be the name of a column. Add it to the table.")
         if self.family != "binomial" and (self.trials or self.event is not None):
-            raise OptionError("trials and event are for the binomial family. For exposure, use offset.")
+            raise OptionError(
+                "trials and event are for the binomial family. For exposure, use offset."
+            )
         if self.trials and self.event is not None:
             raise OptionError("With trials the outcome is a count, so leave out event.")
         if read_formula(self.formula).response is None:
-            raise FormulaError(f"{self.formula[:60]!r} has no outcome. Write it as 'outcome ~ terms'.")
+            raise FormulaError(
+                f"{self.formula[:60]!r} has no outcome. Write it as 'outcome ~ terms'."
+            )
 
     def wanted(self, extra: Sequence[Input] = ()) -> Wanted:
         names, has_dot = named_columns(self.formula)
@@ -55,7 +59,7 @@ class Request:
         inputs = [*read_formula(self.formula).inputs, *extra]
         labels = [c for each in inputs if each.treatment == "labels" for c in each.columns]
         names += [column for each in extra for column in each.columns]
-        return Wanted(tuple(names), tuple(labels + [self.groups] if self.groups else labels), has_dot)
+        return Wanted(tuple(names), tuple(filter(None, [*labels, self.groups])), has_dot)
 
     def _offset_columns(self) -> list[str]:
         assert self.offset is not None
@@ -76,7 +80,9 @@ class Request:
         is_binary = self.family == "binomial" and not self.trials
         treatment = "numbers" if not is_binary else "plain" if self.event is None else "labels"
         outcome = replace(formula.response, treatment=treatment)
-        trials, counts = (column_input(name, "numbers") for name in (self.trials, self.freq_weights))
+        trials, counts = (
+            column_input(name, "numbers") for name in (self.trials, self.freq_weights)
+        )
         response = Response(self.family, outcome, trials, counts, offsets)
         if named_columns(self.formula)[1]:
             taken = [column for each in response.inputs for column in each.columns]
@@ -148,7 +154,9 @@ def prepare(
         response = replace(response, is_proportion=any(survey.outcome for survey in surveys))
     variables = {}
     for place, source in enumerate(terms):
-        variables[source], joined = learning.learn_variable(source, [s.terms[place] for s in surveys])
+        variables[source], joined = learning.learn_variable(
+            source, [s.terms[place] for s in surveys]
+        )
         notes += joined
     totals = _check_outcome(frames, response)
     return Dataset(
@@ -196,7 +204,9 @@ def _dropping_notes(surveys: list[_Survey]) -> tuple[list[str], int]:
     notes = list(dict.fromkeys(note for survey in surveys for note in survey.notes))
     if dropped:
         were = "was" if dropped == 1 else "were"
-        notes.insert(0, f"{dropped:,} of {kept + dropped:,} rows {were} dropped: {', '.join(reasons)}.")
+        notes.insert(
+            0, f"{dropped:,} of {kept + dropped:,} rows {were} dropped: {', '.join(reasons)}."
+        )
     return notes, dropped
 
 
@@ -237,7 +247,9 @@ def group_codes(frame: Frame, groups: Input) -> np.ndarray:
     return (np.cumsum(used) - 1)[ranks][labels.codes]
 
 
-def _encode(frame: Frame, encoding: Encoding, response: Response, groups: Input | None) -> list[Rows]:
+def _encode(
+    frame: Frame, encoding: Encoding, response: Response, groups: Input | None
+) -> list[Rows]:
     values, outcome = encoding.read(frame), response.read(frame)
     codes = None if groups is None else group_codes(frame, groups)
     parts = spans(len(frame)) if codes is None else whole_groups(codes)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
@@ -45,7 +45,9 @@ class Variable:
         column = frame.columns[self.source]
         if len(frame) and isinstance(column, Numbers) and column.is_date != self.is_date:
             kinds = "dates, not numbers" if self.is_date else "numbers, not dates"
-            raise DataError(f"The model knows {self.source.label!r} as {kinds}. Convert the column.")
+            raise DataError(
+                f"The model knows {self.source.label!r} as {kinds}. Convert the column."
+            )
         return frame.numbers(self.source)
 
     def width(self, full: bool) -> int:
@@ -101,11 +103,18 @@ class Encoding:
         known = range(len(self.variables))
         used = [v for block in self.blocks for v in block.variables]
         used += [v for curve in self.curves for v in (curve.covariate, curve.by) if v is not None]
-        if not all(v in known for v in used) or any(self.variables[c.covariate].levels for c in self.curves):
+        if not all(v in known for v in used) or any(
+            self.variables[c.covariate].levels for c in self.curves
+        ):
             raise ValueError("a term refers to no fitting variable")
-        if any(each.levels and each.typical not in range(len(each.levels)) for each in self.variables):
+        if any(
+            each.levels and each.typical not in range(len(each.levels)) for each in self.variables
+        ):
             raise ValueError("a factor's typical level is not one of its levels")
-        curves = [c.spline.size * (1 if c.by is None else self.variables[c.by].width(True)) for c in self.curves]
+        curves = [
+            c.spline.size * (1 if c.by is None else self.variables[c.by].width(True))
+            for c in self.curves
+        ]
         columns = sum(map(self.block_width, self.blocks)) + sum(curves)
         if columns > limits.COEFFICIENTS:
             raise too_wide(columns)
@@ -212,7 +221,9 @@ class Encoding:
     def dense_columns(self, values: list[np.ndarray], count: int) -> Iterator[np.ndarray]:
         for block in self.dense_blocks:
             pairs = zip(block.variables, block.full, strict=True)
-            for parts in product(*(self.variables[v].columns(values[v], full) for v, full in pairs)):
+            for parts in product(
+                *(self.variables[v].columns(values[v], full) for v, full in pairs)
+            ):
                 yield math.prod(parts[1:], start=parts[0]) if parts else np.ones(count)
 
     def _parts(self, block: Block) -> list[tuple[Variable, bool]]:
@@ -227,7 +238,11 @@ class Encoding:
         """All cells, and the first cell of each band."""
         powers = max((2 * curve.spline.order for curve in self.curves), default=1)
         lanes = -(-powers // LANES) * LANES
-        firsts, polynomials, starts = [np.zeros(0, dtype=np.int64)], [np.zeros((0, powers, lanes))], []
+        firsts, polynomials, starts = (
+            [np.zeros(0, dtype=np.int64)],
+            [np.zeros((0, powers, lanes))],
+            [],
+        )
 
         def add(first: np.ndarray, pieces: np.ndarray, new_band: bool) -> None:
             if new_band:

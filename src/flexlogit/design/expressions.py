@@ -118,11 +118,13 @@ def _compute(node: Node, table: Table, missing: np.ndarray) -> Any:
             missing |= column.missing()
             return column.values
         case Call(function, (argument,)):
-            return _FUNCTIONS[function.removeprefix("np.") or "I"](_compute(argument, table, missing))
-        case Chain(Name(name), (("==" | "!=" as operator, Literal(str(level))),)):
+            return _FUNCTIONS[function.removeprefix("np.") or "I"](
+                _compute(argument, table, missing)
+            )
+        case Chain(Name(name), (("==" | "!=" as relation, Literal(str(level))),)):
             labels = as_labels(table, name)
             missing |= labels.missing()
-            return (_has_level(labels, level) == (operator == "==")).astype(float)
+            return (_has_level(labels, level) == (relation == "==")).astype(float)
         case Chain(first, rest):
             value = 0.0 if first is None else _compute(first, table, missing)
             for operator, operand in rest:

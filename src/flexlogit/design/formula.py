@@ -236,10 +236,14 @@ def _input(node: Node) -> Input:
     match node.function:
         case "C" | "factor":
             inner, given = _arguments(node, ("ref",))
-            factor = replace(Input.of(inner, "labels"), label=f"{node.function}({inner})", spelling=name)
+            factor = replace(
+                Input.of(inner, "labels"), label=f"{node.function}({inner})", spelling=name
+            )
             return replace(factor, reference=_reference(given["ref"])) if given else factor
         case "center" | "scale":
-            return replace(Input.of(_arguments(node, ())[0], node.function), label=name, spelling=name)
+            return replace(
+                Input.of(_arguments(node, ())[0], node.function), label=name, spelling=name
+            )
         case "poly":
             inner, given = _arguments(node, ("degree",))
             degree = _constant(given["degree"]) if given else 1
@@ -257,7 +261,9 @@ def _reference(node: Node) -> str:
 
 def _smooth(call: Call) -> SmoothRequest:
     inner, given = _arguments(call, ("k", "order", "by", "lam", "knots"))
-    order = check_whole(f"order in {call}", _constant(given["order"]), 1, 3) if "order" in given else 2
+    order = (
+        check_whole(f"order in {call}", _constant(given["order"]), 1, 3) if "order" in given else 2
+    )
     k = _constant(given["k"]) if "k" in given else None
     lam = _constant(given["lam"]) if "lam" in given else None
     if isinstance(k, int) and k > limits.KNOTS:

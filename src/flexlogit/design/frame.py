@@ -29,7 +29,9 @@ class Frame:
     notes: tuple[str, ...]
 
     @classmethod
-    def of(cls, table: Table, inputs: Iterable[Input], factors: Container[Input] | None = None) -> Self:
+    def of(
+        cls, table: Table, inputs: Iterable[Input], factors: Container[Input] | None = None
+    ) -> Self:
         """A fitted model knows its `factors`; otherwise each column's contents decide its kind."""
         columns: dict[Input, Column] = {}
         for each in dict.fromkeys(inputs):
@@ -62,7 +64,9 @@ class Frame:
         column = self.columns[source]
         if isinstance(column, Numbers):
             return column.values
-        raise DataError(f"{source.label!r} holds text in some parts of the data, and not in others.")
+        raise DataError(
+            f"{source.label!r} holds text in some parts of the data, and not in others."
+        )
 
     def labels(self, source: Input) -> Labels:
         column = self.columns[source]
@@ -70,7 +74,9 @@ class Frame:
             return column
         if not self.size:
             return Labels(np.zeros(0, dtype=np.int32), ())
-        raise DataError(f"{source.label!r} holds text in some parts of the data, and not in others.")
+        raise DataError(
+            f"{source.label!r} holds text in some parts of the data, and not in others."
+        )
 
     def require(self, good: np.ndarray, source: Input, problem: str) -> None:
         """Stop at the first row that is not `good`."""

@@ -80,7 +80,9 @@ def _reference_first(source: Input, levels: tuple[str, ...]) -> tuple[str, ...]:
         return levels
     first = places([source.reference], levels)[0]
     if first < 0:
-        raise OptionError(f"{source.label} has no level {source.reference!r}: only {quoted(levels)}.")
+        raise OptionError(
+            f"{source.label} has no level {source.reference!r}: only {quoted(levels)}."
+        )
     return (levels[first], *levels[:first], *levels[first + 1 :])
 
 

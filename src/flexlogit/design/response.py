@@ -59,7 +59,9 @@ class Response:
     def with_levels(self, levels: tuple[str, ...], event: object) -> Self:
         name = self.outcome.label
         if len(levels) == 1:
-            raise DataError(f"The outcome {name!r} is always {levels[0]!r}, so there is nothing to model.")
+            raise DataError(
+                f"The outcome {name!r} is always {levels[0]!r}, so there is nothing to model."
+            )
         if len(levels) > 2:
             raise DataError(
                 f"The outcome {name!r} has {len(levels):,} levels ({quoted(levels)}), not two. "
@@ -89,12 +91,16 @@ class Response:
         return frame if keep.all() else frame.take(np.flatnonzero(keep))
 
     def offset(self, frame: Frame) -> np.ndarray | None:
-        return np.sum([frame.numbers(each) for each in self.offsets], axis=0) if self.offsets else None
+        return (
+            np.sum([frame.numbers(each) for each in self.offsets], axis=0) if self.offsets else None
+        )
 
     def read(self, frame: Frame) -> Outcome:
         trials = np.rint(frame.numbers(self.trials)) if self.trials else None
         counts = np.rint(frame.numbers(self.counts)) if self.counts else None
-        return Outcome.of(self._y(frame, trials), trials=trials, counts=counts, offset=self.offset(frame))
+        return Outcome.of(
+            self._y(frame, trials), trials=trials, counts=counts, offset=self.offset(frame)
+        )
 
     def _y(self, frame: Frame, trials: np.ndarray | None) -> np.ndarray:
         if self.levels:
@@ -103,7 +109,9 @@ class Response:
         if self.family == "gaussian":
             return y
         if self.family == "poisson":
-            problem = "but counts are whole numbers, 0 or more. For a rate, use the count and offset=."
+            problem = (
+                "but counts are whole numbers, 0 or more. For a rate, use the count and offset=."
+            )
             frame.require(_is_count(y), self.outcome, problem)
             return np.rint(y)
         if trials is None:
@@ -117,7 +125,9 @@ class Response:
         assert self.trials is not None
         frame.require(y >= 0, self.outcome, "but successes cannot be negative.")
         if self.is_proportion:
-            frame.require(y <= 1, self.outcome, "but a column with fractions must hold proportions.")
+            frame.require(
+                y <= 1, self.outcome, "but a column with fractions must hold proportions."
+            )
             # Proportions are often saved to two decimals.
             whole = np.abs(y * trials - np.rint(y * trials)) <= 0.00501 * trials
             problem = f"which is no whole number of successes out of {self.trials.label!r}."

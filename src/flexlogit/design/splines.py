@@ -35,7 +35,9 @@ class Sketch:
         first, *others = parts
         if not others:
             return first
-        values, slots = np.unique(np.concatenate([p.values for p in (first, *others)]), return_inverse=True)
+        values, slots = np.unique(
+            np.concatenate([p.values for p in (first, *others)]), return_inverse=True
+        )
         weights = np.zeros(values.size)
         np.maximum.at(weights, slots, np.concatenate([p.weights for p in (first, *others)]))
         return cls(values, weights)
@@ -59,7 +61,9 @@ class Sketch:
         ranks = np.append(0.0, np.cumsum(steps))
         wanted = np.linspace(0, ranks[-1], count)
         picks = np.floor(np.interp(wanted, ranks, np.arange(ranks.size)) + 0.5001).astype(np.int64)
-        wide = np.flatnonzero(generous & (gaps > 0.7 * gaps.sum() / count) & (steps > 8 / steps.size))
+        wide = np.flatnonzero(
+            generous & (gaps > 0.7 * gaps.sum() / count) & (steps > 8 / steps.size)
+        )
         return self.values[np.unique(np.concatenate([picks, wide, wide + 1]))]
 
 
@@ -177,7 +181,9 @@ def _pieces(knots: np.ndarray, degree: int) -> np.ndarray:
 
 
 @kernel
-def _locate(knots: np.ndarray, values: np.ndarray, cells: np.ndarray, positions: np.ndarray) -> None:
+def _locate(
+    knots: np.ndarray, values: np.ndarray, cells: np.ndarray, positions: np.ndarray
+) -> None:
     for i in range(values.size):
         cells[i] = 0
     span = knots.size - 1
@@ -185,7 +191,7 @@ def _locate(knots: np.ndarray, values: np.ndarray, cells: np.ndarray, positions:
         half, upper = np.int32(span // 2), knots[span // 2 :]
         for i in range(values.size):
             cells[i] += half if upper[np.uint32(cells[i])] <= values[i] else np.int32(0)
-        span -= half
+        span -= span // 2
     following = knots[1:]
     for i in range(values.size):
         low = np.uint32(cells[i])

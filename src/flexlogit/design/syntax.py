@@ -205,7 +205,8 @@ class _Parser:
         return self._call(token["name"]) if self.take("(") else Name(token["name"])
 
     def _call(self, function: str) -> Node:
-        arguments, keywords = [], []
+        arguments: list[Node] = []
+        keywords: list[tuple[str, Node]] = []
         while not self.take(")"):
             if (arguments or keywords) and not self.take(","):
                 raise self.unexpected()

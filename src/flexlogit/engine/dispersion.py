@@ -33,7 +33,10 @@ def _shapes(family: Family, outcome: Outcome, weight: np.ndarray) -> np.ndarray:
     if family.name == "poisson":
         return np.array([weight >= SATURATED_WEIGHT, np.zeros(weight.size), weight])
     several = (outcome.trials > 1) & (weight >= SATURATED_WEIGHT)
-    return np.array([np.ones(weight.size), outcome.trials - 1, weight * (1 - 1 / outcome.trials)]) * several
+    return (
+        np.array([np.ones(weight.size), outcome.trials - 1, weight * (1 - 1 / outcome.trials)])
+        * several
+    )
 
 
 def _sums(

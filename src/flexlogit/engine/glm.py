@@ -64,7 +64,9 @@ def _constants(rows: Rows, family: Family) -> tuple[float, float]:
     return family.constant(rows.outcome), family.ceiling(rows.outcome)
 
 
-def _volume_slope(rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+def _volume_slope(
+    rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray
+) -> np.ndarray:
     eta = rows.eta(coefficients)
     leverage = rows.counted(family.rows(eta, rows.outcome).weight) * rows.matrix.variances(inverse)
     return rows.matrix.cross(leverage, 0.5 * leverage * family.skew(eta))[1]
@@ -107,7 +109,10 @@ class Likelihood:
 
     def rounding_variance(self, parameters: np.ndarray, observations: float) -> float:
         """A gaussian fit with no more residual variance than this is exact."""
-        return float(1e-28 * parameters @ self.at(parameters).information @ parameters / observations) + 1e-250
+        return (
+            float(1e-28 * parameters @ self.at(parameters).information @ parameters / observations)
+            + 1e-250
+        )
 
     def full(self, parameters: np.ndarray) -> tuple[float, float]:
         """The log-likelihood with its constants (at unit variance), and the deviance."""
@@ -118,7 +123,9 @@ class Likelihood:
     def volume_slope(self, parameters: np.ndarray, information: np.ndarray) -> np.ndarray:
         """The gradient of half the log determinant of the penalised `information`."""
         inverse = self.in_coefficients(invert(information))
-        slope = self.chunks.total(_volume_slope, self.family, self.coefficients(parameters), inverse)
+        slope = self.chunks.total(
+            _volume_slope, self.family, self.coefficients(parameters), inverse
+        )
         return slope if self.basis is None else slope @ self.basis
 
     def climb(
@@ -131,7 +138,7 @@ class Likelihood:
         max_steps: int = 200,
         scale: float | None = None,
     ) -> newton.Ascent:
-        """Maximise loglik - sum(penalty * parameters**2) / 2. `scale` is the dispersion, if known."""
+        """Maximise loglik - sum(penalty * parameters**2) / 2. `scale` is any known dispersion."""
         ridge = np.zeros(start.size) if penalty is None else penalty
 
         def objective(points: np.ndarray, _starts: np.ndarray) -> newton.Evaluation:
@@ -182,7 +189,9 @@ def invert(information: np.ndarray) -> np.ndarray:
 
 def _level_sums(rows: Rows, family: Family) -> np.ndarray:
     outcome = rows.outcome
-    exposure = np.exp(np.clip(outcome.offset, -300, 300)) if family.name == "poisson" else outcome.trials
+    exposure = (
+        np.exp(np.clip(outcome.offset, -300, 300)) if family.name == "poisson" else outcome.trials
+    )
     parts = outcome.y, exposure, outcome.offset, np.broadcast_to(1.0, len(rows))
     return np.array([rows.counted(part).sum() for part in parts])
 
@@ -192,14 +201,16 @@ def flat_start(chunks: Chunks[Rows], family: Family, names: Sequence[str], size:
     start = np.zeros(size)
     if names[0] == "Intercept":
         y, exposure, offset, count = chunks.total(_level_sums, family)
-        start[0] = family.link(np.array(y / exposure)) - (0 if family.name == "poisson" else offset / count)
+        start[0] = family.link(np.array(y / exposure)) - (
+            0 if family.name == "poisson" else offset / count
+        )
     return start
 
 
 def check_rank(information: np.ndarray, names: Sequence[str]) -> None:
     """Name the first column that the earlier ones already span."""
     diagonal = np.diag(information)
-    for flat in np.flatnonzero(diagonal <= 0):
+    for flat in np.flatnonzero(diagonal <= 0).tolist():
         raise DataError(
             f"{names[flat]!r} is constant in the complete rows, so its effect cannot be estimated. "
             "Leave it out, or join sparse levels."
@@ -211,7 +222,7 @@ def check_rank(information: np.ndarray, names: Sequence[str]) -> None:
     if weak.size or failed:
         column = weak[0] if weak.size else failed - 1
         loadings = np.abs(np.linalg.solve(scaled[:column, :column], scaled[:column, column]))
-        partners = dict.fromkeys(names[i] for i in np.flatnonzero(loadings > 1e-4))
+        partners = dict.fromkeys(names[i] for i in np.flatnonzero(loadings > 1e-4).tolist())
         if len(partners) > 1:  # The intercept joins in only because columns are centred.
             partners.pop("Intercept", None)
         raise DataError(

@@ -182,9 +182,9 @@ def _times(
             curve[cell, power] = dot(polynomials[cell, power], coefficients[first[cell] :], lanes)
     for band in range(cells.shape[0]):
         for i in range(out.size):
-            cell, value = np.uint32(cells[band, i]), 0.0
+            row_cell, value = np.uint32(cells[band, i]), 0.0
             for power in range(powers):
-                value = value * positions[band, i] + curve[cell, np.uint32(powers - 1 - power)]
+                value = value * positions[band, i] + curve[row_cell, np.uint32(powers - 1 - power)]
             out[i] += value * factors[band, i] if factors.shape[0] else value
 
 

@@ -21,7 +21,9 @@ class _Pipeline:
     def __init__(self, steps: tuple[tuple[Callable[..., Any], tuple[Any, ...], bool], ...]) -> None:
         self.steps = steps
 
-    def then(self, function: Callable[..., Any], arguments: tuple[Any, ...], splits: bool) -> "_Pipeline":
+    def then(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], splits: bool
+    ) -> "_Pipeline":
         return _Pipeline((*self.steps, (function, arguments, splits)))
 
 
@@ -49,7 +51,9 @@ class Partitions(Chunks[C]):
 
     is_local = False
 
-    def __init__(self, partitions: list[Any], client: Any, pipeline: _Pipeline | None = None) -> None:
+    def __init__(
+        self, partitions: list[Any], client: Any, pipeline: _Pipeline | None = None
+    ) -> None:
         self.partitions, self.client, self.pipeline = partitions, client, pipeline or _Pipeline(())
 
     def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
@@ -59,10 +63,14 @@ class Partitions(Chunks[C]):
         return add_up(self._compute(_run_and_add, self.pipeline.then(function, arguments, False)))
 
     def derive(self, function: Callable[..., T], *arguments: Any) -> "Partitions[T]":
-        return Partitions(self.partitions, self.client, self.pipeline.then(function, arguments, False))
+        return Partitions(
+            self.partitions, self.client, self.pipeline.then(function, arguments, False)
+        )
 
     def split(self, function: Callable[..., list[T]], *arguments: Any) -> "Partitions[T]":
-        return Partitions(self.partitions, self.client, self.pipeline.then(function, arguments, True))
+        return Partitions(
+            self.partitions, self.client, self.pipeline.then(function, arguments, True)
+        )
 
     def kept(self) -> "Partitions[C]":
         if self.client is None:

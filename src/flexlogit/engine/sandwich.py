@@ -8,7 +8,9 @@ from flexlogit.engine.families import Family
 from flexlogit.engine.glm import Rows
 
 
-def _modelled(rows: Rows, family: Family, coefficients: np.ndarray, dispersion: Dispersion) -> np.ndarray:
+def _modelled(
+    rows: Rows, family: Family, coefficients: np.ndarray, dispersion: Dispersion
+) -> np.ndarray:
     weight = rows.terms(family, coefficients).weight
     variance = rows.counted(weight * dispersion.factors(family, rows.outcome, weight))
     return rows.matrix.cross(variance, variance)[0]
@@ -20,7 +22,9 @@ def modelled_meat(
     return chunks.total(_modelled, family, coefficients, dispersion)
 
 
-def _empirical(rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray | None) -> np.ndarray:
+def _empirical(
+    rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray | None
+) -> np.ndarray:
     _, residual, weight = rows.terms(family, coefficients)
     if inverse is not None:
         residual = residual / np.maximum(1 - weight * rows.matrix.variances(inverse), 1e-6)
@@ -42,6 +46,8 @@ def _grouped(rows: Rows, family: Family, coefficients: np.ndarray) -> tuple[np.n
     return scores.T @ scores, len(scores)
 
 
-def cluster_meat(chunks: Chunks[Rows], family: Family, coefficients: np.ndarray) -> tuple[np.ndarray, int]:
+def cluster_meat(
+    chunks: Chunks[Rows], family: Family, coefficients: np.ndarray
+) -> tuple[np.ndarray, int]:
     """From each group's summed score; and the number of groups."""
     return chunks.total(_grouped, family, coefficients)

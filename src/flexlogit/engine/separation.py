@@ -31,7 +31,9 @@ def _informative_gram(rows: Rows, family: Family, coefficients: np.ndarray) -> n
     return rows.matrix.cross(informative, informative)[0]
 
 
-def diverging(likelihood: Likelihood, parameters: np.ndarray, unpenalised: np.ndarray) -> np.ndarray:
+def diverging(
+    likelihood: Likelihood, parameters: np.ndarray, unpenalised: np.ndarray
+) -> np.ndarray:
     """The directions, in columns, along which the fit runs off to infinity."""
     if not likelihood.at(parameters).saturated_rows:
         return np.zeros((parameters.size, 0))
@@ -54,4 +56,6 @@ def bounded_inverse(information: np.ndarray, directions: np.ndarray) -> np.ndarr
     if not directions.size:
         return invert(information)
     basis = bounded_part(directions)
-    return basis @ invert(basis.T @ information @ basis) @ basis.T if basis.size else 0 * information
+    return (
+        basis @ invert(basis.T @ information @ basis) @ basis.T if basis.size else 0 * information
+    )

@@ -107,7 +107,10 @@ def _cell(column: str, value: object) -> str:
 
 def section(title: str, table: pd.DataFrame, level: float = 0.95) -> Section:
     """Joins an interval's two ends in one column."""
-    columns = {str(name or ""): list(map(str, table.index.get_level_values(i))) for i, name in enumerate(table.index.names)}
+    columns = {
+        str(name or ""): list(map(str, table.index.get_level_values(i)))
+        for i, name in enumerate(table.index.names)
+    }
     for name in table.columns:
         if name == "ci_low":
             ends = zip(table["ci_low"], table["ci_high"], strict=True)
@@ -115,6 +118,8 @@ def section(title: str, table: pd.DataFrame, level: float = 0.95) -> Section:
                 "" if math.isnan(low) else f"{number(low)} to {number(high)}" for low, high in ends
             ]
         elif name != "ci_high":
-            columns[_HEADINGS.get(name, name.replace("_", " "))] = [_cell(name, each) for each in table[name]]
+            columns[_HEADINGS.get(name, name.replace("_", " "))] = [
+                _cell(name, each) for each in table[name]
+            ]
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
     return Section(title, list(columns), rows, table.index.nlevels)

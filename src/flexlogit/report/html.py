@@ -28,7 +28,10 @@ def render_page(document: Document, panels: Sequence[Panel]) -> str:
     from flexlogit.report.plots import png
 
     figures = [
-        (f"{each.title}: {each.y_label} against {each.x_label}", base64.b64encode(png(each)).decode())
+        (
+            f"{each.title}: {each.y_label} against {each.x_label}",
+            base64.b64encode(png(each)).decode(),
+        )
         for each in panels
     ]
     return _templates().get_template("page.html").render(document=document, figures=figures)

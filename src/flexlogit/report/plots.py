@@ -37,7 +37,9 @@ def _draw_layer(ax: Axes, layer: Layer) -> Any:
             width = 1.1 if layer.faint else 1.9
             return ax.plot(x, y, color=color, ls=_DASHES[place % 4], lw=width, drawstyle=style)[0]
         case "band":
-            return ax.fill_between(x, y[0], y[1], color=color, alpha=0.11 if layer.faint else 0.22, lw=0)
+            return ax.fill_between(
+                x, y[0], y[1], color=color, alpha=0.11 if layer.faint else 0.22, lw=0
+            )
         case "points":
             many = len(x) > 400 or layer.faint
             return ax.scatter(
@@ -45,9 +47,11 @@ def _draw_layer(ax: Axes, layer: Layer) -> Any:
                 marker=_MARKERS[place % 5], rasterized=many,
             )  # fmt: skip
         case "rug":
-            return ax.vlines(x, 0, 0.025, transform=ax.get_xaxis_transform(), color=color, lw=0.5, alpha=0.5)
+            return ax.vlines(
+                x, 0, 0.025, transform=ax.get_xaxis_transform(), color=color, lw=0.5, alpha=0.5
+            )
         case "level":
-            return [ax.axhline(each, color=color, ls=":" if layer.faint else "--", lw=1) for each in y][0]  # noqa: RUF015
+            return ax.axhline(y[0], color=color, ls=":" if layer.faint else "--", lw=1)
         case "mark":
             return ax.axvline(x[0], color=color, ls="--", lw=1)
     return ax.axvspan(x[0], x[1], color=color, alpha=0.13, lw=0)
@@ -116,5 +120,11 @@ def png(panel: Panel) -> bytes:
     _draw_panel(figure.add_subplot(), panel)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(out, format="png", dpi=160, metadata={"Software": None}, pil_kwargs={"compress_level": 3})
+        figure.savefig(
+            out,
+            format="png",
+            dpi=160,
+            metadata={"Software": None},
+            pil_kwargs={"compress_level": 3},
+        )
     return out.getvalue()

@@ -19,7 +19,9 @@ def _wrapped(text: str, bullet: str = "") -> str:
 
 
 def _table(section: Section) -> str:
-    rows = [[printable(cell) for cell in row] for row in (section.headings, *section.rows[:_MOST_ROWS])]
+    rows = [
+        [printable(cell) for cell in row] for row in (section.headings, *section.rows[:_MOST_ROWS])
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(

@@ -48,3 +48,12 @@ def spelled_location(value: float, variable: Variable, shape: str) -> str:
     if shape.startswith("step"):
         return f"just after {name} = {spelled(value, variable.is_date, 8)}"
     return f"at {name} = {spelled_within(value, variable)}"
+
+
+def thinned(count: int, most: int = 3_000) -> np.ndarray:
+    """Evenly spaced positions."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+
+
+def on_axis(values: np.ndarray, is_date: bool) -> np.ndarray:
+    return dates.from_days(values).to_numpy() if is_date else np.asarray(values)

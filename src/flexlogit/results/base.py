@@ -66,12 +66,21 @@ class Result:
         return render_fragment(self._document())
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as JSON values. Tables are lists of rows; numbers that are not finite, None."""
+        """As JSON values. Tables are lists of rows, and numbers that are not finite are None."""
         about = self.about
         shared = {"formula": about.formula, "family": about.family, "call": about.call}
         rows = {"n_rows": self.n_rows, "n_dropped": self.n_dropped}
         closing = {"finding": self._finding(), "notes": self.notes, "reading": about.reading}
-        return _plain({**shared, **rows, **self._fields(), **closing, "seed": about.seed, "version": about.version})
+        return _plain(
+            {
+                **shared,
+                **rows,
+                **self._fields(),
+                **closing,
+                "seed": about.seed,
+                "version": about.version,
+            }
+        )
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)

@@ -13,8 +13,8 @@ from flexlogit.engine import parallel
 from flexlogit.methods.change.resampling import LEVELS
 from flexlogit.report.document import Layer, Panel, Section, number, p_phrase, probability
 from flexlogit.results import axes
+from flexlogit.results.axes import on_axis, thinned
 from flexlogit.results.base import Result
-from flexlogit.results.diagnostics import on_axis, thinned
 
 CHANGES = {
     "step": "a step",
@@ -48,12 +48,18 @@ class Calibration:
     def phrase(self) -> str:
         """When no draw reached the statistic, the p-value is only as small as sampling can show."""
         is_floor = self.draws and self.p_value * (self.draws + 1) < 1.5
-        return f"p ≤ {probability(self.p_value)}" if is_floor and self.p_value >= 1e-4 else p_phrase(self.p_value)
+        return (
+            f"p ≤ {probability(self.p_value)}"
+            if is_floor and self.p_value >= 1e-4
+            else p_phrase(self.p_value)
+        )
 
     @property
     def sentence(self) -> str:
         if self.method == "none":
-            return f"The null model ({self.null_model}) fits perfectly, which leaves nothing to test."
+            return (
+                f"The null model ({self.null_model}) fits perfectly, which leaves nothing to test."
+            )
         draws = f" ({self.draws:,} draws)" if self.draws else ""
         return (
             f"The test used {_CALIBRATIONS[self.method]}{draws}, and so allows for the search. "
@@ -111,29 +117,58 @@ class ChangeTest(Result):
     @cached_property
     def process(self) -> pd.DataFrame:
         """The statistic at each candidate `location`. The test's is the largest in size."""
-        return pd.DataFrame({"location": on_axis(self.stops, self.variable.is_date), "statistic": self.heights})
+        return pd.DataFrame(
+            {"location": on_axis(self.stops, self.variable.is_date), "statistic": self.heights}
+        )
 
     def _finding(self) -> list[str]:
         name, change = self.variable.source.label, CHANGES[self.shape]
         where = axes.spelled_location(self.best, self.variable, self.shape)
         if self.p_value <= 0.05:
-            first = f"There is evidence of {change} in {name} ({self.calibration.phrase}), likeliest {where}."
+            first = (
+                f"There is evidence of {change} in {name} "
+                f"({self.calibration.phrase}), likeliest {where}."
+            )
         else:
-            first = f"There is no clear evidence of {change} in {name} ({self.calibration.phrase}). The best candidate is {where}."
+            first = (
+                f"There is no clear evidence of {change} in {name} "
+                f"({self.calibration.phrase}). The best candidate is {where}."
+            )
         if self.alpha is not None and self.beta is not None:
-            first += f" The mean is {number(self.alpha, 4)} up to there, and {number(self.beta, 4)} beyond."
+            first += (
+                f" The mean is {number(self.alpha, 4)} up to there, "
+                f"and {number(self.beta, 4)} beyond."
+            )
         return [first, self.calibration.sentence]
 
     def _sections(self) -> list[Section]:
         headings = ["method", "statistic", "p", *(f"{level:.0%} critical" for level in LEVELS)]
-        row = [self.method, number(self.statistic), probability(self.p_value), *map(number, self.critical_values)]
+        row = [
+            self.method,
+            number(self.statistic),
+            probability(self.p_value),
+            *map(number, self.critical_values),
+        ]
         return [Section("Test", headings, [row])]
 
     def _method(self) -> str:
-        return f"We tested for {CHANGES[self.shape]} in {self.variable.source.label} at an unknown location. {self.calibration.sentence}"
+        return (
+            f"We tested for {CHANGES[self.shape]} in {self.variable.source.label} at "
+            f"an unknown location. {self.calibration.sentence}"
+        )
 
     def _fields(self) -> dict[str, Any]:
-        names = ("shape", "method", "null_model", "statistic", "p_value", "location", "alpha", "beta", "critical_values")
+        names = (
+            "shape",
+            "method",
+            "null_model",
+            "statistic",
+            "p_value",
+            "location",
+            "alpha",
+            "beta",
+            "critical_values",
+        )
         return {name: getattr(self, name) for name in names}
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
@@ -144,8 +179,22 @@ class ChangeTest(Result):
         shown = np.union1d(thinned(heights.size), [np.argmax(heights)])
         x = on_axis(self.stops[shown], is_date)
         layers = [
-            Layer("step" if self.shape.startswith("step") else "line", x, heights[shown], "Statistic"),
+            Layer(
+                "step" if self.shape.startswith("step") else "line", x, heights[shown], "Statistic"
+            ),
             Layer("level", x, np.array([self.critical_values[0.05]]), "5% critical value", 1),
-            Layer("mark", on_axis(np.array([self.best]), is_date), label="Likeliest location", color=None),
+            Layer(
+                "mark",
+                on_axis(np.array([self.best]), is_date),
+                label="Likeliest location",
+                color=None,
+            ),
         ]
-        return [Panel(f"Test for {CHANGES[self.shape]}", self.variable.source.label, "Size of the statistic", layers)]
+        return [
+            Panel(
+                f"Test for {CHANGES[self.shape]}",
+                self.variable.source.label,
+                "Size of the statistic",
+                layers,
+            )
+        ]

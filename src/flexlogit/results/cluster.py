@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,18 +14,24 @@ from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
 from flexlogit.engine.families import Outcome
-from flexlogit.errors import OptionError, check_whole, suggestion
+from flexlogit.errors import check_whole
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.units import Units
-from flexlogit.report.document import Layer, Panel, Section, listed, section
+from flexlogit.report.document import Panel, Section, listed, section
 from flexlogit.results.codec import UNSAVED, require
-from flexlogit.results.diagnostics import on_axis, thinned
 from flexlogit.results.model import Linear, Model
+from flexlogit.results.panels import cluster as panels
 from flexlogit.tables.files import open_table
 from flexlogit.tables.table import ReadOptions
 
-_CRITERIA = {"bic": "BIC", "aic": "AIC", "icl": "ICL", "bootstrap": "a bootstrap test", "lgc": "LG-C"}
+_CRITERIA = {
+    "bic": "BIC",
+    "aic": "AIC",
+    "icl": "ICL",
+    "bootstrap": "a bootstrap test",
+    "lgc": "LG-C",
+}
 _COUNTED = {"k": int, "df": int, "identified": bool, "starts": int, "starts_at_best": int}
 
 
@@ -50,9 +56,15 @@ class ClusterModel(Model):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.membership_encoding.check_scaling()
-        require(1 <= self.k <= limits.CLUSTERS and len(self.shared) == self.encoding.width, "sizes differ")
+        require(
+            1 <= self.k <= limits.CLUSTERS and len(self.shared) == self.encoding.width,
+            "sizes differ",
+        )
         require(self.estimates.values.size == self._layout.size, "arrays differ in size")
-        require(self.proportions.shape == self.proportion_errors.shape == (self.k,), "arrays differ in size")
+        require(
+            self.proportions.shape == self.proportion_errors.shape == (self.k,),
+            "arrays differ in size",
+        )
 
     @cached_property
     def selection(self) -> pd.DataFrame:
@@ -68,7 +80,11 @@ class ClusterModel(Model):
     def sigma(self) -> np.ndarray | None:
         """Each cluster's residual standard deviation, if the family is gaussian."""
         layout = self._layout
-        return np.exp(layout.unpack(self.estimates.values)[:, layout.columns]) if layout.has_sigma else None
+        return (
+            np.exp(layout.unpack(self.estimates.values)[:, layout.columns])
+            if layout.has_sigma
+            else None
+        )
 
     @cached_property
     def membership(self) -> pd.DataFrame:
@@ -80,8 +96,14 @@ class ClusterModel(Model):
     def posterior(self) -> pd.DataFrame:
         """For each row of the data, the probability of each cluster; NaN for dropped rows."""
         frame = self._frame(None, (), {})
-        chances = self._posterior(frame, True) if self.partition is None else np.eye(self.k)[self.partition]
-        return pd.DataFrame(frame.spread(chances), frame.index, pd.RangeIndex(self.k, name="cluster"))
+        chances = (
+            self._posterior(frame, True)
+            if self.partition is None
+            else np.eye(self.k)[self.partition]
+        )
+        return pd.DataFrame(
+            frame.spread(chances), frame.index, pd.RangeIndex(self.k, name="cluster")
+        )
 
     @cached_property
     def labels(self) -> pd.Series:
@@ -100,10 +122,16 @@ class ClusterModel(Model):
             table = open_table(data, self.wanted(observed), reading)
             has_outcome = all(table.has(name) for name in self.response.outcome.columns)
             counts = self.response.counts
-            response = self.response if counts and table.has(counts.label) else replace(self.response, counts=None)
+            response = (
+                self.response
+                if counts and table.has(counts.label)
+                else replace(self.response, counts=None)
+            )
             model = replace(self, response=response)
             if has_outcome:
-                frame = response.informative(model._frame(table, [*response.inputs, *filter(None, [self.groups])], {}))
+                frame = response.informative(
+                    model._frame(table, [*response.inputs, *filter(None, [self.groups])], {})
+                )
             else:
                 frame = self._frame(table, (), {})
             chances = pd.DataFrame(frame.spread(model._posterior(frame, has_outcome)), frame.index)
@@ -161,7 +189,9 @@ class ClusterModel(Model):
             chances = mixture.posterior(units, layout, point).T[codes]
         return np.eye(self.k)[chances.argmax(axis=1)] if self.criterion == "lgc" else chances
 
-    def _linear(self, values: list[np.ndarray], offset: np.ndarray, errors: bool, cluster: int | None = None) -> Linear:
+    def _linear(
+        self, values: list[np.ndarray], offset: np.ndarray, errors: bool, cluster: int | None = None
+    ) -> Linear:
         layout, family = self._layout, self.family
         x, z = self._columns(values, len(offset))
         etas = layout.unpack(self.estimates.values)[:, : layout.columns] @ x + offset
@@ -175,7 +205,10 @@ class ClusterModel(Model):
             if family.name == "binomial":
                 mean = np.clip(mean, 1e-300, 1 - 1e-16)
             eta, slope = family.link(mean), family.unit_variance(mean)
-            by_own, by_membership = chances * family.unit_variance(means) / slope, chances * (means - mean) / slope
+            by_own, by_membership = (
+                chances * family.unit_variance(means) / slope,
+                chances * (means - mean) / slope,
+            )
         if not errors:
             return eta, None
         gradient = np.zeros((layout.size + 1, len(offset)))
@@ -191,7 +224,9 @@ class ClusterModel(Model):
             own[:, places] = encoding.to_user_units()[order]
         levels = [range(first, self.k), [encoding.names[i] for i in order]]
         index = pd.MultiIndex.from_product(levels, names=["cluster", "term"])
-        return self.estimates.table(contrasts.reshape(-1, self._layout.size), index, self.about.level)
+        return self.estimates.table(
+            contrasts.reshape(-1, self._layout.size), index, self.about.level
+        )
 
     def _coefficient_table(self) -> pd.DataFrame:
         return self._by_cluster(self.encoding, self._layout.slots[:, : self._layout.columns], 0)
@@ -199,46 +234,76 @@ class ClusterModel(Model):
     def _finding(self) -> list[str]:
         units = "rows" if self.groups is None else f"{self.groups.label} groups"
         tried = self.selection.index
-        basis = f"by {_CRITERIA[self.criterion]}, from k = {listed([str(k) for k in tried])}" if len(tried) > 1 else "as asked"
+        basis = (
+            f"by {_CRITERIA[self.criterion]}, from k = {listed([str(k) for k in tried])}"
+            if len(tried) > 1
+            else "as asked"
+        )
         if self.k == 1:
             sentences = [f"One regression describes all {units}: no clusters were found ({basis})."]
             if len(tried) == 1:
                 sentences = ["One regression was fitted to all rows."]
         else:
             shares = listed([f"{share:.0%}" for share in self.proportions])
-            sentences = [f"The {units} fall into {self.k} clusters ({basis}), holding {shares} of them."]
+            sentences = [
+                f"The {units} fall into {self.k} clusters ({basis}), holding {shares} of them."
+            ]
         if self.criterion == "lgc":
             sentences.append(f"The mixture likelihood, by BIC, chooses k = {self.mixture_k}.")
         elif self.k > 1:
-            clarity = "clear" if self.entropy >= 0.8 else "fairly clear" if self.entropy >= 0.6 else "uncertain"
-            sentences.append(f"Who belongs where is {clarity} (entropy {self.entropy:.2f}, where 1 is certain).")
+            clarity = (
+                "clear"
+                if self.entropy >= 0.8
+                else "fairly clear"
+                if self.entropy >= 0.6
+                else "uncertain"
+            )
+            sentences.append(
+                f"Who belongs where is {clarity} (entropy {self.entropy:.2f}, where 1 is certain)."
+            )
         return sentences
 
     def _sections(self) -> list[Section]:
-        sizes = pd.DataFrame({"share": self.proportions, "std_error": self.proportion_errors, "sigma": self.sigma})
+        sizes = pd.DataFrame(
+            {"share": self.proportions, "std_error": self.proportion_errors, "sigma": self.sigma}
+        )
         sizes = sizes.dropna(axis=1, how="all").rename_axis("cluster")
         selection = self.selection.drop(columns=["starts", "starts_at_best", "aic", "icl"])
         if self.criterion in ("aic", "icl"):
             selection.insert(2, self.criterion, self.selection[self.criterion])
-        selection["starts at best"] = [f"{row.starts_at_best} of {row.starts}" for row in self.selection.itertuples()]
+        selection["starts at best"] = [
+            f"{row.starts_at_best} of {row.starts}" for row in self.selection.itertuples()
+        ]
         selection[""] = np.where(selection.index == self.k, "<- chosen", "")
-        sections = [section("Number of clusters", selection), self._coefficient_section("Each cluster's regression")]
+        sections = [
+            section("Number of clusters", selection),
+            self._coefficient_section("Each cluster's regression"),
+        ]
         if self.k > 1:
             sections.insert(1, section("Sizes", sizes))
             if self.membership_encoding.width > 1:
-                sections.append(section("Membership: log odds against cluster 0", self.membership, self.about.level))
+                sections.append(
+                    section(
+                        "Membership: log odds against cluster 0", self.membership, self.about.level
+                    )
+                )
         return sections
 
     def _method(self) -> str:
         if self.criterion == "lgc":
             return (
-                f"We partitioned the data into {self.family.name} regressions by Criterion LG-C (Qian, "
+                f"We partitioned the data into {self.family.name} "
+                "regressions by Criterion LG-C (Qian, "
                 "Rao, Wu and Shao), searching from many starts with splits, merges and exchanges."
             )
-        chosen = f" The number of clusters was chosen by {_CRITERIA[self.criterion]}." * (len(self.selection) > 1)
+        chosen = f" The number of clusters was chosen by {_CRITERIA[self.criterion]}." * (
+            len(self.selection) > 1
+        )
         return (
-            f"We fitted mixtures of {self.family.name} regressions by maximum likelihood, from many "
-            f"starting points.{chosen} Standard errors come from the mixture's observed information, "
+            f"We fitted mixtures of {self.family.name} regressions "
+            "by maximum likelihood, from many "
+            f"starting points.{chosen} Standard errors come from "
+            "the mixture's observed information, "
             "given that number."
         )
 
@@ -250,53 +315,10 @@ class ClusterModel(Model):
         return {name: getattr(self, name) for name in names}
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
-        return {"clusters": self.cluster_panels, "selection": self._selection_panels} | self._checks()
-
-    def _selection_panels(self) -> list[Panel]:
-        column = "bic" if self.criterion == "bootstrap" else self.criterion
-        k, values = self.selection.index.to_numpy(), self.selection[column].to_numpy()
-        usable = self.selection["identified"].to_numpy() | (self.criterion == "lgc")
-        layers = [Layer("line", k[usable], values[usable], faint=True), Layer("points", k[usable], values[usable])]
-        if not usable.all():
-            layers.append(Layer("points", k[~usable], values[~usable], "Not identified", None))
-        layers.append(Layer("mark", np.array([self.k]), label="Chosen", color=1))
-        return [Panel("Choosing the number of clusters", "Number of clusters", f"{_CRITERIA[column]} (lower is better)", layers, whole_x=True)]
-
-    def _plotted_variable(self, name: str | None) -> Variable | None:
-        by_name = {each.source.label: each for each in self.encoding.variables}
-        if name is None:  # A measurement shows more than an indicator or a factor does.
-            return min(by_name.values(), key=lambda each: bool(each.levels) or each.extent == (0, 1), default=None)
-        if name not in by_name:
-            raise OptionError(f"The model has no covariate {name!r}. {suggestion(name, by_name)}")
-        return by_name[name]
-
-    def cluster_panels(self, x: str | None = None) -> list[Panel]:
-        variable = self._plotted_variable(x)
-        names = () if variable is None else variable.levels
-        is_date = variable is not None and variable.is_date
-        grid = np.linspace(*(variable.extent if variable else (-0.4, 0.4)), len(names) or 100)
-        values = self._typical(grid.size, {variable.source: grid} if variable else {})
-        layers, frame = [], self.training
-        if frame is not None:
-            rows = thinned(len(frame))
-            outcome, labels = self.response.read(frame).take(rows), self.labels.dropna().to_numpy(int)[rows]
-            where = variable.read(frame)[rows] if variable else np.zeros(rows.size)
-            if variable is None or names:
-                where = where + np.random.default_rng(0).uniform(-0.2, 0.2, rows.size)
-            observed = outcome.y / outcome.trials
-            if self.family.name != "binomial":  # At an offset of zero, like the curves.
-                observed = observed - outcome.offset if self.sigma is not None else observed / np.exp(outcome.offset)
-            layers = [
-                Layer("points", on_axis(where[labels == c], is_date), observed[labels == c], color=c, faint=rows.size > 400)
-                for c in range(self.k)
-            ]
-        for c, share in enumerate(self.proportions):
-            mean = self.family.mean(self._linear(values, np.zeros(grid.size), False, c)[0])
-            layers.append(Layer("line", on_axis(grid, is_date), mean, f"Cluster {c} ({share:.0%})", c))
-        others = ", other terms typical" if len(self.encoding.variables) > 1 else ""
-        label = variable.source.label if variable else ""
-        panel = Panel(f"Each cluster's regression{others}", label, self.response.label, layers)
-        return [replace(panel, x_names=names if variable else ("",), whole_x=variable is not None and variable.extent == (0, 1))]
+        return {
+            "clusters": partial(panels.clusters, self),
+            "selection": partial(panels.selection, self),
+        } | self._checks()
 
 
 def _likeliest(chances: pd.DataFrame) -> pd.Series:

@@ -6,18 +6,15 @@ Only the classes that the annotations name are ever built, so a file cannot choo
 import math
 import types
 from dataclasses import fields, is_dataclass
-from functools import cache
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
 import numpy as np
 
 UNSAVED = {"saved": False}
 
 
-@cache
 def _saved_fields(record: type) -> dict[str, Any]:
-    hints = get_type_hints(record)
-    return {f.name: hints[f.name] for f in fields(record) if f.metadata.get("saved", True)}
+    return {f.name: f.type for f in fields(record) if f.metadata.get("saved", True)}
 
 
 def encode(value: Any) -> Any:
@@ -25,7 +22,10 @@ def encode(value: Any) -> Any:
         return {name: encode(getattr(value, name)) for name in _saved_fields(type(value))}
     if isinstance(value, np.ndarray):
         flat = value.astype(float).ravel().tolist()
-        return {"shape": list(value.shape), "values": flat if np.isfinite(value).all() else encode(flat)}
+        return {
+            "shape": list(value.shape),
+            "values": flat if np.isfinite(value).all() else encode(flat),
+        }
     if isinstance(value, dict):
         return {name: encode(each) for name, each in value.items()}
     if isinstance(value, tuple | list):
@@ -61,7 +61,9 @@ def decode(kind: Any, value: Any) -> Any:
         return float(value)
     if type(value) is kind:
         return value
-    raise ValueError(f"found {type(value).__name__} where {getattr(kind, '__name__', kind)} belongs")
+    raise ValueError(
+        f"found {type(value).__name__} where {getattr(kind, '__name__', kind)} belongs"
+    )
 
 
 def require(condition: object, what: str) -> None:

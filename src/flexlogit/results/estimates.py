@@ -25,12 +25,17 @@ class Estimates:
     def __post_init__(self) -> None:
         size = self.values.size
         fitting = self.values.ndim == 1 and self.covariance.shape == (size, size)
-        require(fitting and self.diverging.ndim == 2 and len(self.diverging) == size, "arrays differ in size")
+        require(
+            fitting and self.diverging.ndim == 2 and len(self.diverging) == size,
+            "arrays differ in size",
+        )
         require(self.diverging.shape[1] <= size and self.spare > 0, "impossible degrees of freedom")
 
     def multiplier(self, level: float) -> float:
         tail = (1 + level) / 2
-        return float(special.ndtri(tail) if np.isinf(self.spare) else special.stdtrit(self.spare, tail))
+        return float(
+            special.ndtri(tail) if np.isinf(self.spare) else special.stdtrit(self.spare, tail)
+        )
 
     def is_unbounded(self, contrasts: np.ndarray) -> np.ndarray:
         return separation.unbounded(contrasts, self.diverging)
@@ -61,7 +66,9 @@ class Estimates:
 def as_ratios(table: pd.DataFrame) -> pd.DataFrame:
     ratios = table.drop(columns="std_error")
     with np.errstate(over="ignore"):
-        ratios[["estimate", "ci_low", "ci_high"]] = np.exp(ratios[["estimate", "ci_low", "ci_high"]])
+        ratios[["estimate", "ci_low", "ci_high"]] = np.exp(
+            ratios[["estimate", "ci_low", "ci_high"]]
+        )
     return ratios
 
 
@@ -69,7 +76,9 @@ def for_display(table: pd.DataFrame, family: Family, is_level: np.ndarray) -> pd
     """Ratios with their intervals, for families that have them. A level has no ratio."""
     if family.ratio_name is None:
         return table
-    ratios = as_ratios(table).drop(columns="p_value").rename(columns={"estimate": family.ratio_name})
+    ratios = (
+        as_ratios(table).drop(columns="p_value").rename(columns={"estimate": family.ratio_name})
+    )
     ratios.loc[is_level | ~np.isfinite(table["estimate"].to_numpy())] = np.nan
     return pd.concat([table[["estimate", "std_error"]], ratios, table["p_value"]], axis=1)
 

@@ -12,7 +12,13 @@ from flexlogit.report.document import Layer, Panel, Section, p_phrase, section
 from flexlogit.results.base import Result
 from flexlogit.results.model import Model
 
-_TEST_NAMES = {"curve": "Curve", "step": "Step", "segmented": "Kink", "clusters": "Clusters", "overdispersed": "Over-dispersion"}
+_TEST_NAMES = {
+    "curve": "Curve",
+    "step": "Step",
+    "segmented": "Kink",
+    "clusters": "Clusters",
+    "overdispersed": "Over-dispersion",
+}
 _SMALLEST_DRAWN = 1e-4
 
 
@@ -72,14 +78,24 @@ class Exploration(Result):
 
     def _finding(self) -> list[str]:
         if not self.found:
-            looked = f"None of {len(self.tests)} tests finds anything that it misses" if self.tests else "There was nothing to test"
-            sentences = [f"Verdict: plain. One straight regression is enough as far as these data show. {looked}."]
+            looked = (
+                f"None of {len(self.tests)} tests finds anything that it misses"
+                if self.tests
+                else "There was nothing to test"
+            )
+            sentences = [
+                "Verdict: plain. One straight regression is enough as "
+                f"far as these data show. {looked}."
+            ]
         else:
             sentences = [f"Verdict: {self.verdict}. One straight regression is not enough."]
         for place, each in enumerate(self.found):
             doubt = f" The data cannot tell this from {each.rival}." if each.rival else ""
             opening = "They also show" if place else "The data show"
-            sentences.append(f"{opening} {each.description}; {p_phrase(each.p_value)} after the whole search.{doubt}")
+            sentences.append(
+                f"{opening} {each.description}; "
+                f"{p_phrase(each.p_value)} after the whole search.{doubt}"
+            )
         return [*sentences, "To fit this model:", self.call]
 
     def _sections(self) -> list[Section]:
@@ -89,17 +105,24 @@ class Exploration(Result):
             sections.append(section("Findings, strongest first", table))
         if self.tests:
             wide = self.examined.pivot(index="term", columns="test", values="p_value")
-            wide = wide.loc[self.examined["term"].unique(), [each for each in _TEST_NAMES if each in wide]]
-            shown = section("All tests: p-values corrected for the whole search", wide.add_prefix("p_"))
+            wide = wide.loc[
+                self.examined["term"].unique(), [each for each in _TEST_NAMES if each in wide]
+            ]
+            shown = section(
+                "All tests: p-values corrected for the whole search", wide.add_prefix("p_")
+            )
             headings = ["term", *(_TEST_NAMES[each].lower() for each in wide.columns)]
             sections.append(Section(shown.title, headings, shown.rows))
         return sections
 
     def _method(self) -> str:
         return (
-            "From the plain regression, we tested each numeric covariate for a curve, a step and a change "
-            "of slope, and where possible the rows for clusters and for continuous extra variation. "
-            f"Bonferroni's correction held the chance of any false finding at {100 * self.alpha:g}%. "
+            "From the plain regression, we tested each numeric "
+            "covariate for a curve, a step and a change "
+            "of slope, and where possible the rows for clusters "
+            "and for continuous extra variation. "
+            "Bonferroni's correction held the chance of any false "
+            f"finding at {100 * self.alpha:g}%. "
             "Surviving explanations were ranked by approximate Bayes factors."
         )
 
@@ -119,7 +142,17 @@ class Exploration(Result):
             x = np.array([terms.index(each.term) + nudge for each in chosen])
             y = np.array([max(each.p_value, _SMALLEST_DRAWN) for each in chosen])
             layers += [Layer("points", x, y, name, color)] * bool(chosen)
-        layers.append(Layer("level", np.zeros(1), np.array([self.alpha]), f"p = {self.alpha:g}", None))
-        panel = Panel("What the plain model misses", "", "Corrected p-value", layers, log_y=True, falling_y=True, x_names=tuple(terms))
+        layers.append(
+            Layer("level", np.zeros(1), np.array([self.alpha]), f"p = {self.alpha:g}", None)
+        )
+        panel = Panel(
+            "What the plain model misses",
+            "",
+            "Corrected p-value",
+            layers,
+            log_y=True,
+            falling_y=True,
+            x_names=tuple(terms),
+        )
         own = next(iter(self.best._plots().values()), list)
         return [panel, *own()[:3]]

@@ -11,20 +11,21 @@ import pandas as pd
 
 from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.expressions import check_expression
-from flexlogit.design.syntax import parse_expression
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
 from flexlogit.design.response import Response
+from flexlogit.design.syntax import parse_expression
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import spans
 from flexlogit.engine.families import FAMILIES, Family
 from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import DataError, OptionError, check_between, check_choice
 from flexlogit.report.document import Panel, Section, section
-from flexlogit.results import diagnostics, storage
+from flexlogit.results import storage
 from flexlogit.results.base import Result
 from flexlogit.results.codec import UNSAVED, require
 from flexlogit.results.estimates import Estimates, as_ratios, for_display, interval_columns
+from flexlogit.results.panels import diagnostics
 from flexlogit.tables.files import open_table
 from flexlogit.tables.table import ReadOptions, Wanted
 
@@ -79,7 +80,9 @@ class Model(Result):
         `interval`, a frame of estimate, std_error, ci_low and ci_high. Without `data`, the rows
         of the fit.
         """
-        return self._predicted(self._frame(data, self.response.offsets, reading), scale, interval, level)
+        return self._predicted(
+            self._frame(data, self.response.offsets, reading), scale, interval, level
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, for `flexlogit.load`. No row of the data goes into it."""
@@ -97,7 +100,9 @@ class Model(Result):
         """The columns that prediction reads."""
         inputs = [*(each.source for each in self._variables), *self.response.offsets, *more]
         labels = [name for each in inputs if each in self._factors for name in each.columns]
-        return Wanted(tuple(name for each in inputs for name in each.columns), tuple(labels), everything)
+        return Wanted(
+            tuple(name for each in inputs for name in each.columns), tuple(labels), everything
+        )
 
     @property
     def _variables(self) -> tuple[Variable, ...]:
@@ -111,7 +116,9 @@ class Model(Result):
     def _frame(self, data: Any, more: Iterable[Input], reading: ReadOptions) -> Frame:
         if data is None:
             if self.training is None:
-                raise DataError("This model holds no rows, being loaded or fitted on Dask. Pass data.")
+                raise DataError(
+                    "This model holds no rows, being loaded or fitted on Dask. Pass data."
+                )
             return self.training
         more = list(more)
         table = open_table(data, self.wanted(more), reading)
@@ -129,8 +136,12 @@ class Model(Result):
         if error is None:
             values = family.mean(eta) if family else eta
             return pd.Series(frame.spread(values), index=frame.index, name="estimate")
-        columns = interval_columns(eta, error, self.estimates.multiplier(self._level(level)), family)
-        return pd.DataFrame({name: frame.spread(each) for name, each in columns.items()}, frame.index)
+        columns = interval_columns(
+            eta, error, self.estimates.multiplier(self._level(level)), family
+        )
+        return pd.DataFrame(
+            {name: frame.spread(each) for name, each in columns.items()}, frame.index
+        )
 
     def _link(self, frame: Frame, errors: bool = False, **options: Any) -> Linear:
         """The linear predictor, offset included, a chunk at a time."""
@@ -156,7 +167,11 @@ class Model(Result):
     def _typical(self, count: int, given: dict[Input, np.ndarray | float]) -> list[np.ndarray]:
         """Rows in which every variable that is not `given` has its typical value."""
         return [
-            np.full(count, given.get(each.source, each.typical), dtype=np.int32 if each.levels else float)
+            np.full(
+                count,
+                given.get(each.source, each.typical),
+                dtype=np.int32 if each.levels else float,
+            )
             for each in self._variables
         ]
 
@@ -180,6 +195,16 @@ class Model(Result):
             return {}
 
         def panels(make: Callable[..., Panel]) -> Callable[[], list[Panel]]:
-            return lambda: [make(self.family, self.response.read(frame), self._link(frame)[0], self.response.label)]
+            return lambda: [
+                make(
+                    self.family,
+                    self.response.read(frame),
+                    self._link(frame)[0],
+                    self.response.label,
+                )
+            ]
 
-        return {"calibration": panels(diagnostics.calibration), "residuals": panels(diagnostics.residuals)}
+        return {
+            "calibration": panels(diagnostics.calibration),
+            "residuals": panels(diagnostics.residuals),
+        }

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,17 @@ import pandas as pd
 
 from flexlogit.design.encoding import Curve, Variable
 from flexlogit.design.frame import Frame
-from flexlogit.engine.families import FAMILIES
+from flexlogit.engine.families import FAMILIES, Family
 from flexlogit.errors import FlexlogitWarning, OptionError, check_choice, check_whole, quoted
 from flexlogit.methods.smooth.bands import simultaneous_multiplier
-from flexlogit.report.document import Layer, Panel, Section, number, p_phrase, section
+from flexlogit.report.document import Panel, Section, number, p_phrase, section
 from flexlogit.results import axes
+from flexlogit.results.axes import on_axis
 from flexlogit.results.codec import require
-from flexlogit.results.diagnostics import on_axis, thinned
 from flexlogit.results.estimates import interval_columns
 from flexlogit.results.model import Model
+from flexlogit.results.panels import smooth as panels
 
-_MOST_PANELS = 12
 _HEADER = pd.Index(["edf", "p_value", "p_nonlinear", "lam", "knots"])
 
 
@@ -35,7 +35,7 @@ class SmoothSummary:
 
 
 @dataclass(frozen=True)
-class _Term:
+class CurveTerm:
     curve: Curve
     level: int | None
     label: str
@@ -66,11 +66,14 @@ class SmoothModel(Model):
     def __post_init__(self) -> None:
         super().__post_init__()
         width = self.encoding.width
-        require(self.band_covariance.shape == (width, width) == self.estimates.covariance.shape, "arrays differ in size")
+        require(
+            self.band_covariance.shape == (width, width) == self.estimates.covariance.shape,
+            "arrays differ in size",
+        )
 
     @cached_property
     def smooths(self) -> pd.DataFrame:
-        """Each curve's effective degrees of freedom (1 is a line), its two tests, and its smoothing."""
+        """Each curve's effective degrees of freedom (1 is a line), tests and smoothing."""
         rows = [
             (each.edf, each.p_value, each.p_nonlinear, each.lam, term.curve.spline.knots.size)
             for each, term in zip(self.summaries, self._terms, strict=True)
@@ -128,10 +131,15 @@ class SmoothModel(Model):
 
         # The band must hold between the reported points too, and most of all between close knots.
         knots = found.curve.spline.knots
-        fine = np.interp(np.linspace(0, knots.size - 1, min(6 * knots.size, 1200)), np.arange(knots.size), knots)
+        fine = np.interp(
+            np.linspace(0, knots.size - 1, min(6 * knots.size, 1200)), np.arange(knots.size), knots
+        )
         if scale == "response":
-            (link, rows), path = self._adjusted(found, grid, data), self._adjusted(found, fine, None)[1]
-            family = self.family
+            (link, rows), path = (
+                self._adjusted(found, grid, data),
+                self._adjusted(found, fine, None)[1],
+            )
+            family: Family | None = self.family
         else:
             rows, path = (self._contrasts(found, each, anchor, derivative) for each in (grid, fine))
             link = rows @ self.estimates.values
@@ -143,27 +151,41 @@ class SmoothModel(Model):
         band = interval_columns(link, error, wide, family)
         columns = interval_columns(link, error, estimates.multiplier(level), family)
         table = pd.DataFrame(columns | {"band_low": band["ci_low"], "band_high": band["ci_high"]})
-        table.insert(0, variable.source.label, on_axis(grid, variable.is_date), allow_duplicates=True)
+        table.insert(
+            0, variable.source.label, on_axis(grid, variable.is_date), allow_duplicates=True
+        )
         return table
 
     def curves(self) -> pd.DataFrame:
         """Every term's default `curve` in one long table, with its covariate's values in `at`."""
         tables = {term.label: self.curve(term.label) for term in self._terms or [self._term(None)]}
-        renamed = {label: table.set_axis(["at", *table.columns[1:]], axis=1) for label, table in tables.items()}
+        renamed = {
+            label: table.set_axis(["at", *table.columns[1:]], axis=1)
+            for label, table in tables.items()
+        }
         return pd.concat(renamed, names=["term"]).reset_index("term").reset_index(drop=True)
 
     @cached_property
-    def _terms(self) -> list[_Term]:
+    def _terms(self) -> list[CurveTerm]:
         variables = self.encoding.variables
         return [
-            _Term(curve, level, label, columns, variables[curve.covariate], None if curve.by is None else variables[curve.by])
+            CurveTerm(
+                curve,
+                level,
+                label,
+                columns,
+                variables[curve.covariate],
+                None if curve.by is None else variables[curve.by],
+            )
             for curve, level, label, columns in self.encoding.splines()
         ]
 
-    def _term(self, name: str | None) -> _Term:
+    def _term(self, name: str | None) -> CurveTerm:
         found = [term for term in self._terms if name == term.label]
         found = found or [
-            term for term in self._terms if name in (None, term.covariate.source.label, f"s({term.covariate.source.label})")
+            term
+            for term in self._terms
+            if name in (None, term.covariate.source.label, f"s({term.covariate.source.label})")
         ]
         if len(found) != 1:
             labels = [term.label for term in self._terms]
@@ -173,7 +195,9 @@ class SmoothModel(Model):
             )  # fmt: skip
         return found[0]
 
-    def _contrasts(self, term: _Term, grid: np.ndarray, anchor: float | None, slope: bool) -> np.ndarray:
+    def _contrasts(
+        self, term: CurveTerm, grid: np.ndarray, anchor: float | None, slope: bool
+    ) -> np.ndarray:
         spline, rows = term.curve.spline, np.zeros((grid.size, self.encoding.width))
         rows[:, term.columns] = spline.basis(grid, slope)
         if slope:
@@ -185,7 +209,9 @@ class SmoothModel(Model):
             rows[:, place] = 1 / self.encoding.scale[place]  # The curve is centred on this slope.
         return rows
 
-    def _adjusted(self, term: _Term, grid: np.ndarray, data: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _adjusted(
+        self, term: CurveTerm, grid: np.ndarray, data: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The link of the adjusted mean at each point, and its gradient."""
         given: dict[Any, Any] = {term.covariate.source: grid}
         if term.by and term.level is not None:
@@ -203,7 +229,9 @@ class SmoothModel(Model):
         for place, value in enumerate(grid):
             values[term.curve.covariate] = np.full(len(frame), value)
             matrix = self._matrix(values, len(frame))
-            mean = family.mean(matrix.times(self.estimates.values) + (0 if offset is None else offset))
+            mean = family.mean(
+                matrix.times(self.estimates.values) + (0 if offset is None else offset)
+            )
             slope = family.unit_variance(mean) / len(frame)
             means[place], rows[place] = mean.mean(), matrix.cross(slope, slope)[1]
         return family.link(means), rows / family.unit_variance(means)[:, None]
@@ -222,7 +250,7 @@ class SmoothModel(Model):
         if not self._terms:
             return ["With no s() term, this is the ordinary regression."]
         sentences = []
-        for term, each in list(zip(self._terms, self.summaries, strict=True))[:_MOST_PANELS]:
+        for term, each in list(zip(self._terms, self.summaries, strict=True))[: panels.MOST_SHOWN]:
             name = term.covariate.source.label
             if term.by and term.level is not None:
                 name += f" where {term.by.source.label} is {term.by.levels[term.level]}"
@@ -231,7 +259,10 @@ class SmoothModel(Model):
             if np.isnan(each.p_value):
                 sentences.append(f"The effect of {name} cannot be tested: see the notes.")
             elif each.p_nonlinear < 0.05:
-                sentences.append(f"The effect of {name} is curved ({p_phrase(each.p_nonlinear)} against a straight line).")
+                sentences.append(
+                    f"The effect of {name} is curved "
+                    f"({p_phrase(each.p_nonlinear)} against a straight line)."
+                )
             elif each.p_value < 0.05:
                 sentences.append(
                     f"There is an effect of {name} ({p_phrase(each.p_value)}), and a straight line "
@@ -242,8 +273,16 @@ class SmoothModel(Model):
         return sentences
 
     def _sections(self) -> list[Section]:
-        curves = section("Curves (edf 1 is a straight line)", self.smooths.drop(columns="lam").astype({"knots": int}))
-        fit = [f"{self.loglik:.2f}", number(self.deviance, 5), number(self.edf), number(self.dispersion)]
+        curves = section(
+            "Curves (edf 1 is a straight line)",
+            self.smooths.drop(columns="lam").astype({"knots": int}),
+        )
+        fit = [
+            f"{self.loglik:.2f}",
+            number(self.deviance, 5),
+            number(self.edf),
+            number(self.dispersion),
+        ]
         scale = "variance" if self.family.name == "gaussian" else "dispersion"
         closing = Section("Fit", ["log-likelihood", "deviance", "edf", scale], [fit], labels=0)
         return [*[curves] * bool(self._terms), self._coefficient_section(), closing]
@@ -252,7 +291,8 @@ class SmoothModel(Model):
         text = f"We fitted a {self.family.name} regression with its canonical link"
         if self._terms:
             text += (
-                ", with penalised B-splines for the smooth terms. Unless fixed in the formula, their "
+                ", with penalised B-splines for the smooth terms. "
+                "Unless fixed in the formula, their "
                 "smoothing was chosen by restricted maximum likelihood, and each was tested by its "
                 "restricted likelihood ratio, whose null distribution allows for that choice"
             )
@@ -268,41 +308,7 @@ class SmoothModel(Model):
         return {name: getattr(self, name) for name in names}
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
-        return ({"curve": self.curve_panels} if self._terms else {}) | self._checks()
-
-    def curve_panels(self, term: str | None = None, reference: Any = None, scale: str = "ratio") -> list[Panel]:
-        terms = self._terms[:_MOST_PANELS] if term is None else [self._term(term)]
-        return [self._curve_panel(each, reference, scale) for each in terms]
-
-    def _curve_panel(self, term: _Term, reference: Any, scale: str) -> Panel:
-        table, variable = self.curve(term.label, reference, scale=scale), term.covariate
-        name, x = variable.source.label, table.iloc[:, 0].to_numpy()
-        estimate, _, low, high, band_low, band_high = table.iloc[:, 1:].to_numpy().T
-        percent = f"{100 * self.about.level:g}%"
-        is_ratio = scale == "ratio" and self.family.ratio_name is not None
-        layers = [
-            Layer("line", x, estimate, "Estimate"),
-            Layer("band", x, np.array([low, high]), f"{percent} interval"),
-            Layer("band", x, np.array([band_low, band_high]), f"{percent} for the whole curve", faint=True),
-        ]
-        if scale != "response":
-            layers.append(Layer("level", x, np.array([float(is_ratio)]), color=None, faint=True))
-        if self.training is not None:
-            values = variable.read(self.training)
-            if term.by and term.level is not None:
-                values = values[term.by.read(self.training) == term.level]
-            rug = np.sort(values[thinned(values.size, 50_000)])
-            layers.append(Layer("rug", on_axis(rug[thinned(rug.size, 400)], variable.is_date), color=None))
-        y_label = self.response.label
-        if scale != "response":
-            change = f"difference in {y_label if self.family.ratio_name is None else self.family.link_name}"
-            y_label = (self.family.ratio_name or "") if is_ratio else change
-            if term.by and term.is_coefficient:
-                y_label += f" per unit of {term.by.source.label}"
-            elif reference is not None or scale == "ratio":
-                anchor = variable.typical if reference is None else axes.from_user(reference, variable, "reference")[0]
-                y_label += f" against {name} = {axes.spelled(anchor, variable.is_date, 3)}"
-        return Panel(term.label, name, y_label[0].upper() + y_label[1:] if scale != "response" else y_label, layers, log_y=is_ratio)
+        return ({"curve": partial(panels.curves, self)} if self._terms else {}) | self._checks()
 
 
 def _warn_beyond(variable: Variable, values: np.ndarray, what: str) -> None:

@@ -19,14 +19,19 @@ FORMAT_VERSION = 1
 
 
 def checksum(model: Any) -> str:
-    return hashlib.sha256(json.dumps(model, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps(model, sort_keys=True, separators=(",", ":")).encode()
+    ).hexdigest()
 
 
 def write(result: Result, path: str | os.PathLike[str]) -> None:
     model = codec.encode(result)
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "kind": result.about.verb}
     with replacing(path) as stream:
-        stream.write(json.dumps({**header, "sha256": checksum(model), "model": model}, allow_nan=False) + "\n")
+        stream.write(
+            json.dumps({**header, "sha256": checksum(model), "model": model}, allow_nan=False)
+            + "\n"
+        )
 
 
 def read(path: str | os.PathLike[str]) -> tuple[str, Any]:
@@ -42,7 +47,9 @@ def read(path: str | os.PathLike[str]) -> tuple[str, Any]:
     except (json.JSONDecodeError, UnicodeError, RecursionError):
         raise damaged(name, "it is not whole JSON") from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise ModelFileError(f"{name!r} is not a saved flexlogit model. Make one with save() or --save.")
+        raise ModelFileError(
+            f"{name!r} is not a saved flexlogit model. Make one with save() or --save."
+        )
     version = content.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
         raise ModelFileError(

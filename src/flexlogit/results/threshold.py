@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,14 @@ import pandas as pd
 from flexlogit.design.encoding import Variable
 from flexlogit.engine.matrix import Matrix
 from flexlogit.methods.change.series import SHAPES, prepended
-from flexlogit.report.document import Layer, Panel, Section, number, section
-from flexlogit.results import axes, diagnostics
+from flexlogit.report.document import Panel, Section, number, section
+from flexlogit.results import axes
+from flexlogit.results.axes import on_axis
 from flexlogit.results.change import CHANGES, Calibration
 from flexlogit.results.codec import require
-from flexlogit.results.diagnostics import on_axis
 from flexlogit.results.estimates import COLUMNS, Estimates, for_display
 from flexlogit.results.model import Model
-
-_MOST_SINGLE_POINTS = 400
+from flexlogit.results.panels import threshold as panels
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,9 @@ class ThresholdModel(Model):
         size = self.encoding.width + SHAPES[self.shape].changes
         fits = (self.estimates, *(rival.estimates for rival in self.rivals))
         require(all(each.values.size == size for each in fits), "arrays differ in size")
-        require(self.stops.ndim == 1 and self.stops.shape == self.heights.shape, "arrays differ in size")
+        require(
+            self.stops.ndim == 1 and self.stops.shape == self.heights.shape, "arrays differ in size"
+        )
         require(self.stops.size and not self.variable.levels, "the threshold has no candidates")
 
     @property
@@ -85,7 +86,9 @@ class ThresholdModel(Model):
     @cached_property
     def profile(self) -> pd.DataFrame:
         """The highest `loglik` with the threshold held at each `location`."""
-        return pd.DataFrame({"location": on_axis(self.stops, self.variable.is_date), "loglik": self.heights})
+        return pd.DataFrame(
+            {"location": on_axis(self.stops, self.variable.is_date), "loglik": self.heights}
+        )
 
     @cached_property
     def single_line(self) -> pd.Series:
@@ -101,7 +104,9 @@ class ThresholdModel(Model):
         shape, size = SHAPES[self.shape], self.estimates.values.size
         change, below = np.eye(size)[shape.changes - 1], np.zeros(size)
         if not shape.bends:
-            below = self._matrix(self._typical(1, {self.variable.source: self.best}), 1).to_dense()[:, 0]
+            below = self._matrix(self._typical(1, {self.variable.source: self.best}), 1).to_dense()[
+                :, 0
+            ]
         else:
             change = change / self.unit
             if shape.mirrored:
@@ -110,10 +115,16 @@ class ThresholdModel(Model):
                 place = self.encoding.names.index(self.variable.source.label)
                 below[shape.changes + place] = 1 / self.encoding.scale[place]
         index = pd.Index(["below", "above", "difference"], name="effect")
-        table = self._table(np.array([below, below + change, change]), index, [2] if shape.has_trend or not shape.bends else [0, 1, 2])
+        table = self._table(
+            np.array([below, below + change, change]),
+            index,
+            [2] if shape.has_trend or not shape.bends else [0, 1, 2],
+        )
         if self.family.ratio_name is not None:
             with np.errstate(over="ignore"):
-                table[["ratio", "ratio_low", "ratio_high"]] = np.exp(table[["estimate", "ci_low", "ci_high"]].to_numpy())
+                table[["ratio", "ratio_low", "ratio_high"]] = np.exp(
+                    table[["estimate", "ci_low", "ci_high"]].to_numpy()
+                )
         return table
 
     def _table(self, contrasts: np.ndarray, index: pd.Index, searched: list[int]) -> pd.DataFrame:
@@ -124,7 +135,11 @@ class ThresholdModel(Model):
         # The profile likelihood interval: a rival spends part of the allowance on its location.
         for rival in self.rivals:
             other = rival.estimates
-            margin = other.multiplier(level) * np.sqrt(max(1 - rival.fall, 0.0)) * other.std_errors(contrasts)
+            margin = (
+                other.multiplier(level)
+                * np.sqrt(max(1 - rival.fall, 0.0))
+                * other.std_errors(contrasts)
+            )
             estimate, has_interval = contrasts @ other.values, ~np.isnan(cells[:, 1])
             cells[has_interval, 2] = np.fmin(cells[:, 2], estimate - margin)[has_interval]
             cells[has_interval, 3] = np.fmax(cells[:, 3], estimate + margin)[has_interval]
@@ -136,8 +151,13 @@ class ThresholdModel(Model):
         linear, names = self._linear_contrasts()
         contrasts = np.zeros((len(names) + shape.changes,) * 2)
         contrasts[: len(names), shape.changes :] = linear
-        contrasts[len(names) :, : shape.changes] = np.diag([1.0] * shape.jumps + [1 / self.unit] * shape.bends)
-        own = [name + "_at_threshold" * (name in names) for name in ("change", "slope_change")[: shape.changes]]
+        contrasts[len(names) :, : shape.changes] = np.diag(
+            [1.0] * shape.jumps + [1 / self.unit] * shape.bends
+        )
+        own = [
+            name + "_at_threshold" * (name in names)
+            for name in ("change", "slope_change")[: shape.changes]
+        ]
         index = pd.Index([*names, *own], name="term")
         return self._table(contrasts, index, list(range(len(names), len(index))))
 
@@ -156,7 +176,10 @@ class ThresholdModel(Model):
         if self.p_value <= 0.05:
             first = f"There is {CHANGES[self.shape]} {place}; {self.calibration.phrase}."
         else:
-            first = f"There is no clear evidence of {CHANGES[self.shape]} ({self.calibration.phrase}). The best fit puts it {place}."
+            first = (
+                f"There is no clear evidence of {CHANGES[self.shape]} "
+                f"({self.calibration.phrase}). The best fit puts it {place}."
+            )
         below, above, _ = self.effects["estimate"]
         family, name = self.family, self.variable.source.label
         if self.shape == "step":
@@ -164,7 +187,11 @@ class ThresholdModel(Model):
             second = f"The {family.mean_name} is {means[0]} up to there, and {means[1]} beyond."
         elif family.ratio_name:
             ratios = [number(each) for each in self.effects["ratio"]]
-            second = f"The {family.ratio_name} per {'day' if self.variable.is_date else f'unit of {name}'} is {ratios[0]} below it, and {ratios[1]} above."
+            second = (
+                f"The {family.ratio_name} per "
+                f"{'day' if self.variable.is_date else f'unit of {name}'} is "
+                f"{ratios[0]} below it, and {ratios[1]} above."
+            )
         else:
             second = f"The slope in {name} is {number(below)} below it, and {number(above)} above."
         return [f"{first} {second}", self.calibration.sentence]
@@ -175,7 +202,10 @@ class ThresholdModel(Model):
         table.loc[is_level, "p_value"] = np.nan
         title = f"Effects of {self.variable.source.label}"
         title += " (below and above are levels)" if self.shape == "step" else " (slopes)"
-        return [section(title, for_display(table, self.family, is_level), self.about.level), self._coefficient_section()]
+        return [
+            section(title, for_display(table, self.family, is_level), self.about.level),
+            self._coefficient_section(),
+        ]
 
     def _method(self) -> str:
         return (
@@ -193,53 +223,7 @@ class ThresholdModel(Model):
         return {name: getattr(self, name) for name in names}
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
-        return {"fit": self.fit_panels, "profile": self._profile_panels} | self._checks()
-
-    def _marks(self) -> list[Layer]:
-        is_date = self.variable.is_date
-        return [
-            Layer("mark", on_axis(np.array([self.best]), is_date), label="Threshold", color=1),
-            Layer("span", on_axis(np.array(self.ends), is_date), label=f"Its {100 * self.about.level:g}% interval", color=1),
-        ]
-
-    def _profile_panels(self) -> list[Panel]:
-        x = on_axis(self.stops, self.variable.is_date)
-        layers = [
-            Layer("step" if SHAPES[self.shape].jumps else "line", x, self.heights, "Profile"),
-            Layer("level", x, np.array([self.loglik - self.cutoff]), "Cut-off", None, faint=True),
-        ]
-        return [Panel("Profile likelihood", self.variable.source.label, "Log-likelihood", layers + self._marks())]
-
-    def _along(self, z: np.ndarray, errors: bool) -> tuple[np.ndarray, Any]:
-        return self._linear(self._typical(z.size, {self.variable.source: z}), np.zeros(z.size), errors)
-
-    def fit_panels(self) -> list[Panel]:
-        variable, family = self.variable, self.family
-        grid = np.union1d(np.linspace(*variable.extent, 200), [self.best, np.nextafter(self.best, np.inf)])
-        eta, error = self._along(grid, True)
-        margin, x = self.estimates.multiplier(self.about.level) * error, on_axis(grid, variable.is_date)
-        layers = [Layer("band", x, family.mean(np.array([eta - margin, eta + margin]))), Layer("line", x, family.mean(eta), "Fit")]
-        if self.training is not None:
-            layers.insert(0, self._data_layer())
-        others = ", other terms typical" if len({each.source for each in self._variables}) > 1 else ""
-        # Rates that differ many times over would hide their bend along the axis.
-        is_steep = family.ratio_name is not None and 3 < np.ptp(eta) < 12 and (family.name == "poisson" or eta.max() < -1)
-        title = f"{CHANGES[self.shape].capitalize()}{others}"
-        return [Panel(title, variable.source.label, self.response.label, layers + self._marks(), log_y=is_steep)]
-
-    def _data_layer(self) -> Layer:
-        """The fit at typical values plus the residuals, which without other terms is the data."""
-        frame, family = self._frame(None, (), {}), self.family
-        z, outcome = self.variable.read(frame), self.response.read(frame)
-        _, residual, weight = family.rows(self._link(frame)[0], outcome)
-        is_single = len(z) <= _MOST_SINGLE_POINTS and self.event is None
-        where = np.arange(len(z)) if is_single else diagnostics.bins(z, int(np.clip(len(z) // 25, 8, 40)), self.best)
-
-        def total(values: np.ndarray) -> np.ndarray:
-            return np.bincount(where, values * outcome.counts)
-
-        size, mean = total(outcome.trials), family.mean(self._along(z, False)[0])
-        slope = total(outcome.trials * family.unit_variance(mean)) / np.maximum(total(weight), 1e-300)
-        heights = (total(outcome.trials * mean) + total(residual) * slope) / size
-        x = on_axis(total(outcome.trials * z) / size, self.variable.is_date)
-        return Layer("points", x, heights, "Data" if is_single else "Data, binned", None)
+        return {
+            "fit": partial(panels.fit, self),
+            "profile": partial(panels.profile, self),
+        } | self._checks()

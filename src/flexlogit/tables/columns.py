@@ -69,7 +69,9 @@ def labels_from(values: pd.Series | np.ndarray, name: str, missing: tuple[str, .
     try:
         codes, distinct = pd.factorize(values)
     except (TypeError, NotImplementedError):
-        raise DataError(f"Column {name!r} holds lists or other objects, not single values.") from None
+        raise DataError(
+            f"Column {name!r} holds lists or other objects, not single values."
+        ) from None
     texts = [label_of(value) for value in distinct.tolist()]
     place = {text: i for i, text in enumerate(dict.fromkeys(t for t in texts if t not in missing))}
     recode = np.array([*(place.get(text, -1) for text in texts), -1], dtype=np.int32)
@@ -92,8 +94,12 @@ def read_column(table: Table, name: str, *, numeric: bool = False) -> Column:
     if labels.declared and not numeric:
         return labels
     # Cells that are already numbers were spelled by `label_of`, with a decimal point.
-    has_numbers = series.dtype == object and any(type(cell) is float and cell % 1 > 0 for cell in series)
-    return _interpret(table, name, labels, numeric, "." if has_numbers else table.options.get("decimal"))
+    has_numbers = series.dtype == object and any(
+        type(cell) is float and cell % 1 > 0 for cell in series
+    )
+    return _interpret(
+        table, name, labels, numeric, "." if has_numbers else table.options.get("decimal")
+    )
 
 
 def _interpret(table: Table, name: str, labels: Labels, numeric: bool, mark: str | None) -> Column:

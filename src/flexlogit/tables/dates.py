@@ -51,7 +51,7 @@ def parse_dates(texts: list[str], dayfirst: bool | None, cell: Callable[[int], s
         warnings.simplefilter("ignore")
         days = to_days(pd.to_datetime(spelled, format="mixed", errors="coerce", utc=True))
     today = to_days(pd.DatetimeIndex([pd.Timestamp.now()]))[0]
-    for i in np.flatnonzero(~(days <= today)):
+    for i in np.flatnonzero(~(days <= today)).tolist():
         if np.isnan(days[i]):
             raise DataError(f"{cell(i)}, which is not a date. Correct it, or leave it empty.")
         if not re.search(r"\d{4}", texts[i]):

@@ -54,7 +54,9 @@ def _read(
         raise DataError(f"{name} is empty.")
     separator, rows, position = _layout(lines[: header.SEARCHED_ROWS + _SAMPLE_ROWS], wanted)
     names = [tidy(cell) for cell in rows[position]]
-    used = [i for i, each in enumerate(names) if wanted.everything or matching(wanted.names, [each])]
+    used = [
+        i for i, each in enumerate(names) if wanted.everything or matching(wanted.names, [each])
+    ]
     sample = rows[position + 1 : position + _SAMPLE_ROWS]
     decimal = options.get("decimal") or numbers.evident_mark(
         numbers.readings(row[i]) for row in sample for i in used if i < len(row)

@@ -12,7 +12,9 @@ from flexlogit.tables import numbers
 from flexlogit.tables.table import Table, Wanted, folded, matching
 
 SEARCHED_ROWS = 100
-_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|summe|gesamt|all|overall)\b.{0,20}", re.IGNORECASE)
+_TOTAL = re.compile(
+    r"(grand |sub-?)?(totals?|sum|summe|gesamt|all|overall)\b.{0,20}", re.IGNORECASE
+)
 
 
 def find_header(rows: Sequence[Sequence[Any]], wanted: Wanted) -> tuple[tuple[int, int], int]:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 
-_DECORATED = re.compile(r"([+-]?)\s*[$€£¥]?\s*([+-]?)([\d.,' ]*\d[.,]?(?:[eE][+-]?\d+)?)\s*([%$€£¥]?)")
+_DECORATED = re.compile(
+    r"([+-]?)\s*[$€£¥]?\s*([+-]?)([\d.,' ]*\d[.,]?(?:[eE][+-]?\d+)?)\s*([%$€£¥]?)"
+)
 _SPELLINGS = {
     mark: re.compile(
         rf"(?:\d*|[1-9]\d{{0,2}}(?:[{other}' ]\d{{3}})+|[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}})"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
@@ -66,14 +66,18 @@ class Table:
 
     @property
     def index(self) -> pd.Index:
-        return self.frame.index if isinstance(self.frame, pd.DataFrame) else pd.RangeIndex(len(self))
+        return (
+            self.frame.index if isinstance(self.frame, pd.DataFrame) else pd.RangeIndex(len(self))
+        )
 
     def where(self, row: int) -> str:
         number = self.index[row] if self.row_numbers is None else self.row_numbers[row]
         return f"{self.row_word} {number}"
 
     def has(self, name: str) -> bool:
-        return name in self.names or (self.reading is not None and bool(matching([name], self.names)))
+        return name in self.names or (
+            self.reading is not None and bool(matching([name], self.names))
+        )
 
     def position(self, name: str) -> int:
         names = self.names
@@ -94,7 +98,7 @@ class Table:
             return self.frame[label] if unique else self.frame.iloc[:, position]
         column = self.frame.get_column(self.frame.columns[position])
         if column.dtype in (nw.Categorical, nw.Enum):
-            # Unordered ones list their levels as they first appear, which must not set the baseline.
+            # Unordered ones list levels as they first appear, which must not set the baseline.
             is_ordered = nw.is_ordered_categorical(column)
             levels = column.cat.get_categories().to_list() if is_ordered else None
             return pd.Series(pd.Categorical(column.to_native().to_pandas().astype(object), levels))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from flexlogit.analyses.cluster import Problem
+from flexlogit.analyses.cluster.problem import Problem
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.encoding import Variable
 from flexlogit.design.formula import Input, Term, read_formula
@@ -36,7 +36,7 @@ def is_identified(dataset: Dataset) -> bool:
 
 
 def examine(dataset: Dataset, seed: int, shape: np.ndarray | None = None) -> list[Variation]:
-    """The best of each kind, the best first. `shape` is a fitted curve or threshold to adjust for."""
+    """The best of each kind, the best first. `shape` is a fitted bend to adjust for."""
     shared: list[Term] = []
     if shape is not None:
         frame = dataset.frames.items[0]
@@ -48,14 +48,31 @@ def examine(dataset: Dataset, seed: int, shape: np.ndarray | None = None) -> lis
     single, price = mixtures[1].loglik, np.log(mixtures.search.units)
     units = Units.joined(mixtures.search.chunks.items)
 
-    rivals = continuous.rivals(units, dataset.family, mixtures.search.pooled[: layout.lead], layout.varying)
+    rivals = continuous.rivals(
+        units, dataset.family, mixtures.search.pooled[: layout.lead], layout.varying
+    )
     rival = max(rivals, key=lambda each: 2 * each.loglik - each.extra * price)
     gain = max(2 * (rival.loglik - single), 0.0)
-    p_value = min(len(rivals) * special.chdtrc(rival.extra, gain) / (2 if rival.extra == 1 else 1), 1.0)
+    p_value = min(
+        len(rivals) * special.chdtrc(rival.extra, gain) / (2 if rival.extra == 1 else 1), 1.0
+    )
     kind = "overdispersed" if rival.spread else "errors"
-    found = [Variation(kind, f"extra variation, like {rival.name}", rival.loglik, p_value, gain - rival.extra * price, rival.spread)]
+    found = [
+        Variation(
+            kind,
+            f"extra variation, like {rival.name}",
+            rival.loglik,
+            p_value,
+            gain - rival.extra * price,
+            rival.spread,
+        )
+    ]
 
-    ks, k = selection.choose(lambda k: mixtures.score(k, "bic"), lambda k: k <= _MOST_CLUSTERS and not mixtures.obstacle(k), None)
+    ks, k = selection.choose(
+        lambda k: mixtures.score(k, "bic"),
+        lambda k: k <= _MOST_CLUSTERS and not mixtures.obstacle(k),
+        None,
+    )
     k = k if k > 1 else ks[-1]
     if k > 1 and mixtures[k].identified:
         best = mixtures[k]
@@ -64,9 +81,21 @@ def examine(dataset: Dataset, seed: int, shape: np.ndarray | None = None) -> lis
         # Held to the range that a probability can show, since a separated cluster's is unbounded.
         etas = best.found.layout.unpack(best.appraisal.point)[:, : layout.columns] @ units.x
         etas = np.clip(etas, -10, 10) if dataset.family.name == "binomial" else etas
-        effect = np.sqrt(np.average(shares @ (etas - shares @ etas) ** 2, weights=units.all_rows.counts))
+        effect = np.sqrt(
+            np.average(shares @ (etas - shares @ etas) ** 2, weights=units.all_rows.counts)
+        )
         description = f"{k} clusters, holding {listed([f'{share:.0%}' for share in shares])}"
         # Doubling the degrees of freedom (Wolfe, 1971) makes up for the search.
         p_value = float(special.chdtrc(2 * extra, gain))
-        found.append(Variation("clusters", description, best.loglik, p_value, gain - extra * price, float(effect), k))
+        found.append(
+            Variation(
+                "clusters",
+                description,
+                best.loglik,
+                p_value,
+                gain - extra * price,
+                float(effect),
+                k,
+            )
+        )
     return sorted(found, key=lambda each: -each.evidence)

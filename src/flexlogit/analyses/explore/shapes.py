@@ -9,7 +9,7 @@ from scipy import special
 
 from flexlogit.analyses.change import ChangeOptions, Problem, threshold_model
 from flexlogit.analyses.job import Job
-from flexlogit.analyses.smooth import smooth_model
+from flexlogit.analyses.smooth.analysis import smooth_model
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.formula import Formula, Input, SmoothRequest
 from flexlogit.design.syntax import quote
@@ -39,14 +39,21 @@ class Explanation:
         if isinstance(model, SmoothModel):
             return f"a curve in {self.source.label} (edf {model.smooths['edf'].iloc[0]:.1f})"
         assert isinstance(model, ThresholdModel)
-        change, where = model.effects.loc["difference", "estimate"], axes.spelled_location(model.best, model.variable, self.shape)
-        return f"a {'step' if self.shape == 'step' else 'change of slope'} of {number(change)} {where}"
+        change, where = (
+            model.effects.loc["difference", "estimate"],
+            axes.spelled_location(model.best, model.variable, self.shape),
+        )
+        return (
+            f"a {'step' if self.shape == 'step' else 'change of slope'} of {number(change)} {where}"
+        )
 
 
 def examinable(dataset: Dataset) -> list[Input]:
     frame = dataset.frames.items[0]
     alone = [term[0] for term in dataset.formula.terms if len(term) == 1]
-    numeric = [each for each in alone if each.treatment == "plain" and not dataset.variables[each].levels]
+    numeric = [
+        each for each in alone if each.treatment == "plain" and not dataset.variables[each].levels
+    ]
     return [each for each in numeric if np.unique(frame.numbers(each)).size >= _FEWEST_VALUES]
 
 
@@ -74,7 +81,9 @@ class Examination:
             try:
                 if shape == "curve":
                     self.p_values[shape] = float(self._curve.smooths["p_nonlinear"].iloc[0])
-                elif source.source == quote(source.label):  # A threshold lies in a column, not an expression.
+                elif source.source == quote(
+                    source.label
+                ):  # A threshold lies in a column, not an expression.
                     self._verdicts[shape] = self._problem(shape, draws).default_test()
                     self.p_values[shape] = self._verdicts[shape].p_value
             except (DataError, FitError):  # Too tied, or already fitted by other terms.
@@ -86,12 +95,15 @@ class Examination:
         return curves(self.job, self.dataset, [self.source])
 
     def _problem(self, shape: str, draws: int | None = None) -> Problem:
-        return Problem(self.dataset, ChangeOptions(self.source.label, shape, draws=draws), self.job.seed)
+        return Problem(
+            self.dataset, ChangeOptions(self.source.label, shape, draws=draws), self.job.seed
+        )
 
     def explanations(self, plain: SmoothModel) -> list[Explanation]:
         """The best first. Each likelihood is averaged over what was searched, not maximised."""
         models: dict[str, Model] = {
-            shape: threshold_model(self.job, self._problem(shape), verdict) for shape, verdict in self._verdicts.items()
+            shape: threshold_model(self.job, self._problem(shape), verdict)
+            for shape, verdict in self._verdicts.items()
         }
         scale = 1.0
         if "curve" in self.p_values:
@@ -109,9 +121,13 @@ class Examination:
 
     def _location_charge(self, model: ThresholdModel, scale: float) -> float:
         """With each location weighted by the share of the rows that lie there."""
-        ranks = np.searchsorted(np.sort(self.dataset.frames.items[0].numbers(self.source)), model.stops, side="right")
-        weights = np.gradient(ranks) if ranks.size > 1 else np.ones(1)
+        ranks = np.searchsorted(
+            np.sort(self.dataset.frames.items[0].numbers(self.source)), model.stops, side="right"
+        )
+        weights = np.asarray(np.gradient(ranks)) if ranks.size > 1 else np.ones(1)
         if model.shape != "step" and ranks.size > 1:  # A kink may lie between tied values.
-            weights = np.gradient(model.stops) / np.ptp(model.stops) + weights / max(weights.sum(), 1)
+            weights = np.asarray(np.gradient(model.stops)) / np.ptp(model.stops) + weights / max(
+                weights.sum(), 1
+            )
         falls = (model.heights - model.loglik) / scale
         return -2 * float(special.logsumexp(falls, b=weights / weights.sum()))

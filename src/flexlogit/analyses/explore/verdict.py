@@ -6,11 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from flexlogit import limits, progress
-from flexlogit.analyses import change, cluster, smooth
+from flexlogit.analyses import change
+from flexlogit.analyses.cluster import analysis as cluster
+from flexlogit.analyses.cluster.options import ClusterOptions
 from flexlogit.analyses.explore import hidden, shapes
 from flexlogit.analyses.explore.hidden import Variation
 from flexlogit.analyses.explore.shapes import Examination, Explanation
 from flexlogit.analyses.job import Job
+from flexlogit.analyses.smooth import analysis as smooth
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.formula import Input
 from flexlogit.errors import FormulaError, check_between
@@ -29,7 +32,9 @@ def analyse(job: Job, alpha: float) -> Exploration:
     job = replace(job, data=open_table(job.data, job.request.wanted(), job.reading))
     with job.loaded() as dataset:
         if dataset.formula.smooths or () not in dataset.formula.terms:
-            raise FormulaError("explore starts from the plain model: give it an intercept, and no s() terms.")
+            raise FormulaError(
+                "explore starts from the plain model: give it an intercept, and no s() terms."
+            )
         search = _Search(job, dataset, alpha)
         findings = search.findings()
     return Exploration(
@@ -73,14 +78,26 @@ class _Search:
             progress.report(f"Examining {source.label}", done, len(self.sources) + 1)
             with progress.listening(None):
                 examination = Examination(self.job, self.dataset, source, draws)
-                corrected = {shape: min(p * self.shape_factor, 1.0) for shape, p in examination.p_values.items()}
-                self.tests += [Examined(source.label, shape, examination.p_values[shape], p) for shape, p in corrected.items()]
+                corrected = {
+                    shape: min(p * self.shape_factor, 1.0)
+                    for shape, p in examination.p_values.items()
+                }
+                self.tests += [
+                    Examined(source.label, shape, examination.p_values[shape], p)
+                    for shape, p in corrected.items()
+                ]
                 if min(corrected.values(), default=1.0) <= self.alpha:
-                    self.shaped.append((min(corrected.values()), examination.explanations(self.plain)))
+                    self.shaped.append(
+                        (min(corrected.values()), examination.explanations(self.plain))
+                    )
         self.shaped.sort(key=lambda each: -each[1][0].evidence)
-        if len(self.shaped) > 1:  # A bend in one covariate echoes in any that is correlated with it.
+        if (
+            len(self.shaped) > 1
+        ):  # A bend in one covariate echoes in any that is correlated with it.
             together = self._joint().smooths["p_nonlinear"].to_numpy()
-            echoes = [place for place in range(1, len(together)) if not together[place] <= self.alpha]
+            echoes = [
+                place for place in range(1, len(together)) if not together[place] <= self.alpha
+            ]
             self._drop(echoes, "the other curves and thresholds")
 
     def shaped_sources(self) -> list[Input]:
@@ -91,12 +108,17 @@ class _Search:
 
     def _drop(self, places: list[int], cause: str) -> None:
         for place in places:
-            self.notes.append(f"An apparent bend in {self.shaped[place][1][0].source.label} is explained by {cause}.")
+            self.notes.append(
+                "An apparent bend in "
+                f"{self.shaped[place][1][0].source.label} is explained by {cause}."
+            )
         self.shaped = [each for place, each in enumerate(self.shaped) if place not in places]
 
     def _departure(self, model: Model) -> np.ndarray:
         """What a model adds to the plain one's linear predictor, within the range that matters."""
-        link, plain = (each.predict(scale="link").dropna().to_numpy() for each in (model, self.plain))
+        link, plain = (
+            each.predict(scale="link").dropna().to_numpy() for each in (model, self.plain)
+        )
         if self.dataset.family.name != "gaussian":
             link, plain = np.clip(link, -25, 25), np.clip(plain, -25, 25)
         return link - plain
@@ -106,52 +128,99 @@ class _Search:
         with progress.listening(None):
             shape = None
             if self.shaped:
-                shape = self._departure(self.shaped[0][1][0].model if len(self.shaped) == 1 else self._joint())
-            variations = hidden.examine(self.dataset, self.job.seed, shape if shape is not None and shape.std() > 1e-9 else None)
+                shape = self._departure(
+                    self.shaped[0][1][0].model if len(self.shaped) == 1 else self._joint()
+                )
+            variations = hidden.examine(
+                self.dataset,
+                self.job.seed,
+                shape if shape is not None and shape.std() > 1e-9 else None,
+            )
             if self.shaped and self._holds(variations[0]):
-                # Hidden variation bends the average curve. A shape must still pay its way beside it.
+                # Hidden variation bends the average curve. A shape must pay its way beside it.
                 without = hidden.examine(self.dataset, self.job.seed)
                 charge = sum(explanations[0].charge for _, explanations in self.shaped)
                 same = [each for each in without if each.kind == variations[0].kind]
-                if same and 2 * (variations[0].loglik - same[0].loglik) < charge + _TOO_CLOSE and self._holds(without[0]):
+                if (
+                    same
+                    and 2 * (variations[0].loglik - same[0].loglik) < charge + _TOO_CLOSE
+                    and self._holds(without[0])
+                ):
                     self._drop(list(range(len(self.shaped))), "the variation between rows")
                     variations = without
-        self.tests += [Examined("(rows)", each.kind, each.p_value, self._corrected(each)) for each in variations if each.kind != "errors"]
+        self.tests += [
+            Examined("(rows)", each.kind, each.p_value, self._corrected(each))
+            for each in variations
+            if each.kind != "errors"
+        ]
         best = variations[0]
         if best.kind == "errors" and best.evidence > 0:
-            self.notes.append("The errors are skewed, heavy-tailed or unequal in spread, which explains them better than clusters do.")
+            self.notes.append(
+                "The errors are skewed, heavy-tailed or unequal in spread, "
+                "which explains them better than clusters do."
+            )
         if not self._holds(best):
             return []
         self.k = best.k
-        close = [each.description for each in variations[1:] if best.evidence - each.evidence < _TOO_CLOSE]
-        return [Finding(best.kind, "(rows)", best.description, self._corrected(best), best.evidence, best.effect, close[0] if close else None)]
+        close = [
+            each.description
+            for each in variations[1:]
+            if best.evidence - each.evidence < _TOO_CLOSE
+        ]
+        return [
+            Finding(
+                best.kind,
+                "(rows)",
+                best.description,
+                self._corrected(best),
+                best.evidence,
+                best.effect,
+                close[0] if close else None,
+            )
+        ]
 
     def _corrected(self, variation: Variation) -> float:
         return min(variation.p_value * 2 / self.hidden_share, 1.0)
 
     def _holds(self, variation: Variation) -> bool:
-        is_chosen = variation.kind == "overdispersed" or (variation.kind == "clusters" and variation.evidence > 0)
+        is_chosen = variation.kind == "overdispersed" or (
+            variation.kind == "clusters" and variation.evidence > 0
+        )
         return is_chosen and self._corrected(variation) <= self.alpha
 
     def _shape_finding(self, p_value: float, explanations: list[Explanation]) -> Finding:
         best = explanations[0]
-        close = [each.description for each in explanations[1:] if best.evidence - each.evidence < _TOO_CLOSE]
+        close = [
+            each.description
+            for each in explanations[1:]
+            if best.evidence - each.evidence < _TOO_CLOSE
+        ]
         effect = float(self._departure(best.model).std())
-        return Finding(shapes.KINDS[best.shape], best.source.label, best.description, p_value, best.evidence, effect, close[0] if close else None)
+        return Finding(
+            shapes.KINDS[best.shape],
+            best.source.label,
+            best.description,
+            p_value,
+            best.evidence,
+            effect,
+            close[0] if close else None,
+        )
 
 
 def _best(job: Job, dataset: Dataset, findings: list[Finding], search: _Search) -> Model:
     """Fitted through the same door as a user's own call, so that the call shown repeats it."""
     kind = findings[0].kind if findings else "plain"
     if kind == "clusters":
-        return cluster.analyse(job, cluster.ClusterOptions(k=search.k))
+        return cluster.analyse(job, ClusterOptions(k=search.k))
     if kind == "threshold":
         best = search.shaped[0][1][0]
         alone = replace(job, request=replace(job.request, groups=None))
         return change.fit(alone, change.ChangeOptions(best.source.label, best.shape))
     request = job.request
     if search.shaped:
-        request = replace(request, formula=str(shapes.with_curves(dataset.formula, search.shaped_sources())))
+        request = replace(
+            request, formula=str(shapes.with_curves(dataset.formula, search.shaped_sources()))
+        )
     if not any(each.term == "(rows)" for each in findings):
         request = replace(request, groups=None)
     return smooth.analyse(replace(job, request=request))

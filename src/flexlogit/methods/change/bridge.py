@@ -64,7 +64,9 @@ class Bridge:
         limits = [target, target + 0.8]
         misses = [-special.ndtri(self.escape(each) / 2) - target for each in limits]
         while abs(misses[-1]) > 1e-4 and len(limits) < 12:
-            limits.append(limits[-1] - misses[-1] * (limits[-1] - limits[-2]) / (misses[-1] - misses[-2]))
+            limits.append(
+                limits[-1] - misses[-1] * (limits[-1] - limits[-2]) / (misses[-1] - misses[-2])
+            )
             misses.append(-special.ndtri(self.escape(limits[-1]) / 2) - target)
         return float(limits[-1])
 

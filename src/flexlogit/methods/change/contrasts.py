@@ -1,4 +1,4 @@
-"""The columns that a change would add, on a grid of locations, with the null model projected out."""
+"""The columns that a change would add, on a grid of locations, less the null model's part."""
 
 from functools import cached_property
 
@@ -26,7 +26,11 @@ class Contrasts:
         if picks.size > most:
             even = np.linspace(series.below[0], series.below[-1], most)
             picks = np.unique(np.minimum(np.searchsorted(series.below, even - 1e-6), picks[-1]))
-        self.ends, self.below, self.stops = series.ends[picks], series.below[picks], series.stops[picks]
+        self.ends, self.below, self.stops = (
+            series.ends[picks],
+            series.below[picks],
+            series.stops[picks],
+        )
         # Each column is (a + b z) above its stop.
         kinds = [(np.ones(picks.size), np.zeros(picks.size))] * shape.jumps
         kinds += [(-self.stops, np.ones(picks.size))] * shape.bends
@@ -37,7 +41,10 @@ class Contrasts:
 
     def scores(self) -> np.ndarray:
         residual, z = self.null.residual * self.series.outcome.counts, self.series.z
-        level, slope = (self._above(np.add.reduceat(each, np.append(0, self.ends))) for each in (residual, residual * z))
+        level, slope = (
+            self._above(np.add.reduceat(each, np.append(0, self.ends)))
+            for each in (residual, residual * z)
+        )
         return self.a * level + self.b * slope
 
     def covariance(self, variance: np.ndarray) -> np.ndarray:
@@ -78,7 +85,9 @@ class Contrasts:
 
     def raw_columns(self, rows: np.ndarray) -> np.ndarray:
         """The change's columns before projection, written out for a few rows."""
-        return (self.a[:, None] + self.b[:, None] * self.series.z[rows]) * (rows >= self.ends[self.stop_of, None])
+        return (self.a[:, None] + self.b[:, None] * self.series.z[rows]) * (
+            rows >= self.ends[self.stop_of, None]
+        )
 
     def _above(self, cells: np.ndarray) -> np.ndarray:
         return np.cumsum(cells[::-1], axis=0)[::-1][1:][self.stop_of]
@@ -90,8 +99,17 @@ class Contrasts:
         def sums(part: tuple[Rows, slice]) -> tuple[np.ndarray, ...]:
             rows, where = part
             w, z = rows.counted(weights[where]), series.z[where]
-            cells = np.repeat(np.arange(count), np.diff(np.clip(self.ends, where.start, where.stop), prepend=where.start, append=where.stop))
-            powers = np.column_stack([np.bincount(cells, each, count) for each in (w, w * z, w * z * z)])
+            cells = np.repeat(
+                np.arange(count),
+                np.diff(
+                    np.clip(self.ends, where.start, where.stop),
+                    prepend=where.start,
+                    append=where.stop,
+                ),
+            )
+            powers = np.column_stack(
+                [np.bincount(cells, each, count) for each in (w, w * z, w * z * z)]
+            )
             level = rows.matrix.sums_by(cells, count, w)
             slope = rows.matrix.sums_by(cells, count, w * z) if self.shape.bends else level
             return powers, level, slope, rows.matrix.cross(w, w)[0]

@@ -28,21 +28,32 @@ class Estimate:
     scale: float  # The gaussian variance, or the counts' dispersion.
 
 
-def estimate(series: Series, likelihood: Likelihood, coefficients: np.ndarray, dispersion: float | None) -> Estimate:
+def estimate(
+    series: Series, likelihood: Likelihood, coefficients: np.ndarray, dispersion: float | None
+) -> Estimate:
     """Unequal variances are allowed for by HC3, and over-dispersion by its fitted model."""
     sweep, chunks, family = likelihood.at(coefficients), likelihood.chunks, series.family
-    diverging = separation.diverging(likelihood, coefficients, np.ones(coefficients.size, dtype=bool))
+    diverging = separation.diverging(
+        likelihood, coefficients, np.ones(coefficients.size, dtype=bool)
+    )
     inverse = separation.bounded_inverse(sweep.information, diverging)
     spare = max(series.observations - coefficients.size - 1, 1.0)
     if dispersion is None and family.name == "gaussian":
-        meat, scale = sandwich.robust_meat(chunks, family, coefficients, inverse), -2 * sweep.loglik / spare
+        meat, scale = (
+            sandwich.robust_meat(chunks, family, coefficients, inverse),
+            -2 * sweep.loglik / spare,
+        )
         return Estimate(coefficients, inverse @ meat @ inverse, diverging, spare, scale)
     if dispersion is None:
         excess = estimate_dispersion(chunks, family, coefficients, inverse)
         if excess.is_evident:
             meat = sandwich.modelled_meat(chunks, family, coefficients, excess)
-            return Estimate(coefficients, inverse @ meat @ inverse, diverging, spare, excess.average)
-    return Estimate(coefficients, (dispersion or 1.0) * inverse, diverging, np.inf, dispersion or 1.0)
+            return Estimate(
+                coefficients, inverse @ meat @ inverse, diverging, spare, excess.average
+            )
+    return Estimate(
+        coefficients, (dispersion or 1.0) * inverse, diverging, np.inf, dispersion or 1.0
+    )
 
 
 def full_loglik(series: Series, values: np.ndarray | float) -> np.ndarray:
@@ -73,7 +84,11 @@ def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> T
     profile.sharpen(cutoff)
     falls = np.maximum(profile.value - profile.values, 0.0)
     near, rivals = np.flatnonzero(falls < 0.8 * cutoff), []
-    for stop in np.unique(near[np.linspace(0, near.size - 1, _RIVALS).astype(np.int64)]) if near.size else ():
+    for stop in (
+        np.unique(near[np.linspace(0, near.size - 1, _RIVALS).astype(np.int64)])
+        if near.size
+        else ()
+    ):
         other = profile.fit(float(profile.stops[stop]))
         if other.location != anchor.location:
             fitted = estimate(series, other.likelihood, other.coefficients, dispersion)
@@ -87,7 +102,11 @@ def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> T
 
 def _ratio_cutoff(jumps: bool, level: float, spare: float) -> float:
     """Hansen's (2000) limit for a jump, which the usual chi-square badly undercuts."""
-    ratio = -2 * math.log1p(-math.sqrt(level)) if jumps else _KINK_MARGIN * float(special.chdtri(1, 1 - level))
+    ratio = (
+        -2 * math.log1p(-math.sqrt(level))
+        if jumps
+        else _KINK_MARGIN * float(special.chdtri(1, 1 - level))
+    )
     return ratio if math.isinf(spare) else spare * math.expm1(ratio / max(spare - 0.5, 1.0))
 
 
@@ -95,23 +114,38 @@ def _side_inflation(series: Series, anchor: Anchor, held: Estimate) -> float:
     """The larger side's variance over the pooled one."""
     if series.family.name != "gaussian" or math.isinf(held.spare):
         return 1.0
-    residual = np.concatenate([rows.outcome.y - rows.eta(held.coefficients) for rows in anchor.likelihood.chunks.items])
+    residual = np.concatenate(
+        [rows.outcome.y - rows.eta(held.coefficients) for rows in anchor.likelihood.chunks.items]
+    )
     squares, above = residual**2, series.z > anchor.location
-    pooled, *sides = (np.average(squares, weights=series.outcome.counts * side) for side in (1.0, above, ~above))
+    pooled, *sides = (
+        np.average(squares, weights=series.outcome.counts * side) for side in (1.0, above, ~above)
+    )
     return float(max(sides) / pooled) if pooled else 1.0
 
 
-def _with_moving_kink(series: Series, location: float, held: Estimate, dispersion: float | None) -> Estimate:
-    """Moving a kink adds a step to the fit, to first order, so a step's column carries its doubt."""
+def _with_moving_kink(
+    series: Series, location: float, held: Estimate, dispersion: float | None
+) -> Estimate:
+    """To first order, moving a kink adds a step, so a step's column carries its doubt."""
     columns = [(series.z > location).astype(float), np.maximum(series.z - location, 0.0)]
     likelihood = Likelihood(series.with_columns(columns), series.family)
     start = np.append(0.0, held.coefficients)
     information = likelihood.at(start).information
-    left_over = information[0, 0] - information[0, 1:] @ separation.bounded_inverse(information[1:, 1:], held.diverging) @ information[1:, 0]
-    if left_over < 1e-8 * information[0, 0] + 1e-7:  # Too few distinct values to tell the two apart.
+    left_over = (
+        information[0, 0]
+        - information[0, 1:]
+        @ separation.bounded_inverse(information[1:, 1:], held.diverging)
+        @ information[1:, 0]
+    )
+    if (
+        left_over < 1e-8 * information[0, 0] + 1e-7
+    ):  # Too few distinct values to tell the two apart.
         return held
     moved = estimate(series, likelihood, start, dispersion)
-    return Estimate(held.coefficients, moved.covariance[1:, 1:], held.diverging, held.spare, held.scale)
+    return Estimate(
+        held.coefficients, moved.covariance[1:, 1:], held.diverging, held.spare, held.scale
+    )
 
 
 def _interval(profile: Profile, falls: np.ndarray, cutoff: float) -> tuple[float, float]:

@@ -27,9 +27,18 @@ def exact_tail(below: np.ndarray, rows: float, events: float, gain: float) -> fl
     def log_ways(n: float, k: np.ndarray | int) -> np.ndarray:
         return special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)
 
-    chances = np.exp(log_ways(first, counts) + log_ways(total - first, rarer - counts) - log_ways(total, rarer))
+    chances = np.exp(
+        log_ways(first, counts) + log_ways(total - first, rarer - counts) - log_ways(total, rarer)
+    )
     negligible = max(math.exp(-gain - 45), 1e-305)
-    found = _walk(np.append(chances, 0.0), below.astype(np.int64), total, rarer, gain * (1 - 1e-9) - 1e-9, negligible)
+    found = _walk(
+        np.append(chances, 0.0),
+        below.astype(np.int64),
+        total,
+        rarer,
+        gain * (1 - 1e-9) - 1e-9,
+        negligible,
+    )
     return min(max(found, 1e-300), 1.0)
 
 

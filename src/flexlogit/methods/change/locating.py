@@ -10,6 +10,7 @@ import numpy as np
 
 from flexlogit import progress
 from flexlogit.engine import parallel
+from flexlogit.engine.chunks import add_up
 from flexlogit.engine.families import packed
 from flexlogit.engine.glm import Likelihood, Rows
 from flexlogit.methods.change import scan
@@ -69,14 +70,18 @@ class Profile:
         self.is_closed_form = null.is_constant and not shape.bends
         if self.is_closed_form:
             self.values = null.loglik + null.two_means_gain
-            self.location = float(self.stops[np.argmax(self.values > self.values.max() - self._slack)])
+            self.location = float(
+                self.stops[np.argmax(self.values > self.values.max() - self._slack)]
+            )
             self.value = float(self.values.max())
             return
         series = self.series
         self._is_quadratic = series.family.name == "gaussian"
         self._roughness = 0.0
         if not self._is_quadratic:
-            self._roughness = np.sqrt(series.chunks.total(_leverage_sum, null) / series.width) + 1e-12
+            self._roughness = (
+                np.sqrt(series.chunks.total(_leverage_sum, null) / series.width) + 1e-12
+            )
         self._known = self._scan(null.coefficients, 0.0, 0.0, 0)
         self._visits = np.zeros(self._known[0].shape, dtype=np.int8)
         self.values = self._known[scan.ESTIMATE, :, 0]
@@ -85,7 +90,9 @@ class Profile:
     @property
     def _slack(self) -> float:
         """Differences in value that are mere rounding; among such ties the lowest location wins."""
-        return 1e-13 * abs(self.null.loglik) + (0 if self.series.family.name == "gaussian" else 1e-8)
+        return 1e-13 * abs(self.null.loglik) + (
+            0 if self.series.family.name == "gaussian" else 1e-8
+        )
 
     def fit(self, location: float) -> Anchor:
         near = min(self.anchors, key=lambda each: abs(each.location - location), default=None)
@@ -98,7 +105,9 @@ class Profile:
         if self.is_closed_form or self._is_quadratic:
             return
         allowances = self._known[scan.ALLOWANCE, :, 0]
-        care = 0.3 if self.series.observations <= 500 else 1.0  # The allowance is tighter on few rows.
+        care = (
+            0.3 if self.series.observations <= 500 else 1.0
+        )  # The allowance is tighter on few rows.
         for _ in range(_MOST_REFINEMENTS):
             falls = np.maximum(self.value - self.values, 0.0)
             inside = np.flatnonzero(falls < drop)
@@ -111,15 +120,23 @@ class Profile:
                 return
             self._visit(worst, 0)
 
-    def drawn(self, picks: np.ndarray, interval: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
+    def drawn(
+        self, picks: np.ndarray, interval: tuple[float, float]
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Locations and values: the picked stops, a close view of the interval, and the maximum."""
         low, high = np.searchsorted(self.stops, interval)
-        close = np.linspace(max(low - 1, 0), min(high, self.stops.size - 1), 200).round().astype(np.int64)
+        close = (
+            np.linspace(max(low - 1, 0), min(high, self.stops.size - 1), 200)
+            .round()
+            .astype(np.int64)
+        )
         picks = np.union1d(picks, close)
         picks = picks[self.stops[picks] != self.location]
         place = np.searchsorted(self.stops[picks], self.location)
         values = np.minimum(self.values[picks], self.value)
-        return np.insert(self.stops[picks], place, self.location), np.insert(values, place, self.value)
+        return np.insert(self.stops[picks], place, self.location), np.insert(
+            values, place, self.value
+        )
 
     def _maximise(self) -> None:
         ceiling = self.series.family.ceiling(self.series.outcome)
@@ -137,14 +154,20 @@ class Profile:
             best = np.argmax(hopes >= hopes.max() - self._slack)
             anchor = self._visit(*divmod(int(best), 2))
             if anchor.value > self.value + self._slack or (
-                anchor.value > self.value and abs(anchor.location - self.location) < 1e-4 and self.shape.is_continuous
+                anchor.value > self.value
+                and abs(anchor.location - self.location) < 1e-4
+                and self.shape.is_continuous
             ):
                 self.value, self.location = anchor.value, anchor.location
 
     def _visit(self, stop: int, inside: int) -> Anchor:
         location = float(self._known[scan.LOCATION, stop, inside])
         anchor = self.fit(location)
-        self.anchors = [*self.anchors[-2:], anchor] if len(self.series.z) > 200_000 else [*self.anchors, anchor]
+        self.anchors = (
+            [*self.anchors[-2:], anchor]
+            if len(self.series.z) > 200_000
+            else [*self.anchors, anchor]
+        )
         change, rest = np.split(anchor.coefficients, [self.shape.changes])
         slope = change[-1] if self.shape.bends else 0.0
         jump = (change[0] if self.shape.jumps else 0.0) - location * slope
@@ -158,7 +181,9 @@ class Profile:
             self._known[:2, stop, 0] = anchor.value, 0.0
         return anchor
 
-    def _scan(self, coefficients: np.ndarray, jump: float, slope: float, anchor_end: int) -> np.ndarray:
+    def _scan(
+        self, coefficients: np.ndarray, jump: float, slope: float, anchor_end: int
+    ) -> np.ndarray:
         series, width = self.series, self.series.width
         parts = list(zip(series.chunks.items, series.slices, strict=True))
 
@@ -171,17 +196,34 @@ class Profile:
             )
             cut = min(max(anchor_end - where.start, 0), len(rows))
             weight = np.append(lower[2, :cut], upper[2, cut:])
-            totals = np.array([lower[0].sum(), weight.sum(), np.abs(lower[2, cut:] - upper[2, cut:]).sum(), np.count_nonzero(weight < 0.01)])
+            totals = np.array(
+                [
+                    lower[0].sum(),
+                    weight.sum(),
+                    np.abs(lower[2, cut:] - upper[2, cut:]).sum(),
+                    np.count_nonzero(weight < 0.01),
+                ]
+            )
             return lower, upper, totals, *rows.matrix.cross(weight, lower[1])
 
         computed = list(parallel.in_order(regimes, parts))
-        (value, weight, mismatch, saturated), information, gradient = (sum(each[i] for each in computed) for i in (2, 3, 4))
+        totals, information, gradient = add_up(each[2:] for each in computed)
+        value, weight, mismatch, saturated = totals
         # The ridge holds separated directions still, where the information is all rounding.
         ridge = 1e-12 * np.diag(information) + (0 if self._is_quadratic else 1e-7)
         whitening = packed(np.linalg.inv(np.linalg.cholesky(information + np.diag(ridge))).T)
         sums, vectors = np.zeros(7), np.zeros((3, width))
         sums[scan.VALUE], vectors[scan.GRADIENT] = value, gradient @ whitening
-        anchor = np.array([jump, slope, self._roughness, weight, mismatch, saturated > 0 and weight < 50 and not self._is_quadratic])
+        anchor = np.array(
+            [
+                jump,
+                slope,
+                self._roughness,
+                weight,
+                mismatch,
+                saturated > 0 and weight < 50 and not self._is_quadratic,
+            ]
+        )
         out = np.zeros((3, self.stops.size, 2))
         for (rows, where), (lower, upper, *_) in zip(parts[::-1], computed[::-1], strict=True):
             highest = int(np.searchsorted(self.ends, where.stop)) - 1

@@ -31,7 +31,10 @@ class Null:
         is_constant = list(names) == ["Intercept"] and not has_offset
         is_perfect = bool(diverging.size)
         if series.family.name == "gaussian":
-            is_perfect = -2 * sweep.loglik / series.observations < 100 * likelihood.rounding_variance(coefficients, series.observations)
+            is_perfect = (
+                -2 * sweep.loglik / series.observations
+                < 100 * likelihood.rounding_variance(coefficients, series.observations)
+            )
         flat = glm.flat_start(series.chunks, series.family, names, len(names))
         return cls(series, coefficients, flat, sweep.loglik, inverse, is_constant, is_perfect)
 
@@ -57,7 +60,9 @@ class Null:
         if family.name == "gaussian":
             below, total = series.below, series.observations
             return series.cumulative(self.residual) ** 2 * (0.5 * total) / (below * (total - below))
-        events, trials = (float(np.sum(outcome.counts * each)) for each in (outcome.y, outcome.trials))
+        events, trials = (
+            float(np.sum(outcome.counts * each)) for each in (outcome.y, outcome.trials)
+        )
         y, size = series.cumulative(outcome.y), series.cumulative(outcome.trials)
         split = family.saturated(y, size) + family.saturated(events - y, trials - size)
         return np.maximum(split - family.saturated(np.array(events), np.array(trials)), 0.0)

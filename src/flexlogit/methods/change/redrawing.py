@@ -43,7 +43,9 @@ class Redrawing:
     def __len__(self) -> int:
         return self.x.shape[1]
 
-    def scores(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def scores(
+        self, rng: np.random.Generator, count: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """For each draw: the scores, their variances, and the covariances within pairs."""
         y, x, width = self._outcomes(rng, count), self.x, len(self.x)
 
@@ -57,18 +59,24 @@ class Redrawing:
             information = (weight @ self.products).reshape(-1, width, width)
             return newton.Evaluation(loglik.sum(axis=1), residual @ x.T, information, information)
 
-        ascent = newton.maximize(objective, np.tile(self.start, (count, 1)), tolerance=1e-4, max_steps=25)
+        ascent = newton.maximize(
+            objective, np.tile(self.start, (count, 1)), tolerance=1e-4, max_steps=25
+        )
         _, residual, weight = rows(ascent.points, np.arange(count))
         information = ascent.reached.information
         ridge = np.eye(width) * (1e-9 + 1e-11 * information)
         whitening = np.linalg.inv(np.linalg.cholesky(information + ridge))
-        across = whitening @ (weight @ (x[:, None] * self.raw).reshape(-1, len(self)).T).reshape(count, width, -1)
+        across = whitening @ (weight @ (x[:, None] * self.raw).reshape(-1, len(self)).T).reshape(
+            count, width, -1
+        )
         variances = weight @ (self.raw**2).T - (across**2).sum(axis=1)
         variances[variances < 1e-7] = np.inf
         left = (whitening @ ascent.reached.gradient[..., None] * across).sum(axis=1)
         pairs = None
         if self.contrasts.shape.changes == 2:
-            pairs = weight @ np.multiply(*np.split(self.raw, 2)).T - np.multiply(*np.split(across, 2, axis=2)).sum(axis=1)
+            pairs = weight @ np.multiply(*np.split(self.raw, 2)).T - np.multiply(
+                *np.split(across, 2, axis=2)
+            ).sum(axis=1)
         return residual @ self.raw.T - left, variances, pairs
 
     def _outcomes(self, rng: np.random.Generator, count: int) -> np.ndarray:

@@ -53,7 +53,9 @@ class Sampling:
             progress.report("Simulating the test", done, draws)
             if stop_early and exceeded >= _ENOUGH:
                 break
-        critical = np.quantile(np.concatenate(maxima), 1 - np.array(LEVELS), method="higher").tolist()
+        critical = np.quantile(
+            np.concatenate(maxima), 1 - np.array(LEVELS), method="higher"
+        ).tolist()
         return (exceeded + 1) / (done + 1), lambda: critical, done
 
 

@@ -23,7 +23,7 @@ ESTIMATE, ALLOWANCE, LOCATION = range(3)
 
 @helper
 def _allowance(step: float, reach: float, mismatch: float, side: float) -> float:
-    """`step` is the squared length of the Newton step; `reach` turns its length into a change in eta.
+    """`step` is the Newton step's squared length; `reach` turns a length into a change in eta.
 
     A `side` of little weight may be separated, and then the bound by duality does not hold.
     """
@@ -74,18 +74,18 @@ def scan_chunk(
         sums[WEIGHT_Z] += weight * z[i]
         sums[WEIGHT_ZZ] += weight * z[i] * z[i]
         sums[MISMATCH] += abs(weight - other)
-        for a in range(width):
-            white[a] = 0.0
+        for j in range(width):
+            white[j] = 0.0
         for entry in range(columns.shape[1]):
             column, x = np.uint64(columns[i, entry]), entries[i, entry]
             if x != 0.0:
-                for a in range(width):
-                    white[a] += x * whitening[column, a]
+                for j in range(width):
+                    white[j] += x * whitening[column, j]
         weight_z = weight * z[i]
-        for a in range(width):
-            gradient[a] += swing * white[a]
-            with_jump[a] += weight * white[a]
-            with_slope[a] += weight_z * white[a]
+        for j in range(width):
+            gradient[j] += swing * white[j]
+            with_jump[j] += weight * white[j]
+            with_slope[j] += weight_z * white[j]
         while stop >= 0 and ends[stop] == first_row + i:
             rest = dot(gradient, gradient, width)
             sa = sums[SCORE_JUMP] - dot(with_jump, gradient, width)
@@ -97,17 +97,32 @@ def scan_chunk(
             # A column that the others span, to within rounding, can add nothing.
             tiny = 1e-11 * (sums[WEIGHT] + sums[WEIGHT_ZZ]) + 1e-200
             side = max(min(sums[WEIGHT], anchor[TOTAL_WEIGHT] - sums[WEIGHT]), 1e-200)
-            reach = anchor[ROUGHNESS] + (2.0 if bends else 1.0) / np.sqrt(side) if anchor[ROUGHNESS] else 0.0
+            reach = (
+                anchor[ROUGHNESS] + (2.0 if bends else 1.0) / np.sqrt(side)
+                if anchor[ROUGHNESS]
+                else 0.0
+            )
             mismatch = abs(sums[MISMATCH] - anchor[MISMATCH_ABOVE])
             left_over = bb - ab * ab / aa if aa > tiny else bb
-            free_b = (tb - ab * ta / aa if aa > tiny else tb) / left_over if bends and left_over > tiny else 0.0
+            free_b = (
+                (tb - ab * ta / aa if aa > tiny else tb) / left_over
+                if bends and left_over > tiny
+                else 0.0
+            )
             free_a = (ta - ab * free_b) / aa if aa > tiny else 0.0
             for inside in range(2):
                 a, b, location = free_a, free_b, stops[stop]
                 if inside:  # Between two stops, the best kink is where the free lines cross.
                     location = -free_a / free_b if free_b else location
-                    if jumps or stop + 1 == stops.size or not stops[stop] < location < stops[stop + 1]:
-                        out[ESTIMATE, stop, 1], out[ALLOWANCE, stop, 1] = -np.inf, out[ALLOWANCE, stop, 0]
+                    if (
+                        jumps
+                        or stop + 1 == stops.size
+                        or not stops[stop] < location < stops[stop + 1]
+                    ):
+                        out[ESTIMATE, stop, 1], out[ALLOWANCE, stop, 1] = (
+                            -np.inf,
+                            out[ALLOWANCE, stop, 0],
+                        )
                         break
                 elif not jumps:
                     information = bb - 2.0 * location * ab + location * location * aa

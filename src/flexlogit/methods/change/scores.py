@@ -34,11 +34,14 @@ class ScoreTest:
         if not self.contrasts.informative.any() or (null.is_perfect and name == "gaussian"):
             if not null.is_perfect:
                 raise FitError(
-                    "The formula's own terms already fit any change of this shape. Remove those that "
+                    "The formula's own terms already fit any change "
+                    "of this shape. Remove those that "
                     "code the threshold variable."
                 )
             ends = self.contrasts.ends
-            return Verdict("none", 0.0, 1.0, lambda: [np.nan] * len(LEVELS), ends, np.zeros(ends.size))
+            return Verdict(
+                "none", 0.0, 1.0, lambda: [np.nan] * len(LEVELS), ends, np.zeros(ends.size)
+            )
         weight = null.terms.weight
         is_sparse = self.contrasts.is_sparse
         if dispersion is not None:
@@ -47,18 +50,30 @@ class ScoreTest:
         is_small = series.observations <= _MOST_PERMUTED["gaussian" if is_sparse else name]
         variance = null.residual**2
         if name != "gaussian":
-            excess = estimate_dispersion(series.chunks, series.family, null.coefficients, null.inverse)
+            excess = estimate_dispersion(
+                series.chunks, series.family, null.coefficients, null.inverse
+            )
             if is_sparse and not excess.is_evident:  # Too few events to tell any excess.
                 return self._drawn()
-            factors = excess.factors(series.family, series.outcome, weight) if excess.is_evident else excess.average
+            factors = (
+                excess.factors(series.family, series.outcome, weight)
+                if excess.is_evident
+                else excess.average
+            )
             variance = weight * factors
         if not is_small:
             return self._normal(variance)
-        if series.observations >= _FEWEST_TRUSTED and not is_sparse and self._bound(variance)[1] < _BEYOND_DOUBT:
+        if (
+            series.observations >= _FEWEST_TRUSTED
+            and not is_sparse
+            and self._bound(variance)[1] < _BEYOND_DOUBT
+        ):
             return self._normal(variance)
         return self._permuted(None if name == "gaussian" else variance)
 
-    def _standardised(self, scores: np.ndarray, variances: np.ndarray, across: np.ndarray | None) -> np.ndarray:
+    def _standardised(
+        self, scores: np.ndarray, variances: np.ndarray, across: np.ndarray | None
+    ) -> np.ndarray:
         """Along the last axis. With two kinds of column, the length of the standardised pair."""
         usable = self.contrasts.informative
         sd = np.where(usable, np.sqrt(np.maximum(variances, 1e-300)), np.inf)
@@ -68,21 +83,31 @@ class ScoreTest:
         (first, second), (sd_first, sd_second) = np.split(z, 2, axis=-1), np.split(sd, 2, axis=-1)
         correlation = across / sd_first / sd_second
         rest = 1 - correlation**2
-        return np.sqrt(first**2 + (second - correlation * first) ** 2 / np.where(rest > 1e-8, rest, np.inf))
+        return np.sqrt(
+            first**2 + (second - correlation * first) ** 2 / np.where(rest > 1e-8, rest, np.inf)
+        )
 
     def _moments(self, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        return np.diag(covariance), np.diag(covariance, len(covariance) // 2) if self.kinds == 2 else None
+        return np.diag(covariance), np.diag(
+            covariance, len(covariance) // 2
+        ) if self.kinds == 2 else None
 
-    def _row_moments(self, columns: np.ndarray) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]]:
+    def _row_moments(
+        self, columns: np.ndarray
+    ) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]]:
         """From rows' variances to the scores' variances, and the covariances within pairs."""
         squares = (columns**2).T
         pairs = np.multiply(*np.split(columns, 2)).T if self.kinds == 2 else None
         return lambda variance: (variance @ squares, None if pairs is None else variance @ pairs)
 
-    def _verdict(self, method: str, process: np.ndarray, sample: Sampler, rows: int, draws: int) -> Verdict:
+    def _verdict(
+        self, method: str, process: np.ndarray, sample: Sampler, rows: int, draws: int
+    ) -> Verdict:
         statistic = float(np.abs(process).max())
         p_value, critical, made = self.sampling.run(sample, statistic, rows, draws)
-        return Verdict(method, statistic, p_value, critical, self.contrasts.ends, self._signed(process), made)
+        return Verdict(
+            method, statistic, p_value, critical, self.contrasts.ends, self._signed(process), made
+        )
 
     def _bound(self, variance: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:
         """The process, Bonferroni's bound on its p-value if it is Gaussian, and its covariance."""
@@ -98,10 +123,14 @@ class ScoreTest:
         sd = np.sqrt(np.maximum(moments[0], 1e-300)) * self.contrasts.informative
         scale = np.divide(1, sd, out=np.zeros_like(sd), where=sd > 0)
         # Unlike eigenvectors, a Cholesky factor has no signs for rounding to flip.
-        root = np.linalg.cholesky(covariance * scale * scale[:, None] + 1e-6 * np.eye(len(sd))).T * sd
+        root = (
+            np.linalg.cholesky(covariance * scale * scale[:, None] + 1e-6 * np.eye(len(sd))).T * sd
+        )
 
         def sample(rng: np.random.Generator, count: int) -> np.ndarray:
-            return np.abs(self._standardised(rng.standard_normal((count, len(sd))) @ root, *moments)).max(axis=1)
+            return np.abs(
+                self._standardised(rng.standard_normal((count, len(sd))) @ root, *moments)
+            ).max(axis=1)
 
         def sampled(draws: int) -> Verdict:
             return self._verdict("gaussian-process", process, sample, len(sd), draws)
@@ -110,7 +139,14 @@ class ScoreTest:
             return sampled(9_999)
         # Beyond what sampling could show, the bound says more, and costs nothing.
         statistic, ends = float(np.abs(process).max()), self.contrasts.ends
-        return Verdict("gaussian-process", statistic, bound, lambda: sampled(1_999).critical_values(), ends, self._signed(process))
+        return Verdict(
+            "gaussian-process",
+            statistic,
+            bound,
+            lambda: sampled(1_999).critical_values(),
+            ends,
+            self._signed(process),
+        )
 
     def _signed(self, process: np.ndarray) -> np.ndarray:
         """Positive where the lower side is higher, as U_n is."""
@@ -165,6 +201,10 @@ def default_test(null: Null, shape: Shape, sampling: Sampling, dispersion: float
     if null.is_constant and not shape.bends:
         if series.family.name == "gaussian" and dispersion is None:
             return two_means.continuous(null, sampling)
-        if series.family.name == "binomial" and dispersion == 1 and (series.outcome.trials == 1).all():
+        if (
+            series.family.name == "binomial"
+            and dispersion == 1
+            and (series.outcome.trials == 1).all()
+        ):
             return two_means.binary(null)
     return ScoreTest(null, shape, sampling).run(dispersion)

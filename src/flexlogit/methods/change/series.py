@@ -92,12 +92,17 @@ class Series:
         """Per trial, at or below the location and above it."""
         outcome, cut = self.outcome, np.searchsorted(self.z, location, side="right")
         sides = outcome.take(slice(None, cut)), outcome.take(slice(cut, None))
-        return [float(np.sum(side.counts * side.y) / np.sum(side.counts * side.trials)) for side in sides]
+        return [
+            float(np.sum(side.counts * side.y) / np.sum(side.counts * side.trials))
+            for side in sides
+        ]
 
     def in_units(self, z: np.ndarray | float) -> np.ndarray:
         """Observed values come back exactly."""
         nearest = np.minimum(np.searchsorted(self.z, z), len(self.z) - 1)
-        return np.where(self.z[nearest] == z, self.values[nearest], self.origin + self.unit * np.asarray(z))
+        return np.where(
+            self.z[nearest] == z, self.values[nearest], self.origin + self.unit * np.asarray(z)
+        )
 
     def with_columns(self, columns: list[np.ndarray]) -> Chunks[Rows]:
         """The rows with more columns, which come first."""
@@ -111,7 +116,13 @@ class Series:
 
     @classmethod
     def of(
-        cls, family: Family, values: np.ndarray, outcome: Outcome, encode: Callable[[np.ndarray], Matrix], trim: float, mirrored: bool
+        cls,
+        family: Family,
+        values: np.ndarray,
+        outcome: Outcome,
+        encode: Callable[[np.ndarray], Matrix],
+        trim: float,
+        mirrored: bool,
     ) -> Self:
         """`encode` gives the null model's columns for given rows."""
         order = np.argsort(values)
@@ -120,13 +131,17 @@ class Series:
         counts = outcome.counts
         below = ends if counts.strides == (0,) else np.cumsum(counts[order])[ends - 1]
         total = counts.sum()
-        low, high = np.searchsorted(below, [trim * total - 1e-9 * trim * total, (1 - trim) * total * (1 + 1e-12)])
+        low, high = np.searchsorted(
+            below, [trim * total - 1e-9 * trim * total, (1 - trim) * total * (1 + 1e-12)]
+        )
         ends = ends[low:high]
         first, last = ordered[ends[[0, -1]] - 1] if ends.size else ordered[[0, -1]]
         unit = (last - first) / 2 or (ordered[-1] - ordered[0]) / 2 or 1.0
         if mirrored:
             ends = len(order) - np.searchsorted(ordered, ordered[ends - 1][::-1])
-            ends = ends[ends < len(order)]  # Nothing lies before a plateau that starts at the lowest value.
+            ends = ends[
+                ends < len(order)
+            ]  # Nothing lies before a plateau that starts at the lowest value.
             order, ordered, unit = order[::-1].copy(), ordered[::-1], -unit
         outcome = outcome.take(order)
 
@@ -138,5 +153,9 @@ class Series:
 
 
 def prepended(matrix: Matrix, columns: list[np.ndarray]) -> Matrix:
-    pieces = replace(matrix.pieces, first=matrix.pieces.first + len(columns), width=matrix.pieces.width + len(columns))
+    pieces = replace(
+        matrix.pieces,
+        first=matrix.pieces.first + len(columns),
+        width=matrix.pieces.width + len(columns),
+    )
     return replace(matrix, dense=np.vstack([*columns, matrix.dense]), pieces=pieces)

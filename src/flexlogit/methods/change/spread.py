@@ -1,4 +1,4 @@
-"""The spread of continuous residuals along the series, to be kept in place when they are shuffled."""
+"""The spread of residuals along the series, to be kept in place when they are shuffled."""
 
 import numpy as np
 
@@ -15,7 +15,9 @@ def spreads(residual: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     distances = np.abs(residual - np.median(residual))
     distances = np.round(distances / (distances.max() or 1.0), 9)
     ordered = np.sort(distances)
-    ranks = (np.searchsorted(ordered, distances) + np.searchsorted(ordered, distances, "right")) / (2 * count)
+    ranks = (np.searchsorted(ordered, distances) + np.searchsorted(ordered, distances, "right")) / (
+        2 * count
+    )
     scores = ranks**2 - np.mean(ranks**2)
     sums = np.cumsum(scores)[cuts - 1] ** 2 * count / (cuts * (count - cuts))
     result = np.ones(count)

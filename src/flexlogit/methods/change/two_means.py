@@ -37,7 +37,9 @@ def least_squares(series: Series) -> tuple[np.ndarray, float]:
 
 
 def asymptotic(series: Series, process: np.ndarray) -> Verdict:
-    return _by_recursion(series, "asymptotic", process, bridge_times(series.below / series.observations))
+    return _by_recursion(
+        series, "asymptotic", process, bridge_times(series.below / series.observations)
+    )
 
 
 def multiplier(series: Series, process: np.ndarray, sampling: Sampling) -> Verdict:
@@ -69,11 +71,22 @@ def binary(null: Null) -> Verdict:
     def critical(level: float) -> float:
         low, high = 0.5, 4.6
         for _ in range(10):
-            low, high = ((low + high) / 2, high) if tail((low + high) / 2) > level else (low, (low + high) / 2)
+            low, high = (
+                ((low + high) / 2, high)
+                if tail((low + high) / 2) > level
+                else (low, (low + high) / 2)
+            )
         return high
 
     statistic = float(np.abs(process).max())
-    return Verdict("exact", statistic, tail(statistic), lambda: [critical(each) for each in LEVELS], series.ends, process)
+    return Verdict(
+        "exact",
+        statistic,
+        tail(statistic),
+        lambda: [critical(each) for each in LEVELS],
+        series.ends,
+        process,
+    )
 
 
 def continuous(null: Null, sampling: Sampling) -> Verdict:
@@ -99,7 +112,9 @@ def continuous(null: Null, sampling: Sampling) -> Verdict:
 
     def sample(rng: np.random.Generator, count: int) -> np.ndarray:
         maxima = np.empty(count)
-        _shuffled_maxima(standard.copy(), spread, cuts, rng.integers(2**63, dtype=np.uint64), maxima)
+        _shuffled_maxima(
+            standard.copy(), spread, cuts, rng.integers(2**63, dtype=np.uint64), maxima
+        )
         return maxima
 
     statistic = float(np.abs(process).max())
@@ -125,7 +140,9 @@ def _shuffled_maxima(
         total = total_squares = 0.0
         for i in range(count):
             state += np.uint64(0x9E3779B97F4A7C15)
-            other = np.uint64(i) + (((_split_mix(state) >> np.uint64(20)) * np.uint64(count - i)) >> np.uint64(44))
+            other = np.uint64(i) + (
+                ((_split_mix(state) >> np.uint64(20)) * np.uint64(count - i)) >> np.uint64(44)
+            )
             values[i], values[other] = values[other], values[i]
             value = values[i] * spread[i]
             total += value

@@ -16,13 +16,17 @@ LEVEL = 0.05
 _EFFORT = 0.4
 
 
-def bootstrap_p_value(units: Units, null: Found, pooled: np.ndarray, seed: int, draws: int) -> float:
+def bootstrap_p_value(
+    units: Units, null: Found, pooled: np.ndarray, seed: int, draws: int
+) -> float:
     """Sampling stops once enough draws exceed the statistic to rule out rejection."""
     layout = null.layout
     # The data get the same light search as each draw: a harder one would favour rejection.
     observed = _gain(units, layout, null.point, pooled, parallel.generator(seed, layout.k, 0, 1))
     enough, exceeded = max(int(LEVEL * (draws + 1)), 1), 0
-    gains = parallel.replicates(_simulated_gain, range(draws), _spelled_out(units), layout, null.point, pooled, seed)
+    gains = parallel.replicates(
+        _simulated_gain, range(draws), _spelled_out(units), layout, null.point, pooled, seed
+    )
     for done, gain in enumerate(gains, 1):
         progress.report(f"Testing {layout.k} against {layout.k + 1} clusters", done, draws)
         exceeded += gain >= observed - 1e-3
@@ -45,9 +49,13 @@ def _simulated_gain(
 ) -> float:
     rng = parallel.generator(seed, layout.k, draw, 2)
     cumulative = np.cumsum(mixture.prior(units.z, layout, point), axis=0)
-    own = layout.unpack(point)[units.per_row((rng.random(len(units)) > cumulative[:-1]).sum(axis=0))]
+    own = layout.unpack(point)[
+        units.per_row((rng.random(len(units)) > cumulative[:-1]).sum(axis=0))
+    ]
     eta = np.einsum("ij,ji->i", own[:, : layout.columns], units.x) + units.outcome.offset
-    y = layout.family.draw(rng, eta, units.outcome.trials, np.exp(own[:, layout.columns] * layout.has_sigma))
+    y = layout.family.draw(
+        rng, eta, units.outcome.trials, np.exp(own[:, layout.columns] * layout.has_sigma)
+    )
     drawn = replace(units, outcome=replace(units.outcome, y=y))
     with progress.listening(None):
         return _gain(drawn.collapsed(), layout, point, pooled, rng)

@@ -37,13 +37,19 @@ def rivals(units: Units, family: Family, pooled: np.ndarray, varying: np.ndarray
     if units.is_grouped or not is_gaussian:
         found.append(_normal(units, family, pooled, np.ones((1, len(units)))))
     if is_gaussian:
-        found += [_flexible(units, pooled, varying, each) for each in (_sinh_arcsinh, _skewed_t)]
+        found += [_flexible(units, pooled, units.x[varying], d) for d in (_sinh_arcsinh, _skewed_t)]
+        found.append(_flexible(units, pooled, np.ones((1, units.rows)), _skewed_t))
     elif family.name == "poisson" or units.outcome.trials.max() > 1:
         found.append(_conjugate(units, family, pooled))
         if not units.is_grouped and varying.size > 1:
             # For a single row, independent random slopes add up to one effect of varying size.
-            centred = units.x[varying[1:]] - (units.x[varying[1:]] @ units.counts / units.counts.sum())[:, None]
-            found.append(_normal(units, family, pooled, np.vstack([np.ones(len(units)), centred**2])))
+            centred = (
+                units.x[varying[1:]]
+                - (units.x[varying[1:]] @ units.counts / units.counts.sum())[:, None]
+            )
+            found.append(
+                _normal(units, family, pooled, np.vstack([np.ones(len(units)), centred**2]))
+            )
     return found
 
 
@@ -55,7 +61,9 @@ def _maximise(scorer: Scorer, counts: np.ndarray, start: np.ndarray) -> tuple[np
             logliks, scores = scorer(points[0])
             outer = (scores * counts) @ scores.T
             value = logliks @ counts if np.isfinite(outer).all() else -np.inf
-            return newton.Evaluation(np.array([value]), (scores @ counts)[None], outer[None], outer[None])
+            return newton.Evaluation(
+                np.array([value]), (scores @ counts)[None], outer[None], outer[None]
+            )
 
     ascent = newton.maximize(objective, start[None], tolerance=1e-2, max_steps=60, damping=0.5)
     return ascent.points[0], float(np.nan_to_num(ascent.reached.value[0], nan=-np.inf))
@@ -74,7 +82,10 @@ def _normal(units: Units, family: Family, pooled: np.ndarray, shapes: np.ndarray
 
     def scorer(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         eta, sizes = point[:columns] @ units.x + outcome.offset, point[pooled.size :]
-        variance, log_sigma = sizes**2 @ shapes + 1e-12 * scale**2, point[columns] if is_gaussian else 0.0
+        variance, log_sigma = (
+            sizes**2 @ shapes + 1e-12 * scale**2,
+            point[columns] if is_gaussian else 0.0,
+        )
 
         def rows(effect: np.ndarray) -> tuple[np.ndarray, ...]:
             return family.rows(eta + units.per_row(effect), outcome, np.exp(2 * log_sigma))
@@ -88,7 +99,7 @@ def _normal(units: Units, family: Family, pooled: np.ndarray, shapes: np.ndarray
             if not np.abs(step * np.sqrt(curvature)).max() > 0.02:
                 break
         effects = mode + _NODES[:, None] / np.sqrt(curvature)
-        logliks, residuals, _ = np.moveaxis([rows(each) for each in effects], 1, 0)
+        logliks, residuals, _ = np.stack([rows(each) for each in effects], axis=1)
         logs = _by_unit(units, logliks - log_sigma) - effects**2 / (2 * variance)
         logs += (np.log(_NODE_WEIGHTS) + _NODES**2 / 2)[:, None]
         total = special.logsumexp(logs, axis=0)
@@ -97,7 +108,9 @@ def _normal(units: Units, family: Family, pooled: np.ndarray, shapes: np.ndarray
         scores = [_by_unit(units, units.x * (row_chances * residuals).sum(axis=0))]
         if is_gaussian:
             scores.append(_by_unit(units, -2 * (row_chances * logliks).sum(axis=0) - 1)[None])
-        scores.append(sizes[:, None] * shapes * ((chances * effects**2).sum(axis=0) / variance - 1) / variance)
+        scores.append(
+            sizes[:, None] * shapes * ((chances * effects**2).sum(axis=0) / variance - 1) / variance
+        )
         return total - 0.5 * np.log(2 * np.pi * variance * curvature), np.vstack(scores)
 
     scale = float(np.exp(pooled[columns])) if is_gaussian else 1.0
@@ -115,10 +128,17 @@ def _by_differences(
     edges = np.cumsum([len(design) for design in designs])[:-1]
 
     def scorer(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        channels = np.array([part @ design for part, design in zip(np.split(point, edges), designs, strict=True)])
+        channels = np.array(
+            [part @ design for part, design in zip(np.split(point, edges), designs, strict=True)]
+        )
         nudges = _DIFFERENCE * np.eye(len(designs))[:, :, None]
-        slopes = [(density(*(channels + each)) - density(*(channels - each))) / (2 * _DIFFERENCE) for each in nudges]
-        return density(*channels), np.vstack([design * slope for design, slope in zip(designs, slopes, strict=True)])
+        slopes = [
+            (density(*(channels + each)) - density(*(channels - each))) / (2 * _DIFFERENCE)
+            for each in nudges
+        ]
+        return density(*channels), np.vstack(
+            [design * slope for design, slope in zip(designs, slopes, strict=True)]
+        )
 
     return _maximise(scorer, units.all_rows.counts, start)
 
@@ -135,35 +155,53 @@ def _conjugate(units: Units, family: Family, pooled: np.ndarray) -> Rival:
         a, b = size * special.expit(eta), size * special.expit(-eta)
         return special.betaln(a + y, b + trials - y) - special.betaln(a, b)
 
-    point, value = _by_differences(units, density, [units.x, np.ones((1, units.rows))], np.append(pooled, 2.5))
-    size, mean = np.exp(min(point[-1], _LARGEST_LOG_SIZE)), family.mean(np.median(point[:-1] @ units.x + outcome.offset))
+    point, value = _by_differences(
+        units, density, [units.x, np.ones((1, units.rows))], np.append(pooled, 2.5)
+    )
+    size, mean = (
+        np.exp(min(point[-1], _LARGEST_LOG_SIZE)),
+        family.mean(np.median(point[:-1] @ units.x + outcome.offset)),
+    )
     shapes = [size] if family.name == "poisson" else [size * mean, size * (1 - mean)]
     name = "negative binomial counts" if family.name == "poisson" else "beta-binomial counts"
-    return Rival(name, value + family.constant(units.all_rows), 1, float(np.sqrt(special.polygamma(1, shapes).sum())))
+    return Rival(
+        name,
+        value + family.constant(units.all_rows),
+        1,
+        float(np.sqrt(special.polygamma(1, shapes).sum())),
+    )
 
 
 def _sinh_arcsinh(z: np.ndarray, skew: np.ndarray, log_tail: np.ndarray) -> np.ndarray:
     """Jones and Pewsey's (2009) density. Lighter tails than allowed here would give two peaks."""
     tail = np.exp(np.minimum(log_tail, 0.3))
     normal = np.sinh(tail * np.arcsinh(z) - skew)
-    return 0.5 * (np.log1p(normal**2) - np.log1p(z**2) - normal**2 - np.log(2 * np.pi)) + np.log(tail)
+    return 0.5 * (np.log1p(normal**2) - np.log1p(z**2) - normal**2 - np.log(2 * np.pi)) + np.log(
+        tail
+    )
 
 
 def _skewed_t(z: np.ndarray, skew: np.ndarray, log_tail: np.ndarray) -> np.ndarray:
     """The same skewing, of Student's t."""
     t, freedom = np.sinh(np.arcsinh(z) - skew), 6 * np.exp(np.minimum(log_tail[:1], 8.0))
-    student = -(freedom + 1) / 2 * np.log1p(t**2 / freedom) - special.betaln(0.5, freedom / 2) - np.log(freedom) / 2
+    student = (
+        -(freedom + 1) / 2 * np.log1p(t**2 / freedom)
+        - special.betaln(0.5, freedom / 2)
+        - np.log(freedom) / 2
+    )
     return student + 0.5 * (np.log1p(t**2) - np.log1p(z**2))
 
 
-def _flexible(units: Units, pooled: np.ndarray, varying: np.ndarray, standard: Callable[..., np.ndarray]) -> Rival:
-    """Errors with one peak, but with any skew and tails, and a spread that follows the covariates."""
+def _flexible(
+    units: Units, pooled: np.ndarray, spread: np.ndarray, standard: Callable[..., np.ndarray]
+) -> Rival:
+    """Errors with one peak, but with any skew and tails, whose log SD is linear in `spread`."""
     sigma, ones = np.exp(pooled[-1]), np.ones((1, units.rows))
     errors = (units.outcome.y - units.outcome.offset - pooled[:-1] @ units.x) / sigma
 
     def density(shift: np.ndarray, log_scale: np.ndarray, *shape: np.ndarray) -> np.ndarray:
         return standard((errors - shift) * np.exp(-log_scale), *shape) - log_scale - pooled[-1]
 
-    designs = [units.x, units.x[varying], ones, ones]
+    designs = [units.x, spread, ones, ones]
     _, value = _by_differences(units, density, designs, np.zeros(sum(map(len, designs))))
-    return Rival("skewed, heavy-tailed or unequal errors", value, varying.size + 1, 0.0)
+    return Rival("skewed, heavy-tailed or unequal errors", value, len(spread) + 1, 0.0)

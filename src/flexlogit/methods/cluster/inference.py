@@ -46,23 +46,31 @@ def _shares(units: Units, layout: Layout, point: np.ndarray) -> tuple[np.ndarray
     return chances @ units.counts, float(special.entr(chances).sum(axis=0) @ units.counts)
 
 
-def constraints(units: Units, layout: Layout, point: np.ndarray, labels: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+def constraints(
+    units: Units, layout: Layout, point: np.ndarray, labels: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """The Gram matrix of what the unsaturated rows pin down, and the slopes of the sizes."""
     own, slots, lead = layout.unpack(point), layout.slots, layout.lead
     gram = np.zeros((layout.size + 1, layout.size + 1))  # The last place takes fixed parameters.
-    chances = units.per_row(mixture.posterior(units, layout, point) if labels is None else np.eye(layout.k)[:, labels])
+    chances = units.per_row(
+        mixture.posterior(units, layout, point) if labels is None else np.eye(layout.k)[:, labels]
+    )
     for cluster, places in enumerate(slots):
         if layout.has_sigma:
             gram[places[:lead], places[:lead]] = 1.0
             continue
         eta = own[cluster, :lead] @ units.x + units.outcome.offset
         weight = layout.family.rows(eta, units.outcome).weight
-        gram[np.ix_(places[:lead], places[:lead])] += (units.x * (weight * chances[cluster] > _NEGLIGIBLE)) @ units.x.T
+        gram[np.ix_(places[:lead], places[:lead])] += (
+            units.x * (weight * chances[cluster] > _NEGLIGIBLE)
+        ) @ units.x.T
     z, counts = units.patterns
     prior = mixture.prior(z, layout, point)
     slopes = np.zeros((layout.k, layout.size + 1))
     for a in range(layout.k):
-        slopes[:, slots[a, lead:]] = (prior * counts * ((np.arange(layout.k) == a)[:, None] - prior[a])) @ z.T
+        slopes[:, slots[a, lead:]] = (
+            prior * counts * ((np.arange(layout.k) == a)[:, None] - prior[a])
+        ) @ z.T
         for b in range(a):
             both = (z * (prior[a] * prior[b] > 1e-3 * _NEGLIGIBLE)) @ z.T
             places = np.append(slots[a, lead:], slots[b, lead:])
@@ -78,11 +86,15 @@ def appraise(chunks: Chunks[Units], layout: Layout, point: np.ndarray) -> Apprai
     gram, slopes = chunks.total(constraints, layout, point)
     diverging = separation.free_directions(gram)
     basis = separation.bounded_part(diverging)
-    observed, complete = (basis.T @ each[0] @ basis for each in (reached.information, reached.metric))
+    observed, complete = (
+        basis.T @ each[0] @ basis for each in (reached.information, reached.metric)
+    )
     try:  # The smallest share of the information that survives not knowing the clusters.
         is_regular = bool(linalg.eigh(observed, complete, eigvals_only=True).min(initial=1) > 1e-8)
     except linalg.LinAlgError:
         is_regular = False
     covariance = separation.bounded_inverse(reached.information[0], diverging)
     total = sizes.sum()
-    return Appraisal(point, sizes[order] / total, slopes / total, entropy, covariance, diverging, is_regular)
+    return Appraisal(
+        point, sizes[order] / total, slopes / total, entropy, covariance, diverging, is_regular
+    )

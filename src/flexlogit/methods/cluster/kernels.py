@@ -76,7 +76,9 @@ def _normalise(
 
 
 @helper
-def _scatter(into: np.ndarray, sign: float, gram: np.ndarray, slots: np.ndarray, count: int) -> None:
+def _scatter(
+    into: np.ndarray, sign: float, gram: np.ndarray, slots: np.ndarray, count: int
+) -> None:
     """Add a symmetric matrix, given by its upper triangle, at the places of its parameters."""
     for a in range(count):
         for b in range(count):
@@ -266,6 +268,8 @@ def membership_pass(
                     _multiply(weighted[at], plain[at], copies, units)
                     gradient[run, slot] -= dot(plain[at], copies, units)
                     for b in range(columns):
-                        complete[run, slot, slots[cluster, b]] += dot(weighted[at], z[b][first:], units)
+                        complete[run, slot, slots[cluster, b]] += dot(
+                            weighted[at], z[b][first:], units
+                        )
             add_gram(gram, weighted, plain, size, units)
         _scatter(complete[run], -1.0, gram, slots.reshape(-1), size)

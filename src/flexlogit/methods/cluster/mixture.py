@@ -99,7 +99,9 @@ def _derivatives(
         return _run(units, layout, points[part], labels[part], np.zeros((0, 0, 0)))
 
     count = len(points)
-    parts = min(parallel.thread_count(), count, 1 + units.rows * layout.k * count // _WORTH_A_THREAD)
+    parts = min(
+        parallel.thread_count(), count, 1 + units.rows * layout.k * count // _WORTH_A_THREAD
+    )
     if parts == 1:
         return run(slice(None))
     slices = [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
@@ -122,11 +124,15 @@ def climb(
         fixed = _NO_LABELS if labels is None else labels[runs]
         found = newton.Evaluation(*chunks.total(_derivatives, layout, points, fixed))
         # The value is a difference of two sums over these, and would be all rounding error.
-        runaway = np.abs(points[:, layout.slots[1:, layout.lead :]]).max(axis=(1, 2), initial=0) > 1e4
+        runaway = (
+            np.abs(points[:, layout.slots[1:, layout.lead :]]).max(axis=(1, 2), initial=0) > 1e4
+        )
         found.value[runaway] = -np.inf
         return found
 
-    return newton.maximize(objective, starts, tolerance=tolerance, max_steps=max_steps, damping=damping)
+    return newton.maximize(
+        objective, starts, tolerance=tolerance, max_steps=max_steps, damping=damping
+    )
 
 
 def largest_batch(layout: Layout) -> int:

@@ -9,7 +9,6 @@ import numpy as np
 from flexlogit import progress
 from flexlogit.engine.chunks import Chunks
 from flexlogit.methods.cluster import mixture
-from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.starts import Proposer
 from flexlogit.methods.cluster.units import Units
 
@@ -48,8 +47,8 @@ class PartitionSearch:
         affordable = _ROUND_WORK / self.units.rows
         count = int(np.clip(affordable / 4, 2, 24))
         patience = int(np.clip(affordable / 200, 1, 4))
-        best, base, values = None, smaller.own, []
-        idle = 0
+        best, base, idle = None, smaller.own, 0
+        values: list[float] = []
         while idle < patience:
             progress.report(f"Searching partitions into {k}", len(values))
             starts = [self.proposer.fresh(rng, k, count)[..., :lead]]
@@ -57,8 +56,12 @@ class PartitionSearch:
                 starts.append(hint[None, :, :lead])
             else:  # Merge a part into the others, to split or add one elsewhere.
                 base = np.delete(best.own, rng.integers(k), axis=0)
-                starts.append(self.proposer.exchange(rng, self._padded(best.own), count)[..., :lead])
-            starts.append(self.proposer.split(rng, self._padded(base), np.arange(count) % (k - 1))[..., :lead])
+                starts.append(
+                    self.proposer.exchange(rng, self._padded(best.own), count)[..., :lead]
+                )
+            starts.append(
+                self.proposer.split(rng, self._padded(base), np.arange(count) % (k - 1))[..., :lead]
+            )
             starts.append(self.proposer.insert(rng, self._padded(base), count)[..., :lead])
             labels, own, reached = self._alternate(np.concatenate(starts))
             values += list(reached)
@@ -80,12 +83,20 @@ class PartitionSearch:
     def _sizes(self, labels: np.ndarray, k: int) -> np.ndarray:
         return np.stack([(labels == part) @ self.units.sizes for part in range(k)], axis=-1)
 
-    def _fit(self, labels: np.ndarray, own: np.ndarray, steps: int = 100) -> tuple[np.ndarray, np.ndarray]:
+    def _fit(
+        self, labels: np.ndarray, own: np.ndarray, steps: int = 100
+    ) -> tuple[np.ndarray, np.ndarray]:
         layout = self.layout.with_k(own.shape[1])
-        if not layout.has_sigma:  # A separated part's coefficients are a hopeless start for other rows.
-            own = np.where(np.abs(own - self.pooled).max(axis=2, keepdims=True) > 12, self.pooled, own)
+        if (
+            not layout.has_sigma
+        ):  # A separated part's coefficients are a hopeless start for other rows.
+            own = np.where(
+                np.abs(own - self.pooled).max(axis=2, keepdims=True) > 12, self.pooled, own
+            )
         chunks = Chunks([self.units])
-        ascent = mixture.climb(chunks, layout, layout.pack(own), labels=labels, tolerance=1e-9, max_steps=steps)
+        ascent = mixture.climb(
+            chunks, layout, layout.pack(own), labels=labels, tolerance=1e-9, max_steps=steps
+        )
         own = layout.unpack(ascent.points)
         allowed = (self._sizes(labels, layout.k) >= self.min_size).all(axis=1)
         if layout.has_sigma:
@@ -142,9 +153,13 @@ class PartitionSearch:
             logliks = self._logliks(best.own[None])[0]
             losses = logliks[best.labels, units] - logliks
             losses[best.labels, units] = np.inf
-            cheapest = np.argsort(losses, axis=None, kind="stable")[: min(count, losses.size - units.size)]
+            cheapest = np.argsort(losses, axis=None, kind="stable")[
+                : min(count, losses.size - units.size)
+            ]
             moves = list(zip(*np.unravel_index(cheapest, losses.shape), strict=True))
-            pairs = [(a, b) for a, b in combinations(moves[:30], 2) if a[1] != b[1] and a[0] != b[0]]
+            pairs = [
+                (a, b) for a, b in combinations(moves[:30], 2) if a[1] != b[1] and a[0] != b[0]
+            ]
             pairs.sort(key=lambda pair: losses[pair[0]] + losses[pair[1]])
             changes = [(move,) for move in moves] + pairs[:count]
             labels = np.tile(best.labels, (len(changes) + 1, 1))

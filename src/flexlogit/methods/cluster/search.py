@@ -138,7 +138,9 @@ class Search:
     def _sample(self, rows: float) -> Units:
         return Units.joined(list(self.chunks.map(_systematic, rows / self.rows)))
 
-    def _explore(self, smaller: Found, layout: Layout, rng: np.random.Generator, effort: float) -> Pool:
+    def _explore(
+        self, smaller: Found, layout: Layout, rng: np.random.Generator, effort: float
+    ) -> Pool:
         """Rounds of starts, until several in a row bring nothing better."""
         proposer, k = self.proposer, layout.k
         affordable = _ROUND_WORK / (proposer.units.rows * k)
@@ -159,7 +161,9 @@ class Search:
                 starts.append(proposer.split(rng, bases[0], np.arange(quarter) % (k - 1)))
             starts.append(proposer.insert(rng, bases[0], quarter))
             starts.append(proposer.split(rng, bases[-1], (k - 2 - np.arange(quarter)) % (k - 1)))
-            raced = self._race(self.ladder[0], layout, layout.pack(np.concatenate(starts)), 8, quarter + 1)
+            raced = self._race(
+                self.ladder[0], layout, layout.pack(np.concatenate(starts)), 8, quarter + 1
+            )
             idle = 0 if raced.best > pool.best + SAME_FIT or not number else idle + 1
             pool = pool.joined(raced)
             if idle >= patience or (patience < 2 and pool.at_best >= 0.75 * pool.starts):
@@ -177,12 +181,16 @@ class Search:
         chosen = running[np.lexsort((-np.round(promise[running], 6), ~credible[running]))[:kept]]
         points, finished = sprint.points, sprint.converged
         if chosen.size:
-            rest = mixture.climb(chunks, layout, points[chosen], tolerance=1e-4, max_steps=60, damping=0.02)
+            rest = mixture.climb(
+                chunks, layout, points[chosen], tolerance=1e-4, max_steps=60, damping=0.02
+            )
             points[chosen], finished[chosen] = rest.points, True
             values[chosen], credible[chosen] = self._judged(layout, rest)
         chance = float(values[finished & ~credible].max(initial=-np.inf))
         finished &= credible
-        return Pool.empty(layout).joined(Pool(points[finished], values[finished], len(starts), chance))
+        return Pool.empty(layout).joined(
+            Pool(points[finished], values[finished], len(starts), chance)
+        )
 
     def _judged(self, layout: Layout, ascent: Ascent) -> tuple[np.ndarray, np.ndarray]:
         """Each point's value, or -inf if it is degenerate; and whether it is credible.

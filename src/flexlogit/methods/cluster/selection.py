@@ -41,7 +41,8 @@ def _constant(units: Units, layout: Layout) -> float:
 def check_size(layout: Layout) -> None:
     if layout.k > limits.CLUSTERS or layout.size > limits.MIXTURE_PARAMETERS:
         raise LimitError(
-            f"k={layout.k} needs {layout.size:,} parameters. The limits are {limits.CLUSTERS} clusters and "
+            f"k={layout.k} needs {layout.size:,} parameters. The "
+            f"limits are {limits.CLUSTERS} clusters and "
             f"{limits.MIXTURE_PARAMETERS:,} parameters: lower k, or list terms in shared=."
         )
 
@@ -50,7 +51,13 @@ class Mixtures:
     """The best mixture for each k, found when first asked for."""
 
     def __init__(
-        self, chunks: Chunks[Units], layout: Layout, pooled: np.ndarray, seed: int, effort: float, is_exact: bool
+        self,
+        chunks: Chunks[Units],
+        layout: Layout,
+        pooled: np.ndarray,
+        seed: int,
+        effort: float,
+        is_exact: bool,
     ) -> None:
         self.is_exact = is_exact
         self.search, self.seed, self.effort = Search(chunks, layout, pooled), seed, effort
@@ -67,7 +74,9 @@ class Mixtures:
         except LimitError as error:
             return error
         if k > 1 and self.is_exact:
-            return FitError("One regression fits the outcome exactly, so there are no clusters to find.")
+            return FitError(
+                "One regression fits the outcome exactly, so there are no clusters to find."
+            )
         if k > 1 and (k > search.units or size >= search.observations):
             within = f" in {search.units:,.0f} groups" if search.units < search.observations else ""
             return FitError(
@@ -104,10 +113,16 @@ class Mixtures:
     def _candidate(self, found: Found, gains: bool) -> Candidate:
         layout = found.layout
         appraisal = inference.appraise(self.search.chunks, layout, found.point)
-        identified = layout.k == 1 or (gains and layout.size <= self.capacity and appraisal.is_regular)
+        identified = layout.k == 1 or (
+            gains and layout.size <= self.capacity and appraisal.is_regular
+        )
         loglik = found.pool.best + self.constant
         bic = -2 * loglik + layout.size * np.log(self.search.units)
-        scores = {"bic": bic, "aic": -2 * loglik + 2 * layout.size, "icl": bic + 2 * appraisal.entropy}
+        scores = {
+            "bic": bic,
+            "aic": -2 * loglik + 2 * layout.size,
+            "icl": bic + 2 * appraisal.entropy,
+        }
         return Candidate(found, appraisal, loglik, identified, scores)
 
 
@@ -122,8 +137,12 @@ def choose(
     return list(ks), min(ks, key=score)
 
 
-def by_criterion(mixtures: Mixtures, criterion: str, ks: Sequence[int] | None) -> tuple[list[int], int]:
-    return choose(lambda k: mixtures.score(k, criterion), lambda k: mixtures.obstacle(k) is None, ks)
+def by_criterion(
+    mixtures: Mixtures, criterion: str, ks: Sequence[int] | None
+) -> tuple[list[int], int]:
+    return choose(
+        lambda k: mixtures.score(k, criterion), lambda k: mixtures.obstacle(k) is None, ks
+    )
 
 
 def by_bootstrap(
@@ -160,7 +179,9 @@ class Partitions:
 
     def has_room(self, k: int) -> bool:
         units = self.search.units
-        return k <= min(len(units), limits.CLUSTERS) and k * self.search.min_size <= units.sizes.sum()
+        return (
+            k <= min(len(units), limits.CLUSTERS) and k * self.search.min_size <= units.sizes.sum()
+        )
 
     def __getitem__(self, k: int) -> Partition:
         while (size := len(self._partitions)) < k:

@@ -118,7 +118,11 @@ class Units:
 
     def canonical_order(self) -> np.ndarray:
         """Of the units, whatever order their rows came in. Groups are sorted by name already."""
-        return np.arange(len(self)) if self.rows > len(self) else np.argsort(mixed(self._row_columns()))
+        return (
+            np.arange(len(self))
+            if self.rows > len(self)
+            else np.argsort(mixed(self._row_columns()))
+        )
 
     def collapsed(self) -> Self:
         """Equal rows as one, in an order that depends on neither row order nor units.

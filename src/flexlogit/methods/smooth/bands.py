@@ -4,7 +4,9 @@ import numpy as np
 from scipy import special
 
 
-def simultaneous_multiplier(rows: np.ndarray, covariance: np.ndarray, level: float, spare: float) -> float:
+def simultaneous_multiplier(
+    rows: np.ndarray, covariance: np.ndarray, level: float, spare: float
+) -> float:
     """For estimates `rows` @ coefficients on a fine grid, by the volume-of-tubes formula.
 
     The standardised error traces a path on the unit sphere. Its length bounds the chance of
@@ -19,5 +21,7 @@ def simultaneous_multiplier(rows: np.ndarray, covariance: np.ndarray, level: flo
     length = np.arccos(np.minimum(np.abs(cosines), 1.0)).sum()
     freedom = min(spare, 1e9)
     trial = np.geomspace(0.01, 1000, 4000)
-    escape = 2 * special.stdtr(freedom, -trial) + length / np.pi * np.exp(-freedom / 2 * np.log1p(trial**2 / freedom))
+    escape = 2 * special.stdtr(freedom, -trial) + length / np.pi * np.exp(
+        -freedom / 2 * np.log1p(trial**2 / freedom)
+    )
     return float(np.interp(-np.log(1 - level), -np.log(np.maximum(escape, 1e-300)), trial))

@@ -7,10 +7,10 @@ import numpy as np
 
 from flexlogit import progress
 from flexlogit.engine import glm
-from flexlogit.engine.dispersion import Dispersion, estimate_dispersion
-from flexlogit.engine.glm import Likelihood, Rows
 from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.dispersion import Dispersion, estimate_dispersion
 from flexlogit.engine.families import Family
+from flexlogit.engine.glm import Likelihood, Rows
 from flexlogit.errors import FitError
 from flexlogit.methods.smooth.reml import Spectrum, profile_out
 from flexlogit.methods.smooth.terms import SmoothTerm, Span, parameterise
@@ -57,10 +57,16 @@ class Fitter:
     ) -> None:
         """`names` are those of the linear columns."""
         self.terms, self.observations, self.firth = terms, observations, firth
-        flat = glm.flat_start(chunks, family, names, terms[-1].columns.stop if terms else len(names))
+        flat = glm.flat_start(
+            chunks, family, names, terms[-1].columns.stop if terms else len(names)
+        )
         first = Likelihood(chunks, family).sweep(flat)
         # Without an offset the first pass weights all trials alike, and so gives X'X for nothing.
-        gram = chunks.total(_plain_gram) if terms and chunks.total(_has_offset) else first.information
+        gram = (
+            chunks.total(_plain_gram)
+            if terms and chunks.total(_has_offset) > 0
+            else first.information
+        )
         basis, self.spans = parameterise(len(names), terms, gram)
         self.likelihood = Likelihood(chunks, family, basis)
         self.start = flat[: self.spans[-1].stop if terms else None]
@@ -87,7 +93,9 @@ class Fitter:
 
     def _settle(self, parameters: np.ndarray, penalty: np.ndarray, fixed: float | None) -> Fit:
         likelihood = self.likelihood
-        adaptive = [span for term, span in zip(self.terms, self.spans, strict=True) if term.penalty is None]
+        adaptive = [
+            span for term, span in zip(self.terms, self.spans, strict=True) if term.penalty is None
+        ]
         if adaptive and fixed is None:  # The scale means nothing until the mean is roughly right.
             parameters = likelihood.climb(parameters, penalty, max_steps=3, tolerance=1.0).points[0]
         for number in range(_FREE_ROUNDS if adaptive else 0):
@@ -95,16 +103,30 @@ class Fitter:
             scale = fixed or self._record(parameters, penalty, None).scale
             penalty = self._smoothed(parameters, penalty, scale, adaptive, number)
             for steps in (1, 30):  # More only if the whole step was too long.
-                ascent = likelihood.climb(parameters, penalty, firth=self.firth, tolerance=_SETTLED, max_steps=steps, scale=scale)
+                ascent = likelihood.climb(
+                    parameters,
+                    penalty,
+                    firth=self.firth,
+                    tolerance=_SETTLED,
+                    max_steps=steps,
+                    scale=scale,
+                )
                 if (ascent.points[0] != parameters).any():
                     break
                 if ascent.converged[0]:
                     return self._record(parameters, penalty, fixed)
             parameters = ascent.points[0]
-        return self._record(likelihood.maximum(parameters, penalty, firth=self.firth), penalty, fixed)
+        return self._record(
+            likelihood.maximum(parameters, penalty, firth=self.firth), penalty, fixed
+        )
 
     def _smoothed(
-        self, parameters: np.ndarray, penalty: np.ndarray, scale: float, spans: list[Span], number: int
+        self,
+        parameters: np.ndarray,
+        penalty: np.ndarray,
+        scale: float,
+        spans: list[Span],
+        number: int,
     ) -> np.ndarray:
         _, gradient, information, saturated = self.likelihood.at(parameters)
         # Smoothing moves the fit, and so the weights. Allowing for that gives Laplace's REML and
@@ -120,7 +142,9 @@ class Fitter:
             if spectrum.values.size:
                 z, pull = (adjust @ each @ spectrum.vectors for each in (scores, drift))
                 squares = z * (z / scale - 2 * pull)
-                penalty[part] = np.exp(spectrum.best(squares, np.log(penalty[part][0]) if creep else None))
+                penalty[part] = np.exp(
+                    spectrum.best(squares, np.log(penalty[part][0]) if creep else None)
+                )
         return penalty
 
     def _record(self, parameters: np.ndarray, penalty: np.ndarray, fixed: float | None) -> Fit:
@@ -134,11 +158,17 @@ class Fitter:
             if contrasts < 1:
                 raise FitError("There are no more rows than coefficients. Use fewer terms.")
             # At REML's optimum the two agree, but the first is 0/0 for a curve through every row.
-            scale = -2 * loglik / spare if spare >= 1 else (penalty @ parameters**2 - 2 * loglik) / contrasts
+            scale = (
+                -2 * loglik / spare
+                if spare >= 1
+                else (penalty @ parameters**2 - 2 * loglik) / contrasts
+            )
             scale = max(scale, likelihood.rounding_variance(parameters, self.observations))
         elif fixed is None and spare >= 1:
             coefficients = likelihood.coefficients(parameters)
             covariance = likelihood.in_coefficients(inverse)
-            dispersion = estimate_dispersion(likelihood.chunks, likelihood.family, coefficients, covariance)
+            dispersion = estimate_dispersion(
+                likelihood.chunks, likelihood.family, coefficients, covariance
+            )
             scale = dispersion.average
         return Fit(parameters, penalty, information, inverse, scale, dispersion)

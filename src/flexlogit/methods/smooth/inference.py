@@ -33,7 +33,9 @@ class Inference:
     tests: list[TermTests]
 
 
-def _meat(likelihood: Likelihood, fit: Fit, cov_type: str, observations: float) -> tuple[np.ndarray, float]:
+def _meat(
+    likelihood: Likelihood, fit: Fit, cov_type: str, observations: float
+) -> tuple[np.ndarray, float]:
     """The variance of the score, and the degrees of freedom behind it."""
     chunks, family = likelihood.chunks, likelihood.family
     coefficients = likelihood.coefficients(fit.parameters)
@@ -76,23 +78,36 @@ def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
             for place, (assumed, free) in enumerate(_hypotheses(span)):
                 at = working.toward_null(likelihood, fit, span, assumed) if is_movable else working
                 rough = slice(span.free, span.stop - span.start)
-                p_values[place] = term_p_value(at.information, at.scores, at.variance, assumed, free, rough, spare)
+                p_values[place] = term_p_value(
+                    at.information, at.scores, at.variance, assumed, free, rough, spare
+                )
         part = span.penalised
         adjust = profile_out(penalised, part)
-        spectrum = Spectrum.of(adjust @ fit.information[:, part], np.trace(fit.information[part, part]))
+        spectrum = Spectrum.of(
+            adjust @ fit.information[:, part], np.trace(fit.information[part, part])
+        )
         roughness = fit.penalty[part] @ fit.parameters[part] ** 2 / fit.scale
         charge = float(roughness + np.log1p(spectrum.values / fit.penalty[part][0]).sum())
-        tests.append(TermTests(float(fit.freedom[span.whole].sum()), p_values[0], p_values[1], charge))
+        tests.append(
+            TermTests(float(fit.freedom[span.whole].sum()), p_values[0], p_values[1], charge)
+        )
         if term.penalty is None and spectrum.values.size:
             through = adjust.T @ spectrum.vectors
-            band += through @ _smoothing_doubt(spectrum, scores @ through, fit.penalty[part][0], fit.scale) @ through.T
+            band += (
+                through
+                @ _smoothing_doubt(spectrum, scores @ through, fit.penalty[part][0], fit.scale)
+                @ through.T
+            )
     return Inference(covariance, band, spare, diverging, tests)
 
 
 def _hypotheses(span: Span) -> list[tuple[np.ndarray, np.ndarray]]:
     """For no effect, and for a line: the directions under the null, and the free ones tested."""
     free, level = np.eye(span.stop - span.start)[:, : span.free], int(span.has_level)
-    return [(free[:, :0], free), (np.column_stack([free[:, :level], span.line]), free[:, level + 1 :])]
+    return [
+        (free[:, :0], free),
+        (np.column_stack([free[:, :level], span.line]), free[:, level + 1 :]),
+    ]
 
 
 @dataclass(frozen=True)
@@ -105,7 +120,9 @@ class _Working:
     variance: np.ndarray
 
     @classmethod
-    def of(cls, fit: Fit, span: Span, information: np.ndarray, scores: np.ndarray, meat: np.ndarray) -> "_Working":
+    def of(
+        cls, fit: Fit, span: Span, information: np.ndarray, scores: np.ndarray, meat: np.ndarray
+    ) -> "_Working":
         adjust = profile_out(information + np.diag(fit.penalty), span.whole)
         # Other terms' penalties stand for their unknown roughness, which is noise here.
         prior = fit.scale * fit.penalty
@@ -113,15 +130,23 @@ class _Working:
         variance = adjust @ (meat + np.diag(prior)) @ adjust.T
         return cls(adjust, adjust @ information[:, span.whole], adjust @ scores, variance)
 
-    def toward_null(self, likelihood: Likelihood, fit: Fit, span: Span, assumed: np.ndarray) -> "_Working":
+    def toward_null(
+        self, likelihood: Likelihood, fit: Fit, span: Span, assumed: np.ndarray
+    ) -> "_Working":
         """Part of the way to the null fit, where its statistic is near the likelihood ratio.
 
         At the fit it is Wald's, which with few events rejects too seldom.
         """
-        null = assumed @ invert(assumed.T @ self.information @ assumed) @ assumed.T @ self.scores if assumed.size else 0.0
+        null = (
+            assumed @ invert(assumed.T @ self.information @ assumed) @ assumed.T @ self.scores
+            if assumed.size
+            else 0.0
+        )
         point = fit.parameters + _TOWARD_NULL * (null - fit.parameters[span.whole]) @ self.adjust
         _, gradient, information, _ = likelihood.at(point)
-        return self.of(fit, span, information, gradient + information @ point, fit.scale * information)
+        return self.of(
+            fit, span, information, gradient + information @ point, fit.scale * information
+        )
 
 
 def _smoothing_doubt(spectrum: Spectrum, z: np.ndarray, penalty: float, scale: float) -> np.ndarray:

@@ -31,7 +31,9 @@ def _fine_sums(rows: Rows, family: Family, coefficients: np.ndarray, curves: int
     sums = np.zeros((curves, 2, _PARTS * len(matrix.pieces.first)))
     for out, band in zip(sums, range(-curves, 0), strict=True):
         factor = matrix.factors[band] if len(matrix.factors) else 1.0
-        parts = matrix.cells[band] * np.int64(_PARTS) + (matrix.positions[band] * (_PARTS - 1e-9)).astype(np.int64)
+        parts = matrix.cells[band] * np.int64(_PARTS) + (
+            matrix.positions[band] * (_PARTS - 1e-9)
+        ).astype(np.int64)
         out[0] = np.bincount(parts, rows.counted(residual * factor), out.shape[1])
         out[1] = np.bincount(parts, rows.counted(weight * factor**2), out.shape[1])
     return sums
@@ -43,7 +45,9 @@ def misfits(likelihood: Likelihood, fit: Fit, curves: int) -> list[bool]:
         return []
     coefficients = likelihood.coefficients(fit.parameters)
     found = []
-    for residual, weight in likelihood.chunks.total(_fine_sums, likelihood.family, coefficients, curves):
+    for residual, weight in likelihood.chunks.total(
+        _fine_sums, likelihood.family, coefficients, curves
+    ):
         usable = weight > (1e-300 if likelihood.family.name == "gaussian" else 1.0)
         excess = (residual[usable] ** 2 / weight[usable]).sum() / fit.scale - usable.sum()
         found.append(bool(excess > 4 * math.sqrt(2 * usable.sum() + 4)))

@@ -36,7 +36,9 @@ class Span:
         return slice(self.start + self.free, self.stop)
 
 
-def parameterise(linear: int, terms: Sequence[SmoothTerm], gram: np.ndarray) -> tuple[np.ndarray | None, list[Span]]:
+def parameterise(
+    linear: int, terms: Sequence[SmoothTerm], gram: np.ndarray
+) -> tuple[np.ndarray | None, list[Span]]:
     """The matrix from parameters to coefficients, and each term's span. `gram` is X'X."""
     if not terms:
         return None, []

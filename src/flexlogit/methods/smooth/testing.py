@@ -62,7 +62,9 @@ def _standardised(scores: np.ndarray, variance: np.ndarray, spare: float) -> np.
     """Independent with unit variance, smoothest first. Noisy correlations are shrunk to zero."""
     sd = np.sqrt(np.maximum(np.diag(variance), 1e-300))
     trust = 1 - max(len(scores) / (len(scores) + spare), 1e-2)
-    correlation = trust * np.clip(variance / sd / sd[:, None], -1, 1) + (1 - trust) * np.eye(len(scores))
+    correlation = trust * np.clip(variance / sd / sd[:, None], -1, 1) + (1 - trust) * np.eye(
+        len(scores)
+    )
     try:
         return np.linalg.solve(np.linalg.cholesky(correlation), scores / sd)
     except np.linalg.LinAlgError:
@@ -90,7 +92,9 @@ def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
     each = _DRAWS // useful.size
     squares = _chi_squares()[: ratios.shape[1], : each * useful.size].reshape(-1, useful.size, each)
     evidence = np.empty((len(ratios), useful.size, each))
-    np.matmul(shrinkage * (1 + ratios[useful, None]), squares.swapaxes(0, 1), out=evidence.swapaxes(0, 1))
+    np.matmul(
+        shrinkage * (1 + ratios[useful, None]), squares.swapaxes(0, 1), out=evidence.swapaxes(0, 1)
+    )
     evidence = evidence.reshape(len(ratios), -1) - costs[:, None]
     largest = evidence.max(axis=0)
     near = largest < statistic + 40

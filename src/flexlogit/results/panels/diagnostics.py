@@ -4,18 +4,7 @@ import numpy as np
 
 from flexlogit.engine.families import Family, Outcome
 from flexlogit.report.document import Layer, Panel
-from flexlogit.tables import dates
-
-_MOST_POINTS = 3_000
-
-
-def thinned(count: int, most: int = _MOST_POINTS) -> np.ndarray:
-    """Evenly spaced positions."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
-
-
-def on_axis(values: np.ndarray, is_date: bool) -> np.ndarray:
-    return dates.from_days(values).to_numpy() if is_date else np.asarray(values)
+from flexlogit.results.axes import thinned
 
 
 def bins(values: np.ndarray, count: int, edge: float | None = None) -> np.ndarray:
@@ -28,8 +17,10 @@ def bins(values: np.ndarray, count: int, edge: float | None = None) -> np.ndarra
     return (np.cumsum(np.bincount(found) > 0) - 1)[found]
 
 
-def _binned(family: Family, outcome: Outcome, eta: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    """By fitted value: the fitted and observed means, and the standard error of their difference."""
+def _binned(
+    family: Family, outcome: Outcome, eta: np.ndarray, count: int
+) -> tuple[np.ndarray, ...]:
+    """By fitted value: the fitted and observed means, and their difference's standard error."""
     mean = family.mean(eta)
     where, errors = bins(eta, count), outcome.y - outcome.trials * mean
 
@@ -40,18 +31,29 @@ def _binned(family: Family, outcome: Outcome, eta: np.ndarray, count: int) -> tu
     variance = outcome.trials * family.unit_variance(mean)
     if family.name != "binomial" or outcome.trials.max() > 1:  # Pearson's dispersion.
         variance *= np.average(errors**2 / np.maximum(variance, 1e-12), weights=outcome.counts)
-    return total(outcome.trials * mean) / size, total(outcome.y) / size, np.sqrt(total(variance)) / size
+    return (
+        total(outcome.trials * mean) / size,
+        total(outcome.y) / size,
+        np.sqrt(total(variance)) / size,
+    )
 
 
 def _axis_labels(label: str) -> tuple[str, str]:
-    name = label.replace("Probability", "probability", 1) if label.startswith("Probability of ") else label
+    name = (
+        label.replace("Probability", "probability", 1)
+        if label.startswith("Probability of ")
+        else label
+    )
     return f"Fitted {name}", f"Observed {name}"
 
 
 def calibration(family: Family, outcome: Outcome, eta: np.ndarray, label: str) -> Panel:
     fitted, observed, _ = _binned(family, outcome, eta, int(np.clip(len(eta) // 40, 10, 30)))
     ends = np.array([min(fitted.min(), observed.min()), max(fitted.max(), observed.max())])
-    layers = [Layer("line", ends, ends, "Perfect agreement", None, faint=True), Layer("points", fitted, observed, "Rows, binned by fit")]
+    layers = [
+        Layer("line", ends, ends, "Perfect agreement", None, faint=True),
+        Layer("points", fitted, observed, "Rows, binned by fit"),
+    ]
     return Panel("Calibration", *_axis_labels(label), layers)
 
 

@@ -1,0 +1,111 @@
+"""`smooth`, from checked data to result."""
+
+import numpy as np
+
+from flexlogit.analyses.job import (
+    Job,
+    dispersion_note,
+    known_dispersion,
+    separation_note,
+    training_rows,
+)
+from flexlogit.analyses.smooth.growing import fit_growing
+from flexlogit.design.dataset import Dataset
+from flexlogit.engine.families import gaussian_loglik
+from flexlogit.errors import OptionError, check_choice
+from flexlogit.methods.smooth.inference import COV_TYPES, infer
+from flexlogit.results.base import About
+from flexlogit.results.estimates import Estimates
+from flexlogit.results.smooth import SmoothModel, SmoothSummary
+
+
+def analyse(
+    job: Job, firth: bool = False, cov_type: str | None = None, dispersion: float | None = None
+) -> SmoothModel:
+    settings = {"firth": firth or None, "cov_type": cov_type, "dispersion": dispersion}
+    groups = job.request.groups
+    cov_type = cov_type or ("model" if groups is None else "cluster")
+    check_choice("cov_type", cov_type, COV_TYPES)
+    if (cov_type == "cluster") != (groups is not None):
+        raise OptionError(
+            "cov_type='cluster' and groups=, the column that names the clusters, go together."
+        )
+    if firth and job.request.family == "gaussian":
+        raise OptionError(
+            "firth is for the binomial and poisson families; gaussian fits cannot separate."
+        )
+    with job.loaded() as dataset:
+        return smooth_model(
+            job.about("smooth", dataset, settings), dataset, firth, cov_type, dispersion
+        )
+
+
+def smooth_model(
+    about: About,
+    dataset: Dataset,
+    firth: bool = False,
+    cov_type: str = "model",
+    dispersion: float | None = None,
+) -> SmoothModel:
+    known = known_dispersion(dataset, dispersion)
+    encoding, fitter, fit, notes = fit_growing(dataset, known, firth)
+    likelihood, totals = fitter.likelihood, dataset.totals
+    loglik, deviance = likelihood.full(fit.parameters)
+    saturated = likelihood.at(fit.parameters).saturated_rows
+    found = infer(fitter, fit, cov_type)
+    if dataset.family.name == "gaussian":
+        loglik = float(gaussian_loglik(deviance, totals.observations))
+    summaries = [
+        SmoothSummary(
+            t.edf,
+            t.p_value,
+            t.p_nonlinear,
+            t.charge,
+            float(np.sqrt(fit.penalty[span.stop - 1] / (2 * totals.trials))),
+        )
+        for t, span in zip(found.tests, fitter.spans, strict=True)
+    ]
+    estimates = Estimates(
+        likelihood.coefficients(fit.parameters),
+        likelihood.in_coefficients(found.covariance),
+        likelihood.coefficients(found.diverging),
+        found.spare,
+    )
+    model = SmoothModel(
+        about=about,
+        notes=[*dataset.notes, *notes, *dispersion_note(dataset, fit.scale, known)],
+        response=dataset.response,
+        encoding=encoding,
+        estimates=estimates,
+        loglik=loglik,
+        training=training_rows(dataset),
+        summaries=tuple(summaries),
+        band_covariance=likelihood.in_coefficients(found.band_covariance),
+        deviance=deviance,
+        edf=float(fit.freedom.sum()),
+        dispersion=float(fit.scale),
+        cov_type=cov_type,
+        firth=bool(firth),
+    )
+    model.notes.extend(_cautions(model, saturated))
+    return model
+
+
+def _cautions(model: SmoothModel, saturated: int) -> list[str]:
+    notes = []
+    if model.estimates.diverging.size:
+        linear = model.coefficients.index[np.isinf(model.coefficients["estimate"])]
+        curves = model.smooths.index[model.smooths["p_value"].isna()]
+        notes += separation_note([*linear, *curves], " firth=True gives finite estimates.")
+    elif saturated:
+        notes.append(
+            f"{saturated:,} rows are fitted at a {model.family.mean_name} of practically 0"
+            f"{' or 1' * (model.family.name == 'binomial')}. The "
+            "data say little about the fit there."
+        )
+    if model.cov_type == "cluster" and model.estimates.spare < 29:
+        notes.append(
+            f"There are only {model.estimates.spare + 1:.0f} groups; "
+            "cluster-robust intervals tend to be too narrow below 30."
+        )
+    return notes

@@ -1,0 +1,1 @@
+"""What each result's plots show. `report.plots` draws them."""
