@@ -15,7 +15,7 @@ offset
 event
     The level of a two-level outcome whose probability is modelled.
 level
-    Of all confidence intervals.
+    Of all confidence intervals, in the verbs that give any.
 seed, n_jobs
     The same seed gives the same answer, however many threads `n_jobs` allows (default: all cores).
 sheet, decimal, dayfirst, encoding

@@ -69,3 +69,9 @@ def check_between(option: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not low < float(value) < high:
         raise OptionError(f"{option} must be a number between {low:g} and {high:g}, not {value!r}.")
     return float(value)
+
+
+def require(condition: object, what: str) -> None:
+    """For a record's own checks, which guard the kernels against a damaged file."""
+    if not condition:
+        raise ValueError(what)

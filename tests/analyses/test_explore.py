@@ -120,3 +120,16 @@ def test_real_data(case):
     assert result.verdict == EXPECTED.get(case["data"].removesuffix(".csv"), result.verdict)
     assert (result.findings["p_value"] <= 0.05).all()
     assert f"Verdict: {result.verdict}" in result.summary()
+
+
+def test_a_dot_never_takes_the_groups(data):
+    best = fl.explore("o ~ .", data[["o", "x", "site"]], family="gaussian", groups="site").best
+    assert list(best.coefficients.index) == ["Intercept", "x"]
+
+
+def test_frequency_weights_equal_repeated_rows(data):
+    found, expected = (
+        fl.explore("y ~ x + u", table, freq_weights=weights).findings
+        for table, weights in ((data, "w"), (data.loc[data.index.repeat(data.w)], None))
+    )
+    samples.assert_same_table(found, expected, 1e-4)

@@ -124,3 +124,10 @@ def test_every_kind_of_frame_gives_the_same_result(data, convert):
     found, expected = fl.smooth(formula, convert(data)), fl.smooth(formula, data)
     assert_same_table(found.coefficients, expected.coefficients, 1e-10)
     np.testing.assert_allclose(found.predict(convert(data)), expected.predict(data))
+
+
+def test_joined_spellings_of_groups_are_noted(data):
+    sites = data.site.mask(data.index == 0, data.site.str.upper())
+    assert (
+        "taken as one level" in fl.smooth("y ~ x", data.assign(site=sites), groups="site").notes[0]
+    )

@@ -185,3 +185,23 @@ def test_unusable_files(tmp_path, content, message):
     (tmp_path / "f.csv").write_bytes(content)
     with pytest.raises(fl.DataError, match=message):
         fl.smooth("y ~ x", tmp_path / "f.csv")
+
+
+def test_codes_compared_with_text_or_named_as_factors_stay_text(table, tmp_path):
+    table = table.assign(code=np.resize(["01", "02", "1,3"], 80), dose=(table.dose + 1001) / 1000)
+    table.assign(dose=table.dose.map("{:.3f}".format)).to_csv(tmp_path / "f.csv")
+    for formula in ("ill ~ dose + I(code == '01')", "ill ~ dose + C(code)"):
+        model = fl.smooth(formula, table)
+        np.testing.assert_allclose(model.predict(tmp_path / "f.csv"), model.predict(table))
+        samples.assert_same_table(
+            fl.smooth(formula, tmp_path / "f.csv").coefficients, model.coefficients
+        )
+
+
+def test_time_zones_keep_the_local_clock(tmp_path):
+    hours = pd.date_range("2021-03-01", periods=20, freq="h", tz="Asia/Tokyo")
+    path = dated(tmp_path, hours, "%Y-%m-%d %H:%M:%S%z")
+    for data in (path, pd.read_csv(path).assign(day=hours)):
+        assert fl.change_test("y ~ 1", data, at="day", family="gaussian").location == pd.Timestamp(
+            "2021-03-01 06:00"
+        )

@@ -20,7 +20,6 @@ from flexlogit.analyses.job import (
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.formula import Input, term_label
 from flexlogit.design.syntax import Name
-from flexlogit.engine import glm
 from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import (
     DataError,
@@ -39,7 +38,7 @@ from flexlogit.methods.change.series import SHAPES, Series
 from flexlogit.report.document import listed
 from flexlogit.results.axes import thinned
 from flexlogit.results.change import Calibration, ChangeTest
-from flexlogit.results.estimates import Estimates
+from flexlogit.results.estimates import COLUMNS, wald_table
 from flexlogit.results.threshold import Rival, ThresholdModel
 
 METHODS = ("auto", "multiplier", "asymptotic")
@@ -168,6 +167,12 @@ class Problem:
 
     def cautions(self, verdict: Verdict, location: float) -> list[str]:
         notes, at = [], self.options.at
+        if verdict.method == "none":
+            cure = " If it switches at one value, use shape='step'." * self.shape.has_trend
+            return [
+                "The outcome is fitted perfectly without a change, so "
+                f"the location means nothing.{cure}"
+            ]
         if verdict.p_value <= 0.05 and (self.variable.source,) not in self.formula.terms:
             cure = f"add {at} to the formula" if self.shape.jumps else "use shape='segmented'"
             notes.append(
@@ -202,11 +207,7 @@ def test(job: Job, options: ChangeOptions) -> ChangeTest:
     with _problem(job, options, "change_test") as problem:
         series = problem.series
         means: Sequence[float | None] = None, None
-        is_two_means = (
-            problem.encoding.names == ["Intercept"]
-            and options.shape == "step"
-            and not problem.dataset.response.offsets
-        )
+        is_two_means = problem.null.is_constant and options.shape == "step"
         if options.method == "auto":
             verdict, location = (
                 problem.default_test(),
@@ -252,10 +253,6 @@ def fit(job: Job, options: ChangeOptions) -> ThresholdModel:
         return threshold_model(job, problem, problem.default_test())
 
 
-def _estimates(found: estimation.Estimate) -> Estimates:
-    return Estimates(found.coefficients, found.covariance, found.diverging, found.spare)
-
-
 def threshold_model(job: Job, problem: Problem, verdict: Verdict) -> ThresholdModel:
     series, dataset = problem.series, problem.dataset
     profile = Profile(problem.null, problem.shape)
@@ -270,10 +267,10 @@ def threshold_model(job: Job, problem: Problem, verdict: Verdict) -> ThresholdMo
         about=job.about("threshold", dataset, problem.options.settings()),
         notes=problem.notes
         + problem.cautions(verdict, found.location)
-        + dispersion_note(dataset, found.best.scale, problem.dispersion),
+        + dispersion_note(dataset, found.scale, problem.dispersion),
         response=dataset.response,
         encoding=problem.encoding,
-        estimates=_estimates(found.best),
+        estimates=found.best,
         loglik=float(logliks[-2]),
         training=training_rows(dataset),
         variable=problem.variable,
@@ -286,12 +283,14 @@ def threshold_model(job: Job, problem: Problem, verdict: Verdict) -> ThresholdMo
         cutoff=found.cutoff,
         stops=series.in_units(stops)[order],
         heights=logliks[:-2][order],
-        rivals=tuple(Rival(fall, _estimates(other)) for fall, other in found.rivals),
+        rivals=tuple(Rival(fall, other) for fall, other in found.rivals),
         line=_single_line(problem, job.level),
         on_edge=problem.is_on_edge(found.location),
     )
-    if not model.on_edge and (
-        problem.is_on_edge(found.interval[0]) or problem.is_on_edge(found.interval[1])
+    if (
+        not model.on_edge
+        and verdict.method != "none"
+        and (problem.is_on_edge(found.interval[0]) or problem.is_on_edge(found.interval[1]))
     ):
         model.notes.append(
             "The interval reaches the edge of the searched range, so the data "
@@ -300,37 +299,21 @@ def threshold_model(job: Job, problem: Problem, verdict: Verdict) -> ThresholdMo
     if found.best.diverging.size:
         sides = model.effects.index[:2][np.isinf(model.effects["estimate"][:2])]
         names = [*model.coefficients.index[np.isinf(model.coefficients["estimate"])], *sides]
-        model.notes.extend(separation_note(names, " The test of a change is still valid."))
+        model.notes.extend(
+            separation_note(
+                names, " The test of a change is still valid." * (verdict.method != "none")
+            )
+        )
     return model
 
 
 def _single_line(problem: Problem, level: float) -> tuple[float, ...]:
-    """The slope of `at` in the null model, with that slope added if it is not there."""
-    series, names = problem.series, problem.encoding.names
-    if problem.options.at in names:
-        place, chunks, start = (
-            names.index(problem.options.at),
-            series.chunks,
-            problem.null.coefficients,
-        )
-        unit = problem.encoding.scale[place]
-    else:
-        place, chunks, start = (
-            0,
-            series.with_columns([series.z]),
-            np.append(0.0, problem.null.coefficients),
-        )
-        unit = series.unit
-    likelihood = glm.Likelihood(chunks, series.family)
-    try:
-        glm.check_rank(likelihood.at(start).information, ["", *names][-start.size :])
-    except DataError:  # The formula has the variable in another guise, such as poly().
-        return (np.nan,) * 5
-    line = _estimates(
-        estimation.estimate(series, likelihood, likelihood.maximum(start), problem.dispersion)
-    )
-    return tuple(
-        line.table(np.eye(start.size)[[place]] / unit, pd.RangeIndex(1), level)
-        .to_numpy()[0]
-        .tolist()
-    )
+    """A row of the coefficient table: the slope of `at` with no threshold."""
+    names, at = problem.encoding.names, problem.options.at
+    place = names.index(at) if at in names else None
+    line = estimation.single_line(problem.null, place is not None, problem.dispersion)
+    if line is None:
+        return (np.nan,) * len(COLUMNS)
+    unit = problem.series.unit if place is None else problem.encoding.scale[place]
+    contrast = np.eye(line.values.size)[[place or 0]] / unit
+    return tuple(wald_table(line, contrast, pd.RangeIndex(1), level).to_numpy()[0].tolist())

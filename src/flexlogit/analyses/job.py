@@ -40,7 +40,6 @@ class Job:
     @contextmanager
     def loaded(self, extra: Sequence[Input] = ()) -> Iterator[Dataset]:
         """The checked data, with threads or workers standing by for as long as it is in use."""
-        threads = parallel.available_cores() if self.n_jobs in (None, -1) else self.n_jobs
         wanted = self.request.wanted(extra)
         with ExitStack() as stack:
             client = remote = None
@@ -48,7 +47,7 @@ class Job:
                 workers = _workers()
                 client = stack.enter_context(workers.connected(self.client))
                 remote = workers.executor(client)
-            stack.enter_context(parallel.using(threads or 1, remote))
+            stack.enter_context(parallel.using(None if self.n_jobs == -1 else self.n_jobs, remote))
             tables: Chunks[Table]
             if self.is_partitioned:
                 first, tables = workers.tables(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,17 +10,17 @@ import numpy as np
 
 from flexlogit.design import learning
 from flexlogit.design.encoding import Encoding, Variable
-from flexlogit.design.formula import Formula, Input, named_columns, read_formula
+from flexlogit.design.formula import Formula, Input, has_dot, read_formula, wanted_columns
 from flexlogit.design.frame import Frame
 from flexlogit.design.response import Response, has_fractions
-from flexlogit.design.syntax import Name, columns_in, parse_expression
+from flexlogit.design.syntax import Name, parse_expression
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks, spans
 from flexlogit.engine.families import FAMILIES, Family
 from flexlogit.engine.glm import Rows
 from flexlogit.errors import DataError, FormulaError, OptionError, check_choice
 from flexlogit.tables.columns import Labels
-from flexlogit.tables.levels import Census, learn_levels, spelling_key
+from flexlogit.tables.levels import Census, joined_spellings, learn_levels, spelling_key
 from flexlogit.tables.table import Table, Wanted
 
 
@@ -52,21 +53,25 @@ class Request:
             )
 
     def wanted(self, extra: Sequence[Input] = ()) -> Wanted:
-        names, has_dot = named_columns(self.formula)
-        names += filter(None, (self.trials, self.freq_weights, self.groups))
-        if self.offset:
-            names += [self.offset] if "(" not in self.offset else self._offset_columns()
-        inputs = [*read_formula(self.formula).inputs, *extra]
-        labels = [c for each in inputs if each.treatment == "labels" for c in each.columns]
-        names += [column for each in extra for column in each.columns]
-        return Wanted(tuple(names), tuple(filter(None, [*labels, self.groups])), has_dot)
-
-    def _offset_columns(self) -> list[str]:
-        assert self.offset is not None
-        try:
-            return [self.offset, *columns_in(parse_expression(self.offset))]
-        except FormulaError:
-            return [self.offset]
+        formula = read_formula(self.formula)
+        outcome = formula.response
+        if outcome is not None and self.event is not None:
+            outcome = replace(outcome, treatment="labels")
+        roles = [
+            column_input(name, "numbers") for name in (self.trials, self.freq_weights, self.offset)
+        ]
+        if self.offset and "(" in self.offset:
+            with suppress(FormulaError):  # Then it can only be a column's name.
+                roles.append(Input.of(parse_expression(self.offset)))
+        inputs = [
+            outcome,
+            *formula.inputs,
+            *formula.offsets,
+            *extra,
+            *roles,
+            column_input(self.groups, "labels"),
+        ]
+        return wanted_columns(list(filter(None, inputs)), everything=has_dot(self.formula))
 
     def resolve(self, table: Table) -> tuple[Formula, Response]:
         """The formula with its dot written out, and the outcome's columns."""
@@ -84,7 +89,7 @@ class Request:
             column_input(name, "numbers") for name in (self.trials, self.freq_weights)
         )
         response = Response(self.family, outcome, trials, counts, offsets)
-        if named_columns(self.formula)[1]:
+        if has_dot(self.formula):
             taken = [column for each in response.inputs for column in each.columns]
             taken += [c for smooth in formula.smooths for c in smooth.covariate.columns]
             places = {table.position(name) for name in [*taken, *filter(None, [self.groups])]}
@@ -141,7 +146,7 @@ def prepare(
     for column in dict.fromkeys(column for each in inputs for column in each.columns):
         first.position(column)
     frames = tables.derive(_complete_rows, inputs, response)
-    surveys = list(frames.map(_survey, response, terms))
+    surveys = list(frames.map(_survey, response, terms, groups))
     notes, dropped = _dropping_notes(surveys)
     surveys = [survey for survey in surveys if survey.rows]
 
@@ -171,13 +176,14 @@ def _complete_rows(table: Table, inputs: list[Input], response: Response) -> Fra
 class _Survey(NamedTuple):
     rows: int
     left_out: int
+    incomplete: int
     missing: dict[str, int]
     notes: tuple[str, ...]
     outcome: Census | bool  # Its levels, or whether it has fractions.
     terms: list[Census | learning.Moments]
 
 
-def _survey(frame: Frame, response: Response, terms: list[Input]) -> _Survey:
+def _survey(frame: Frame, response: Response, terms: list[Input], groups: Input | None) -> _Survey:
     column = frame.columns[response.outcome]
     outcome: Census | bool
     if isinstance(column, Labels):
@@ -186,15 +192,18 @@ def _survey(frame: Frame, response: Response, terms: list[Input]) -> _Survey:
         outcome = bool(response.trials) and has_fractions(column.values)
     parts = [learning.summarise(frame, each, response.counts) for each in terms if len(frame)]
     left_out = len(frame.index) - len(frame)
-    return _Survey(len(frame), left_out, frame.missing, frame.notes, outcome, parts)
+    notes = frame.notes
+    if groups is not None and len(frame):
+        notes += tuple(joined_spellings(groups.label, frame.labels(groups)))
+    return _Survey(len(frame), left_out, frame.incomplete, frame.missing, notes, outcome, parts)
 
 
 def _dropping_notes(surveys: list[_Survey]) -> tuple[list[str], int]:
     kept, dropped = sum(s.rows for s in surveys), sum(s.left_out for s in surveys)
     missing = sum((Counter(survey.missing) for survey in surveys), Counter[str]())
     reasons = [f"{name!r} is missing in {count:,}" for name, count in missing.most_common(6)]
-    if dropped > missing.total():
-        reasons.append("some have a frequency weight or trials of 0")
+    if empty := dropped - sum(survey.incomplete for survey in surveys):
+        reasons.append(f"the frequency weight or the trials are 0 in {empty:,}")
     if not kept:
         raise DataError(
             f"No row is complete: {', '.join(reasons)}. Leave out the columns that are empty."

@@ -1,6 +1,6 @@
 """What a formula asks for: its response, its linear terms and its smooths."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -10,6 +10,7 @@ from flexlogit.design.expressions import check_expression
 from flexlogit.design.syntax import Call, Chain, Dot, Literal, Name, Node
 from flexlogit.errors import FormulaError, LimitError, check_whole, quoted
 from flexlogit.tables.columns import label_of
+from flexlogit.tables.table import Wanted
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,22 @@ class Input:
     @property
     def columns(self) -> list[str]:
         return syntax.columns_in(syntax.parse_expression(self.source))
+
+
+def wanted_columns(
+    inputs: Sequence[Input], factors: Container[Input] = (), everything: bool = False
+) -> Wanted:
+    """Factors, and columns that are compared with text, are to be read from a file as text."""
+    names, labels = [], []
+    for each in inputs:
+        names += each.columns
+        if each.treatment == "labels" or each in factors:
+            labels += each.columns
+        for node in syntax.walk(syntax.parse_expression(each.source)):
+            match node:
+                case Chain(Name(name), ((_, Literal(str())),)):
+                    labels.append(name)
+    return Wanted(tuple(names), tuple(labels), everything)
 
 
 @dataclass(frozen=True)
@@ -83,11 +100,8 @@ def term_label(term: Term) -> str:
     return ":".join(each.label for each in term) or "Intercept"
 
 
-def named_columns(text: str) -> tuple[list[str], bool]:
-    """The columns that a formula names, and whether its dot asks for all others too."""
-    left, right = syntax.parse_sides(text)
-    has_dot = any(isinstance(node, Dot) for node in syntax.walk(right))
-    return syntax.columns_in(left) + syntax.columns_in(right), has_dot
+def has_dot(text: str) -> bool:
+    return any(isinstance(node, Dot) for node in syntax.walk(syntax.parse_sides(text)[1]))
 
 
 def read_formula(text: str, others: Sequence[str] = ()) -> Formula:

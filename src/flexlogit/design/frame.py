@@ -27,6 +27,7 @@ class Frame:
     row_names: pd.Index
     missing: dict[str, int]  # How many rows lack each input.
     notes: tuple[str, ...]
+    incomplete: int = 0
 
     @classmethod
     def of(
@@ -40,14 +41,17 @@ class Frame:
             if factors is not None:
                 kind = "labels" if each in factors else "numbers"
             columns[each] = evaluate(node, table, kind)
-        gaps = {each.label: column.missing() for each, column in columns.items()}
-        missing = {name: int(np.count_nonzero(gap)) for name, gap in gaps.items() if gap.any()}
+        gaps = [
+            (each.label, gap) for each, column in columns.items() if (gap := column.missing()).any()
+        ]
+        missing = {name: int(np.count_nonzero(gap)) for name, gap in gaps}
         names = table.index if table.row_numbers is None else pd.Index(table.row_numbers)
         notes = tuple(dict.fromkeys(table.notes))
         frame = cls(columns, table.index, None, len(table), table.row_word, names, missing, notes)
-        if not missing:
+        if not gaps:
             return frame
-        return frame.take(np.flatnonzero(~np.any([gaps[name] for name in missing], axis=0)))
+        complete = np.flatnonzero(~np.any([gap for _, gap in gaps], axis=0))
+        return replace(frame.take(complete), incomplete=len(table) - complete.size)
 
     def __len__(self) -> int:
         return self.size

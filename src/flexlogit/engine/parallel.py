@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 
 # Pool threads start from the defaults, so work inside a task is serial and cannot deadlock.
-_threads: ContextVar[int] = ContextVar("threads", default=1)
+_threads: ContextVar[int] = ContextVar("threads", default=0)
 _remote: ContextVar[tuple[Executor, int] | None] = ContextVar("remote", default=None)
 
 
@@ -60,8 +60,11 @@ _single_threaded_blas = _SingleThreadedBlas()
 
 
 @contextmanager
-def using(threads: int, remote: tuple[Executor, int] | None = None) -> Iterator[None]:
-    """Run the enclosed work on `threads` threads. `remote` is an executor, and its size."""
+def using(threads: int | None, remote: tuple[Executor, int] | None = None) -> Iterator[None]:
+    """Run the enclosed work on `threads` threads: by default all cores, or as many as an
+    enclosing analysis has. `remote` is an executor, and its size.
+    """
+    threads = threads or _threads.get() or available_cores()
     tokens = _threads.set(threads), _remote.set(remote)
     try:
         with _single_threaded_blas:
@@ -72,12 +75,12 @@ def using(threads: int, remote: tuple[Executor, int] | None = None) -> Iterator[
 
 
 def thread_count() -> int:
-    return _threads.get()
+    return _threads.get() or 1
 
 
 def in_order(function: Callable[..., T], items: Iterable[Any], *arguments: Any) -> Iterator[T]:
     """function(item, *arguments) for each item, computed on threads and yielded in order."""
-    items, threads = list(items), _threads.get()
+    items, threads = list(items), thread_count()
     if threads == 1 or len(items) == 1:
         return (function(item, *arguments) for item in items)
     return _ahead(_pool(threads, os.getpid()), 2 * threads, function, items, arguments)

@@ -1,5 +1,6 @@
 """What every result can do."""
 
+import inspect
 import json
 import math
 import os
@@ -10,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from flexlogit.errors import check_choice
+from flexlogit.errors import OptionError, check_choice, quoted
 from flexlogit.report.document import Document, Panel, Section
 from flexlogit.report.files import replacing
 from flexlogit.report.text import render_text
@@ -88,13 +89,19 @@ class Result:
     def plot(self, kind: str | None = None, ax: Any = None, **options: Any) -> Any:
         """Draw one of `plot_kinds`, by default the first, and return its axes.
 
-        `ax` is a matplotlib Axes, or several for a plot of several panels.
+        `ax` is a matplotlib Axes, or several for a plot of several panels. A "curve" takes the
+        options `term`, `reference` and `scale`, and "clusters" takes `x`, the covariate to draw.
         """
         from flexlogit.report.plots import draw
 
         plots = self._plots()
         kind = kind or next(iter(plots))
         check_choice("kind", kind, plots)
+        known = inspect.signature(plots[kind]).parameters
+        for name in options.keys() - known.keys():
+            raise OptionError(
+                f"The plot {kind!r} has no option {name!r}. It has {quoted(known) or 'none'}."
+            )
         return draw(plots[kind](**options), ax)
 
     @property

@@ -9,19 +9,18 @@ import numpy as np
 import pandas as pd
 
 from flexlogit import limits
-from flexlogit.design.dataset import group_codes
 from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
-from flexlogit.engine.families import Outcome
-from flexlogit.errors import check_whole
+from flexlogit.errors import check_whole, require
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.mixture import Layout
-from flexlogit.methods.cluster.units import Units
 from flexlogit.report.document import Panel, Section, listed, section
-from flexlogit.results.codec import UNSAVED, require
+from flexlogit.results.codec import UNSAVED
+from flexlogit.results.estimates import wald_table
 from flexlogit.results.model import Linear, Model
 from flexlogit.results.panels import cluster as panels
+from flexlogit.results.units import as_units
 from flexlogit.tables.files import open_table
 from flexlogit.tables.table import ReadOptions
 
@@ -179,14 +178,8 @@ class ClusterModel(Model):
             return mixture.prior(z, layout, point).T
         if self.criterion == "lgc":  # A partition assigns by fit alone, whatever the parts' sizes.
             z = np.zeros_like(z)
-        outcome: Outcome = self.response.read(frame)
-        if self.groups is None:
-            chances = mixture.posterior(Units.of(x, z, outcome), layout, point).T
-        else:
-            codes = group_codes(frame, self.groups)
-            order = np.argsort(codes, kind="stable")
-            units = Units.of(x[:, order], z[:, order], outcome.take(order), codes[order])
-            chances = mixture.posterior(units, layout, point).T[codes]
+        units, rows = as_units(frame, x, z, self.response, self.groups)
+        chances = mixture.posterior(units, layout, point).T[rows]
         return np.eye(self.k)[chances.argmax(axis=1)] if self.criterion == "lgc" else chances
 
     def _linear(
@@ -224,8 +217,8 @@ class ClusterModel(Model):
             own[:, places] = encoding.to_user_units()[order]
         levels = [range(first, self.k), [encoding.names[i] for i in order]]
         index = pd.MultiIndex.from_product(levels, names=["cluster", "term"])
-        return self.estimates.table(
-            contrasts.reshape(-1, self._layout.size), index, self.about.level
+        return wald_table(
+            self.estimates, contrasts.reshape(-1, self._layout.size), index, self.about.level
         )
 
     def _coefficient_table(self) -> pd.DataFrame:

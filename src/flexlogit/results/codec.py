@@ -64,9 +64,3 @@ def decode(kind: Any, value: Any) -> Any:
     raise ValueError(
         f"found {type(value).__name__} where {getattr(kind, '__name__', kind)} belongs"
     )
-
-
-def require(condition: object, what: str) -> None:
-    """For a record's own checks, which guard the kernels against a damaged file."""
-    if not condition:
-        raise ValueError(what)

@@ -16,6 +16,8 @@ _KINDS = {"cluster": ClusterModel, "smooth": SmoothModel, "threshold": Threshold
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Open a model written by `save`. Nothing in the file is ever run."""
+    if not isinstance(path, str | os.PathLike):
+        raise ModelFileError(f"load takes the path of a saved model, not a {type(path).__name__}.")
     try:
         kind, fields = storage.read(path)
         with np.errstate(all="ignore"):

@@ -11,20 +11,21 @@ import pandas as pd
 
 from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.expressions import check_expression
-from flexlogit.design.formula import Input
+from flexlogit.design.formula import Input, wanted_columns
 from flexlogit.design.frame import Frame
 from flexlogit.design.response import Response
 from flexlogit.design.syntax import parse_expression
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import spans
+from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.families import FAMILIES, Family
 from flexlogit.engine.matrix import Matrix
-from flexlogit.errors import DataError, OptionError, check_between, check_choice
+from flexlogit.errors import DataError, OptionError, check_between, check_choice, require
 from flexlogit.report.document import Panel, Section, section
 from flexlogit.results import storage
 from flexlogit.results.base import Result
-from flexlogit.results.codec import UNSAVED, require
-from flexlogit.results.estimates import Estimates, as_ratios, for_display, interval_columns
+from flexlogit.results.codec import UNSAVED
+from flexlogit.results.estimates import as_ratios, for_display, interval_columns
 from flexlogit.results.panels import diagnostics
 from flexlogit.tables.files import open_table
 from flexlogit.tables.table import ReadOptions, Wanted
@@ -99,10 +100,7 @@ class Model(Result):
     def wanted(self, more: Iterable[Input] = (), everything: bool = False) -> Wanted:
         """The columns that prediction reads."""
         inputs = [*(each.source for each in self._variables), *self.response.offsets, *more]
-        labels = [name for each in inputs if each in self._factors for name in each.columns]
-        return Wanted(
-            tuple(name for each in inputs for name in each.columns), tuple(labels), everything
-        )
+        return wanted_columns(inputs, self._factors, everything)
 
     @property
     def _variables(self) -> tuple[Variable, ...]:
@@ -152,7 +150,7 @@ class Model(Result):
             shift = np.zeros(rows.stop - rows.start) if offset is None else offset[rows]
             return self._linear([each[rows] for each in values], shift, errors, **options)
 
-        with parallel.using(parallel.available_cores()):
+        with parallel.using(None):
             etas, spreads = zip(*parallel.in_order(chunk, spans(len(frame))), strict=True)
         return np.concatenate(etas), np.concatenate(spreads) if errors else None
 

@@ -12,13 +12,19 @@ import pandas as pd
 from flexlogit.design.encoding import Curve, Variable
 from flexlogit.design.frame import Frame
 from flexlogit.engine.families import FAMILIES, Family
-from flexlogit.errors import FlexlogitWarning, OptionError, check_choice, check_whole, quoted
+from flexlogit.errors import (
+    FlexlogitWarning,
+    OptionError,
+    check_choice,
+    check_whole,
+    quoted,
+    require,
+)
 from flexlogit.methods.smooth.bands import simultaneous_multiplier
 from flexlogit.report.document import Panel, Section, number, p_phrase, section
 from flexlogit.results import axes
 from flexlogit.results.axes import on_axis
-from flexlogit.results.codec import require
-from flexlogit.results.estimates import interval_columns
+from flexlogit.results.estimates import interval_columns, wald_table
 from flexlogit.results.model import Model
 from flexlogit.results.panels import smooth as panels
 
@@ -147,7 +153,7 @@ class SmoothModel(Model):
             family = FAMILIES["poisson"] if is_ratio else None  # Its mean is the exponential.
         estimates = replace(self.estimates, covariance=self.band_covariance)
         error = estimates.std_errors(rows)
-        wide = simultaneous_multiplier(path, self.band_covariance, level, estimates.spare)
+        wide = simultaneous_multiplier(path, self.band_covariance, level, estimates.residual_df)
         band = interval_columns(link, error, wide, family)
         columns = interval_columns(link, error, estimates.multiplier(level), family)
         table = pd.DataFrame(columns | {"band_low": band["ci_low"], "band_high": band["ci_high"]})
@@ -244,7 +250,7 @@ class SmoothModel(Model):
     def _coefficient_table(self) -> pd.DataFrame:
         contrasts, names = self._linear_contrasts()
         padded = np.pad(contrasts, ((0, 0), (0, self.encoding.width - len(names))))
-        return self.estimates.table(padded, pd.Index(names, name="term"), self.about.level)
+        return wald_table(self.estimates, padded, pd.Index(names, name="term"), self.about.level)
 
     def _finding(self) -> list[str]:
         if not self._terms:

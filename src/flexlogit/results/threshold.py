@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 
 from flexlogit.design.encoding import Variable
+from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.matrix import Matrix
+from flexlogit.errors import require
 from flexlogit.methods.change.series import SHAPES, prepended
 from flexlogit.report.document import Panel, Section, number, section
 from flexlogit.results import axes
 from flexlogit.results.axes import on_axis
 from flexlogit.results.change import CHANGES, Calibration
-from flexlogit.results.codec import require
-from flexlogit.results.estimates import COLUMNS, Estimates, for_display
+from flexlogit.results.estimates import COLUMNS, for_display, wald_table
 from flexlogit.results.model import Model
 from flexlogit.results.panels import threshold as panels
 
@@ -130,7 +131,7 @@ class ThresholdModel(Model):
     def _table(self, contrasts: np.ndarray, index: pd.Index, searched: list[int]) -> pd.DataFrame:
         """Rows that exist only if there is a change get the p-value that allows for the search."""
         level = self.about.level
-        table = self.estimates.table(contrasts, index, level)
+        table = wald_table(self.estimates, contrasts, index, level)
         cells = table.to_numpy(copy=True)
         # The profile likelihood interval: a rival spends part of the allowance on its location.
         for rival in self.rivals:

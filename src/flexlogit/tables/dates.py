@@ -18,6 +18,7 @@ _NAMED_MONTH = re.compile(
     rf",?[ -]?(?:\d{{4}}|\d\d){_TIME}|{_MONTH}[ -]\d{{4}}",
     re.IGNORECASE,
 )
+_ZONE = re.compile(r"(\d:\d\d(?::[\d.]+)?) ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)$")
 _MICROSECONDS = 86_400e6
 
 
@@ -40,13 +41,13 @@ def parse_dates(texts: list[str], dayfirst: bool | None, cell: Callable[[int], s
     numeric = {i: found for i, text in enumerate(texts) if (found := _YEAR_LAST.fullmatch(text))}
     if dayfirst is None:
         dayfirst = _day_comes_first(numeric, cell)
-    spelled = list(texts)
+    spelled = [_ZONE.sub(r"\1", text) for text in texts]  # The local clock, as for frames.
     for i, found in numeric.items():
         first, second, year, time = found.groups()
         day, month = (first, second) if dayfirst else (second, first)
         if int(month) > 12:  # The parser would quietly swap them.
             raise DataError(f"{cell(i)}, whose month is past 12. Write dates as 2024-12-31.")
-        spelled[i] = f"{month}/{day}/{year}{time}"
+        spelled[i] = f"{month}/{day}/{year}" + _ZONE.sub(r"\1", time)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         days = to_days(pd.to_datetime(spelled, format="mixed", errors="coerce", utc=True))

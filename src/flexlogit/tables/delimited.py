@@ -9,7 +9,7 @@ import warnings
 import chardet
 import pandas as pd
 
-from flexlogit.errors import DataError, OptionError
+from flexlogit.errors import DataError
 from flexlogit.tables import header, numbers
 from flexlogit.tables.table import ReadOptions, Table, Wanted, matching, tidy
 
@@ -33,8 +33,6 @@ def read_delimited(
         raise DataError(
             f"{name} is not valid {encoding} text. Name its encoding with encoding= (--encoding)."
         ) from None
-    except LookupError:
-        raise OptionError(f"There is no encoding {encoding!r}. Try 'utf-8' or 'cp1252'.") from None
     except (csv.Error, pd.errors.ParserError, pd.errors.ParserWarning) as error:
         ragged = re.search(r"Expected \d+ fields in line (\d+)", str(error))
         if ragged or isinstance(error, pd.errors.ParserWarning):
@@ -54,14 +52,17 @@ def _read(
         raise DataError(f"{name} is empty.")
     separator, rows, position = _layout(lines[: header.SEARCHED_ROWS + _SAMPLE_ROWS], wanted)
     names = [tidy(cell) for cell in rows[position]]
+    as_text = [i for i, each in enumerate(names) if matching(wanted.labels, [each])]
     used = [
         i for i, each in enumerate(names) if wanted.everything or matching(wanted.names, [each])
     ]
     sample = rows[position + 1 : position + _SAMPLE_ROWS]
     decimal = options.get("decimal") or numbers.evident_mark(
-        numbers.readings(row[i]) for row in sample for i in used if i < len(row)
+        numbers.readings(row[i])
+        for row in sample
+        for i in used
+        if i < len(row) and i not in as_text
     )
-    as_text = [i for i, each in enumerate(names) if matching(wanted.labels, [each])]
     if decimal is None and separator == ";":
         as_text = used  # Here 1.234 may be a thousand and more, so the columns must be examined.
     # One spare column takes a trailing separator, and shows a line that overflows.

@@ -85,6 +85,13 @@ def _check_options(options: ReadOptions) -> None:
         raise OptionError(f"There is no option {name!r} here. See help() for the options.")
     if options.get("decimal") is not None:
         check_choice("decimal", options["decimal"], (".", ","))
+    if (encoding := options.get("encoding")) is not None:
+        try:
+            "".encode(encoding)
+        except (LookupError, TypeError):
+            raise OptionError(
+                f"There is no encoding {encoding!r}. Try 'utf-8' or 'cp1252'."
+            ) from None
 
 
 def _as_frame(data: Any) -> Any:

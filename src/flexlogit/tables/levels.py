@@ -56,6 +56,13 @@ def learn_levels(name: str, parts: Iterable[Census]) -> tuple[tuple[str, ...], l
     return _in_order([same[0] for same in spellings.values()]), notes[:3]
 
 
+def joined_spellings(name: str, labels: Labels) -> list[str]:
+    """The notes alone, and quickly if there are none, for a column of very many identifiers."""
+    if labels.declared or len({each.casefold() for each in labels.levels}) == len(labels.levels):
+        return []
+    return learn_levels(name, [Census.of(labels)])[1]
+
+
 def _in_order(labels: Iterable[str]) -> tuple[str, ...]:
     try:
         return tuple(sorted(labels, key=lambda label: (float(label), label)))

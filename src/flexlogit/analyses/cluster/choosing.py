@@ -9,6 +9,7 @@ from flexlogit.analyses.cluster.options import ClusterOptions
 from flexlogit.analyses.cluster.problem import Problem
 from flexlogit.design.dataset import group_codes
 from flexlogit.engine import separation
+from flexlogit.engine.estimates import Estimates
 from flexlogit.errors import (
     FitError,
 )
@@ -16,7 +17,6 @@ from flexlogit.methods.cluster import inference, selection
 from flexlogit.methods.cluster.partition import published_penalty
 from flexlogit.methods.cluster.selection import Mixtures, Partitions
 from flexlogit.report.document import listed
-from flexlogit.results.estimates import Estimates
 
 
 def _mixture_columns(mixtures: Mixtures, tried: list[int]) -> dict[str, tuple[float, ...]]:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from flexlogit import limits
-from flexlogit.design.formula import Formula, Term, read_formula, term_label
+from flexlogit.design.formula import Formula, Term, has_dot, read_formula, term_label
 from flexlogit.errors import (
     FormulaError,
     OptionError,
@@ -68,6 +68,8 @@ def read_terms(text: str | Sequence[str] | None, option: str) -> Formula:
     if isinstance(text, list | tuple):
         text = " + ".join(map(str, text))
     formula = read_formula(text or "1")  # type: ignore[arg-type]
+    if text and has_dot(str(text)):
+        raise FormulaError(f"{option} cannot use the dot. Name its terms.")
     if formula.response or formula.smooths or formula.offsets:
         raise FormulaError(f"{option} takes only linear terms, as in '~ age + sex'.")
     return formula

@@ -1,20 +1,18 @@
 """A formula and its data as a mixture's layout and units."""
 
-from typing import Any
-
 import numpy as np
 
 from flexlogit import limits
-from flexlogit.design.dataset import Dataset, group_codes
+from flexlogit.design.dataset import Dataset
 from flexlogit.design.encoding import Encoding
-from flexlogit.design.formula import Formula, Term, term_label
+from flexlogit.design.formula import Formula, Input, Term, term_label
 from flexlogit.design.frame import Frame
+from flexlogit.design.response import Response
 from flexlogit.engine import glm
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.glm import Rows
 from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import (
-    DataError,
     FormulaError,
     LimitError,
     OptionError,
@@ -23,28 +21,14 @@ from flexlogit.methods.cluster import selection
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.selection import Mixtures
 from flexlogit.methods.cluster.units import Units
+from flexlogit.results.units import as_units
 
 
-def _units(frame: Frame, problem: tuple[Any, ...]) -> Units:
-    encoding, membership, response, groups = problem
-    x, z, outcome = (
-        encoding.encode(frame).to_dense(),
-        membership.encode(frame).to_dense(),
-        response.read(frame),
-    )
-    if groups is None:
-        return Units.of(x, z, outcome)
-    codes = group_codes(frame, groups)
-    order = np.argsort(codes, kind="stable")
-    units = Units.of(x[:, order], z[:, order], outcome.take(order), codes[order])
-    differs = (units.per_row(units.z) != z[:, order]).any(axis=0)
-    if differs.any():
-        raise DataError(
-            "A group has one cluster, so membership terms must be "
-            f"constant within {groups.label!r}. "
-            f"They change at {frame.where(order[np.argmax(differs)])}."
-        )
-    return units
+def _units(
+    frame: Frame, encoding: Encoding, membership: Encoding, response: Response, groups: Input | None
+) -> Units:
+    x, z = encoding.encode(frame).to_dense(), membership.encode(frame).to_dense()
+    return as_units(frame, x, z, response, groups)[0]
 
 
 def _collapsed(units: Units) -> list[Units]:
@@ -84,7 +68,7 @@ class Problem:
     def units(self) -> Chunks[Units]:
         dataset = self.dataset
         return dataset.frames.derive(
-            _units, (self.encoding, self.membership, dataset.response, dataset.groups)
+            _units, self.encoding, self.membership, dataset.response, dataset.groups
         )
 
     def in_memory(self, what: str) -> Units:

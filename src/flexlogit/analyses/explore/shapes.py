@@ -57,6 +57,17 @@ def examinable(dataset: Dataset) -> list[Input]:
     return [each for each in numeric if np.unique(frame.numbers(each)).size >= _FEWEST_VALUES]
 
 
+def row_counts(dataset: Dataset) -> np.ndarray:
+    return dataset.response.read(dataset.frames.items[0]).counts
+
+
+def _shares(places: np.ndarray) -> np.ndarray:
+    """The part of their range that lies nearest to each."""
+    return (
+        np.asarray(np.gradient(places)) / np.ptp(places) if np.ptp(places) else np.ones(places.size)
+    )
+
+
 def with_curves(formula: Formula, sources: list[Input]) -> Formula:
     for source in sources:
         formula = formula.without_term((source,))
@@ -121,13 +132,11 @@ class Examination:
 
     def _location_charge(self, model: ThresholdModel, scale: float) -> float:
         """With each location weighted by the share of the rows that lie there."""
-        ranks = np.searchsorted(
-            np.sort(self.dataset.frames.items[0].numbers(self.source)), model.stops, side="right"
-        )
-        weights = np.asarray(np.gradient(ranks)) if ranks.size > 1 else np.ones(1)
-        if model.shape != "step" and ranks.size > 1:  # A kink may lie between tied values.
-            weights = np.asarray(np.gradient(model.stops)) / np.ptp(model.stops) + weights / max(
-                weights.sum(), 1
-            )
+        values = self.dataset.frames.items[0].numbers(self.source)
+        places, size = np.searchsorted(model.stops, values), model.stops.size
+        ranks = np.cumsum(np.bincount(places, row_counts(self.dataset), size + 1))[:size]
+        weights = _shares(ranks)
+        if model.shape != "step":  # A kink may lie between tied values.
+            weights += _shares(model.stops)
         falls = (model.heights - model.loglik) / scale
         return -2 * float(special.logsumexp(falls, b=weights / weights.sum()))

@@ -195,7 +195,8 @@ class _Search:
             for each in explanations[1:]
             if best.evidence - each.evidence < _TOO_CLOSE
         ]
-        effect = float(self._departure(best.model).std())
+        departure, counts = self._departure(best.model), shapes.row_counts(self.dataset)
+        effect = math.sqrt(np.cov(departure, aweights=counts, ddof=0))
         return Finding(
             shapes.KINDS[best.shape],
             best.source.label,
@@ -210,6 +211,8 @@ class _Search:
 def _best(job: Job, dataset: Dataset, findings: list[Finding], search: _Search) -> Model:
     """Fitted through the same door as a user's own call, so that the call shown repeats it."""
     kind = findings[0].kind if findings else "plain"
+    if job.request.groups:  # Where groups is left out, a dot would take that column for a term.
+        job = replace(job, request=replace(job.request, formula=str(dataset.formula)))
     if kind == "clusters":
         return cluster.analyse(job, ClusterOptions(k=search.k))
     if kind == "threshold":

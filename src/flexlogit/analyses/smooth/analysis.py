@@ -11,11 +11,11 @@ from flexlogit.analyses.job import (
 )
 from flexlogit.analyses.smooth.growing import fit_growing
 from flexlogit.design.dataset import Dataset
+from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.families import gaussian_loglik
 from flexlogit.errors import OptionError, check_choice
 from flexlogit.methods.smooth.inference import COV_TYPES, infer
 from flexlogit.results.base import About
-from flexlogit.results.estimates import Estimates
 from flexlogit.results.smooth import SmoothModel, SmoothSummary
 
 
@@ -69,7 +69,7 @@ def smooth_model(
         likelihood.coefficients(fit.parameters),
         likelihood.in_coefficients(found.covariance),
         likelihood.coefficients(found.diverging),
-        found.spare,
+        found.residual_df,
     )
     model = SmoothModel(
         about=about,
@@ -103,9 +103,9 @@ def _cautions(model: SmoothModel, saturated: int) -> list[str]:
             f"{' or 1' * (model.family.name == 'binomial')}. The "
             "data say little about the fit there."
         )
-    if model.cov_type == "cluster" and model.estimates.spare < 29:
+    if model.cov_type == "cluster" and model.estimates.residual_df < 29:
         notes.append(
-            f"There are only {model.estimates.spare + 1:.0f} groups; "
+            f"There are only {model.estimates.residual_df + 1:.0f} groups; "
             "cluster-robust intervals tend to be too narrow below 30."
         )
     return notes

@@ -1,59 +1,74 @@
 """A threshold model at its maximum: the location's interval, and covariances that allow for it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
 
 from flexlogit.engine import sandwich, separation
 from flexlogit.engine.dispersion import estimate_dispersion
+from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.families import gaussian_loglik
 from flexlogit.engine.glm import Likelihood
 from flexlogit.methods.change.locating import Anchor, Profile
+from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.series import Series
 
 _RIVALS = 6
 _KINK_MARGIN = 1.2  # The chi-square limit alone covers weak kinks a little too seldom.
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """Coefficients with their covariance, for a regression on a series."""
-
-    coefficients: np.ndarray
-    covariance: np.ndarray
-    diverging: np.ndarray
-    spare: float  # Degrees of freedom of the t distribution; infinite for the normal.
-    scale: float  # The gaussian variance, or the counts' dispersion.
-
-
 def estimate(
     series: Series, likelihood: Likelihood, coefficients: np.ndarray, dispersion: float | None
-) -> Estimate:
-    """Unequal variances are allowed for by HC3, and over-dispersion by its fitted model."""
+) -> tuple[Estimates, float]:
+    """The estimates, and the gaussian variance or the counts' dispersion.
+
+    Unequal variances are allowed for by HC3, and over-dispersion by its fitted model.
+    """
     sweep, chunks, family = likelihood.at(coefficients), likelihood.chunks, series.family
     diverging = separation.diverging(
         likelihood, coefficients, np.ones(coefficients.size, dtype=bool)
     )
     inverse = separation.bounded_inverse(sweep.information, diverging)
-    spare = max(series.observations - coefficients.size - 1, 1.0)
+    residual_df = max(series.observations - coefficients.size - 1, 1.0)
+    meat, scale = None, dispersion or 1.0
     if dispersion is None and family.name == "gaussian":
-        meat, scale = (
-            sandwich.robust_meat(chunks, family, coefficients, inverse),
-            -2 * sweep.loglik / spare,
-        )
-        return Estimate(coefficients, inverse @ meat @ inverse, diverging, spare, scale)
-    if dispersion is None:
+        meat = sandwich.robust_meat(chunks, family, coefficients, inverse)
+        scale = -2 * sweep.loglik / residual_df
+    elif dispersion is None:
         excess = estimate_dispersion(chunks, family, coefficients, inverse)
         if excess.is_evident:
-            meat = sandwich.modelled_meat(chunks, family, coefficients, excess)
-            return Estimate(
-                coefficients, inverse @ meat @ inverse, diverging, spare, excess.average
+            meat, scale = (
+                sandwich.modelled_meat(chunks, family, coefficients, excess),
+                excess.average,
             )
-    return Estimate(
-        coefficients, (dispersion or 1.0) * inverse, diverging, np.inf, dispersion or 1.0
+    if meat is None:
+        return Estimates(coefficients, scale * inverse, diverging), scale
+    return Estimates(coefficients, inverse @ meat @ inverse, diverging, residual_df), scale
+
+
+def single_line(null: Null, has_slope: bool, dispersion: float | None) -> Estimates | None:
+    """The null model, with a slope in front if it lacks one.
+
+    None if it has the variable in another guise, such as a polynomial.
+    """
+    series, start = null.series, null.coefficients
+    likelihood = Likelihood(
+        series.chunks if has_slope else series.with_columns([series.z]), series.family
     )
+    if not has_slope:
+        start = np.append(0.0, start)
+        if _is_spanned(likelihood.at(start).information, np.zeros((start.size - 1, 0))):
+            return None
+    return estimate(series, likelihood, likelihood.maximum(start), dispersion)[0]
+
+
+def _is_spanned(information: np.ndarray, diverging: np.ndarray) -> bool:
+    """Whether the first column adds nothing to the others."""
+    across = information[0, 1:]
+    explained = across @ separation.bounded_inverse(information[1:, 1:], diverging) @ across
+    return bool(information[0, 0] - explained < 1e-8 * information[0, 0] + 1e-7)
 
 
 def full_loglik(series: Series, values: np.ndarray | float) -> np.ndarray:
@@ -67,20 +82,22 @@ class ThresholdFit:
     location: float
     interval: tuple[float, float]
     cutoff: float  # The fall in log-likelihood that bounds the interval.
-    best: Estimate
+    best: Estimates
+    scale: float
     # Fits at other plausible locations, each with its fall as a share of the cut-off.
-    rivals: list[tuple[float, Estimate]]
+    rivals: list[tuple[float, Estimates]]
 
 
 def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> ThresholdFit:
     series, shape = profile.series, profile.shape
     anchor = profile.fit(profile.location)
     coefficients = anchor.likelihood.maximum(anchor.coefficients)
-    best = held = estimate(series, anchor.likelihood, coefficients, dispersion)
+    held, scale = estimate(series, anchor.likelihood, coefficients, dispersion)
+    best = held
     if shape.is_continuous:
         best = _with_moving_kink(series, anchor.location, held, dispersion)
-    scale = held.scale * _side_inflation(series, anchor, held)
-    cutoff = scale * _ratio_cutoff(shape.jumps, level, held.spare) / 2
+    inflated = scale * _side_inflation(series, anchor, held)
+    cutoff = inflated * _ratio_cutoff(shape.jumps, level, held.residual_df) / 2
     profile.sharpen(cutoff)
     falls = np.maximum(profile.value - profile.values, 0.0)
     near, rivals = np.flatnonzero(falls < 0.8 * cutoff), []
@@ -91,31 +108,37 @@ def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> T
     ):
         other = profile.fit(float(profile.stops[stop]))
         if other.location != anchor.location:
-            fitted = estimate(series, other.likelihood, other.coefficients, dispersion)
+            fitted, _ = estimate(series, other.likelihood, other.coefficients, dispersion)
             rivals.append((float(falls[stop] / cutoff), fitted))
     if series.family.name == "gaussian":
         drop = series.observations / 2 * math.log1p(cutoff / max(-profile.value, 1e-300))
     else:
         drop = cutoff
-    return ThresholdFit(anchor.location, _interval(profile, falls, cutoff), drop, best, rivals)
+    return ThresholdFit(
+        anchor.location, _interval(profile, falls, cutoff), drop, best, scale, rivals
+    )
 
 
-def _ratio_cutoff(jumps: bool, level: float, spare: float) -> float:
+def _ratio_cutoff(jumps: bool, level: float, residual_df: float) -> float:
     """Hansen's (2000) limit for a jump, which the usual chi-square badly undercuts."""
     ratio = (
         -2 * math.log1p(-math.sqrt(level))
         if jumps
         else _KINK_MARGIN * float(special.chdtri(1, 1 - level))
     )
-    return ratio if math.isinf(spare) else spare * math.expm1(ratio / max(spare - 0.5, 1.0))
+    return (
+        ratio
+        if math.isinf(residual_df)
+        else residual_df * math.expm1(ratio / max(residual_df - 0.5, 1.0))
+    )
 
 
-def _side_inflation(series: Series, anchor: Anchor, held: Estimate) -> float:
+def _side_inflation(series: Series, anchor: Anchor, held: Estimates) -> float:
     """The larger side's variance over the pooled one."""
-    if series.family.name != "gaussian" or math.isinf(held.spare):
+    if series.family.name != "gaussian" or math.isinf(held.residual_df):
         return 1.0
     residual = np.concatenate(
-        [rows.outcome.y - rows.eta(held.coefficients) for rows in anchor.likelihood.chunks.items]
+        [rows.outcome.y - rows.eta(held.values) for rows in anchor.likelihood.chunks.items]
     )
     squares, above = residual**2, series.z > anchor.location
     pooled, *sides = (
@@ -125,27 +148,16 @@ def _side_inflation(series: Series, anchor: Anchor, held: Estimate) -> float:
 
 
 def _with_moving_kink(
-    series: Series, location: float, held: Estimate, dispersion: float | None
-) -> Estimate:
+    series: Series, location: float, held: Estimates, dispersion: float | None
+) -> Estimates:
     """To first order, moving a kink adds a step, so a step's column carries its doubt."""
     columns = [(series.z > location).astype(float), np.maximum(series.z - location, 0.0)]
     likelihood = Likelihood(series.with_columns(columns), series.family)
-    start = np.append(0.0, held.coefficients)
-    information = likelihood.at(start).information
-    left_over = (
-        information[0, 0]
-        - information[0, 1:]
-        @ separation.bounded_inverse(information[1:, 1:], held.diverging)
-        @ information[1:, 0]
-    )
-    if (
-        left_over < 1e-8 * information[0, 0] + 1e-7
-    ):  # Too few distinct values to tell the two apart.
+    start = np.append(0.0, held.values)
+    if _is_spanned(likelihood.at(start).information, held.diverging):  # Too few distinct values.
         return held
-    moved = estimate(series, likelihood, start, dispersion)
-    return Estimate(
-        held.coefficients, moved.covariance[1:, 1:], held.diverging, held.spare, held.scale
-    )
+    moved, _ = estimate(series, likelihood, start, dispersion)
+    return replace(held, covariance=moved.covariance[1:, 1:])
 
 
 def _interval(profile: Profile, falls: np.ndarray, cutoff: float) -> tuple[float, float]:

@@ -104,7 +104,7 @@ class Mixtures:
         """Those of `ks` whose highest maximum is not credible. They then report it, marked."""
         found = [k for k in ks if self[k].found.pool.chance > self[k].found.pool.best + SAME_FIT]
         for candidate in map(self.__getitem__, found):
-            rise = candidate.found.pool.chance - candidate.found.pool.best
+            rise = candidate.found.pool.chance + self.constant - candidate.loglik
             candidate.loglik, candidate.identified = candidate.loglik + rise, False
             for name in ("bic", "aic", "icl"):
                 candidate.scores[name] -= 2 * rise

@@ -5,7 +5,7 @@ from scipy import special
 
 
 def simultaneous_multiplier(
-    rows: np.ndarray, covariance: np.ndarray, level: float, spare: float
+    rows: np.ndarray, covariance: np.ndarray, level: float, residual_df: float
 ) -> float:
     """For estimates `rows` @ coefficients on a fine grid, by the volume-of-tubes formula.
 
@@ -19,7 +19,7 @@ def simultaneous_multiplier(
     cosines = np.einsum("ij,ij->i", spread[1:], rows[:-1]) / (sd[1:] * sd[:-1])
     # The band is two-sided, so the change of sign at a reference value adds no length.
     length = np.arccos(np.minimum(np.abs(cosines), 1.0)).sum()
-    freedom = min(spare, 1e9)
+    freedom = min(residual_df, 1e9)
     trial = np.geomspace(0.01, 1000, 4000)
     escape = 2 * special.stdtr(freedom, -trial) + length / np.pi * np.exp(
         -freedom / 2 * np.log1p(trial**2 / freedom)

@@ -151,7 +151,7 @@ class Fitter:
         likelihood = self.likelihood
         loglik, _, information, _ = likelihood.at(parameters)
         inverse = glm.invert(information + np.diag(penalty))
-        spare = self.observations - parameters.size + np.diag(inverse) @ penalty
+        residual_df = self.observations - parameters.size + np.diag(inverse) @ penalty
         scale, dispersion = fixed or 1.0, None
         if fixed is None and likelihood.family.name == "gaussian":
             contrasts = self.observations - np.count_nonzero(penalty == 0)
@@ -159,12 +159,12 @@ class Fitter:
                 raise FitError("There are no more rows than coefficients. Use fewer terms.")
             # At REML's optimum the two agree, but the first is 0/0 for a curve through every row.
             scale = (
-                -2 * loglik / spare
-                if spare >= 1
+                -2 * loglik / residual_df
+                if residual_df >= 1
                 else (penalty @ parameters**2 - 2 * loglik) / contrasts
             )
             scale = max(scale, likelihood.rounding_variance(parameters, self.observations))
-        elif fixed is None and spare >= 1:
+        elif fixed is None and residual_df >= 1:
             coefficients = likelihood.coefficients(parameters)
             covariance = likelihood.in_coefficients(inverse)
             dispersion = estimate_dispersion(

@@ -28,7 +28,7 @@ class TermTests:
 class Inference:
     covariance: np.ndarray  # Of the parameters, allowing for the bias of smoothing.
     band_covariance: np.ndarray  # The same, allowing too for the smoothing being estimated.
-    spare: float  # Degrees of freedom of the t distribution; infinite for the normal.
+    residual_df: float  # Degrees of freedom of the t distribution; infinite for the normal.
     diverging: np.ndarray
     tests: list[TermTests]
 
@@ -39,27 +39,27 @@ def _meat(
     """The variance of the score, and the degrees of freedom behind it."""
     chunks, family = likelihood.chunks, likelihood.family
     coefficients = likelihood.coefficients(fit.parameters)
-    spare = max(observations - fit.freedom.sum(), 1.0)
+    residual_df = max(observations - fit.freedom.sum(), 1.0)
     if cov_type == "cluster":
         meat, groups = sandwich.cluster_meat(chunks, family, coefficients)
         if groups < 2:
             raise FitError("A cluster-robust covariance needs at least two groups.")
-        meat *= groups / (groups - 1) * (observations - 1) / spare
-        spare = groups - 1
+        meat *= groups / (groups - 1) * (observations - 1) / residual_df
+        residual_df = groups - 1
     elif cov_type != "model":
         inverse = likelihood.in_coefficients(fit.inverse) if cov_type in ("robust", "HC3") else None
         meat = sandwich.robust_meat(chunks, family, coefficients, inverse)
-        meat *= observations / spare if cov_type == "HC1" else 1.0
+        meat *= observations / residual_df if cov_type == "HC1" else 1.0
     elif fit.dispersion is not None:
         meat = sandwich.modelled_meat(chunks, family, coefficients, fit.dispersion)
     else:
-        return fit.scale * fit.information, spare if family.name == "gaussian" else np.inf
-    return likelihood.in_parameters(meat), spare
+        return fit.scale * fit.information, residual_df if family.name == "gaussian" else np.inf
+    return likelihood.in_parameters(meat), residual_df
 
 
 def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
     likelihood, observations = fitter.likelihood, fitter.observations
-    meat, spare = _meat(likelihood, fit, cov_type, observations)
+    meat, residual_df = _meat(likelihood, fit, cov_type, observations)
     penalised = fit.information + np.diag(fit.penalty)
     diverging = separation.diverging(likelihood, fit.parameters, fit.penalty == 0)
     inverse = separation.bounded_inverse(penalised, diverging) if diverging.size else fit.inverse
@@ -79,7 +79,7 @@ def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
                 at = working.toward_null(likelihood, fit, span, assumed) if is_movable else working
                 rough = slice(span.free, span.stop - span.start)
                 p_values[place] = term_p_value(
-                    at.information, at.scores, at.variance, assumed, free, rough, spare
+                    at.information, at.scores, at.variance, assumed, free, rough, residual_df
                 )
         part = span.penalised
         adjust = profile_out(penalised, part)
@@ -98,7 +98,7 @@ def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
                 @ _smoothing_doubt(spectrum, scores @ through, fit.penalty[part][0], fit.scale)
                 @ through.T
             )
-    return Inference(covariance, band, spare, diverging, tests)
+    return Inference(covariance, band, residual_df, diverging, tests)
 
 
 def _hypotheses(span: Span) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -23,12 +23,12 @@ def term_p_value(
     assumed: np.ndarray,
     free: np.ndarray,
     penalised: slice,
-    spare: float,
+    residual_df: float,
 ) -> float:
     """The term's information, scores and their variance, with all other terms profiled out.
 
     Columns of `assumed` are directions present under the null too, and those of `free` the
-    unpenalised ones under test. `spare` is the degrees of freedom behind `variance`.
+    unpenalised ones under test. `residual_df` is the degrees of freedom behind `variance`.
     """
     fixed, tested = assumed.shape[1] + free.shape[1], free.shape[1]
     change = np.hstack([assumed, free, np.eye(len(scores))[:, penalised]])
@@ -42,26 +42,34 @@ def term_p_value(
         contrasts = np.vstack([leading @ change[:, :fixed].T, contrasts])
     if not len(contrasts):
         return np.nan
-    squares = _standardised(contrasts @ scores, contrasts @ variance @ contrasts.T, spare) ** 2
+    squares = (
+        _standardised(contrasts @ scores, contrasts @ variance @ contrasts.T, residual_df) ** 2
+    )
     spectrum = Spectrum(spectrum.values[:_MOST_DIRECTIONS], spectrum.vectors)
     statistic = squares[:tested].sum()
     if not spectrum.values.size:
-        return float(special.chdtrc(tested, _as_ratio(statistic, spare)))
+        return float(special.chdtrc(tested, _as_ratio(statistic, residual_df)))
     top, bottom = np.log(spectrum.values[[0, -1]])
     grid = np.linspace(top + 2, bottom - 2, int((top - bottom) / 1.2) + 5)
     statistic += max(spectrum.evidence(squares[tested:], grid).max(), 0.0)
-    return _tail(_as_ratio(statistic, spare), tested, np.exp(-grid)[:, None] * spectrum.values)
+    return _tail(
+        _as_ratio(statistic, residual_df), tested, np.exp(-grid)[:, None] * spectrum.values
+    )
 
 
-def _as_ratio(statistic: float, spare: float) -> float:
+def _as_ratio(statistic: float, residual_df: float) -> float:
     """An estimated variance lengthens the tails, as from normal to t."""
-    return statistic if np.isinf(spare) else (spare - 0.5) * np.log1p(statistic / spare)
+    return (
+        statistic
+        if np.isinf(residual_df)
+        else (residual_df - 0.5) * np.log1p(statistic / residual_df)
+    )
 
 
-def _standardised(scores: np.ndarray, variance: np.ndarray, spare: float) -> np.ndarray:
+def _standardised(scores: np.ndarray, variance: np.ndarray, residual_df: float) -> np.ndarray:
     """Independent with unit variance, smoothest first. Noisy correlations are shrunk to zero."""
     sd = np.sqrt(np.maximum(np.diag(variance), 1e-300))
-    trust = 1 - max(len(scores) / (len(scores) + spare), 1e-2)
+    trust = 1 - max(len(scores) / (len(scores) + residual_df), 1e-2)
     correlation = trust * np.clip(variance / sd / sd[:, None], -1, 1) + (1 - trust) * np.eye(
         len(scores)
     )
