@@ -31,7 +31,7 @@ def covers(row, truth):
 
 def band_covers(model, u, curve):
     """The centred curve, at 100 points."""
-    table = model.curve(scale="link", at=100)
+    table = model.curve(scale="link", points=100)
     weights = model.response.read(model.training).trials
     truth = CURVES[curve](table["u"]) - np.average(CURVES[curve](u), weights=weights)
     whole = ((table["band_low"] <= truth) & (truth <= table["band_high"])).all()
@@ -103,7 +103,7 @@ def squared_errors(rng, order):
     errors = {}
     for n in SIZES:
         model, _ = fit(rng, "0/1 common", n, "wave", f"s(u, order={order})")
-        low, high = model.curve(at=2)["u"].iloc[[0, -1]]
+        low, high = model.curve(points=2)["u"].iloc[[0, -1]]
         u = rng.uniform(low, high, 500)
         z = 0.8 * rng.normal(size=500) + 0.6 * np.sqrt(12) * (u - 0.5)
         truth = BETA * z + CURVES["wave"](u) + outcomes.LEVELS["0/1 common"]

@@ -64,8 +64,12 @@ def check_whole(option: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
-def check_between(option: str, value: object, low: float, high: float) -> float:
-    """A number strictly between the two bounds."""
+def check_between(
+    option: str, value: object, low: float, high: float, or_low: bool = False
+) -> float:
+    """A number strictly between the two bounds, unless it may equal the lower."""
+    if or_low and isinstance(value, Real) and value == low:
+        return low
     if isinstance(value, bool) or not isinstance(value, Real) or not low < float(value) < high:
         raise OptionError(f"{option} must be a number between {low:g} and {high:g}, not {value!r}.")
     return float(value)

@@ -133,3 +133,8 @@ def test_frequency_weights_equal_repeated_rows(data):
         for table, weights in ((data, "w"), (data.loc[data.index.repeat(data.w)], None))
     )
     samples.assert_same_table(found, expected, 1e-4)
+
+
+def test_an_exact_fit_is_plain(data):
+    result = fl.explore("I(x + 3 * u) ~ x + u", data, family="gaussian")
+    assert (result.verdict, result.notes) == ("plain", [])

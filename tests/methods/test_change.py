@@ -276,3 +276,12 @@ def test_power_against_simulation():
     assert fl.change_power(0, 1000) == pytest.approx(0.05, abs=1e-4)
     n = fl.change_power(0.3, power=0.8)
     assert fl.change_power(0.3, n - 1) < 0.8 <= fl.change_power(0.3, n)
+
+
+def test_effects_on_a_little_noise_are_sane_and_agree_with_their_intervals():
+    for seed in range(40):
+        data = pd.DataFrame({"z": range(20), "y": np.random.default_rng(seed).normal(size=20)})
+        sides = fl.threshold("y ~ z", data, at="z", family="gaussian", draws=99).effects[:2]
+        assert sides["std_error"].between(0.01, 5).all()
+        excludes_zero = sides["ci_low"] * sides["ci_high"] > 0
+        assert ((sides["p_value"] < 0.05) == excludes_zero).all()

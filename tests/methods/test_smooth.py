@@ -271,3 +271,12 @@ def test_importance_sampling_agrees_with_plain_simulation(tested):
         assert _tail(np.quantile(statistics, 1 - level), tested, ratios) == pytest.approx(
             level, rel=0.2
         )
+
+
+@pytest.mark.parametrize("rule", ["u > 0.5", "abs(u - 0.5) > 0.2"])
+def test_a_perfect_predictor_inside_a_curve_is_separation(rule):
+    for seed in range(12):
+        model = fl.smooth(f"I({rule}) ~ x + s(u)", samples.mixed(200, seed))
+        assert any("Separation" in note and "s(u)" in note for note in model.notes)
+        assert not model.smooths["p_value"].iloc[0] > 0.001
+    assert "<img" in model.report()

@@ -59,7 +59,7 @@ class ChangeOptions:
             raise OptionError("at must name the column in which the threshold lies.")
         check_choice("shape", self.shape, SHAPES)
         check_choice("method", self.method, METHODS)
-        check_between("trim", self.trim, -1e-300, 0.5)
+        check_between("trim", self.trim, 0, 0.5, or_low=True)
         if self.draws is not None:
             check_whole("draws", self.draws, 99, limits.DRAWS)
 

@@ -1,5 +1,6 @@
 """What all verbs share: their common options, their data, and the record of how they were run."""
 
+import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
@@ -28,6 +29,12 @@ class Job:
     reading: ReadOptions = field(default_factory=lambda: ReadOptions())
 
     def __post_init__(self) -> None:
+        for name in self.reading.keys() - ReadOptions.__optional_keys__:
+            known = [each.name for each in (*fields(self.request), *fields(self))]
+            known = [each for each in known if each not in ("request", "reading", name)]
+            near = difflib.get_close_matches(name, [*known, *ReadOptions.__optional_keys__], n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else "See help() for the options."
+            raise OptionError(f"There is no option {name!r} here. {hint}")
         check_whole("seed", self.seed, 0, 2**64 - 1)
         check_between("level", self.level, 0, 1)
         if self.n_jobs not in (None, -1):

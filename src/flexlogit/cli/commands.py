@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from flexlogit.cli.options import Common, Data, Flag, Outputs, Reading, Shape, c
 from flexlogit.cli.terminal import say
 from flexlogit.errors import FlexlogitError, FlexlogitWarning
 from flexlogit.version import __version__
+
+_PYTHON_OPTION = re.compile(r"\b(trials|event|family|groups|offset|shared)=(?=[ .,;]|$)")
 
 app = App(
     name="flexlogit",
@@ -343,7 +346,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             say(f"warning: {warning.message}")
         sys.stdout.flush()
     except (FlexlogitError, CycloptsError) as error:
-        say(f"error: {error}")
+        say("error: " + _PYTHON_OPTION.sub(r"--\1", str(error)))
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

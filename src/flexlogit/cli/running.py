@@ -44,6 +44,7 @@ def run(
         raise OptionError(
             "--output would load the whole folder. Use --save, then predict file by file."
         )
+    _check_tables(outputs.output, curves)
     _check_targets([data], [outputs.report, outputs.save, outputs.output, curves])
     source = _source(data)
     with _stopping_at_once(), progress_bar():
@@ -71,6 +72,7 @@ def predict(
     **options: Any,
 ) -> None:
     _check_targets([str(model_path), data], [output])
+    _check_tables(output)
     with _stopping_at_once():
         model, source, given = load(model_path), _source(data), _given(reading)
         added = _scores(model, source, given, **options)
@@ -118,6 +120,12 @@ def _output_table(result: Any, source: Any, reading: ReadOptions) -> pd.DataFram
     if isinstance(result, Exploration):
         return result.findings
     return _beside_input(_scores(result, None, {}), result, source, reading)
+
+
+def _check_tables(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".dta", ".sav", ".tsv"):
+            raise OptionError(f"Tables are written as CSV. Name the file {path.stem + '.csv'!r}.")
 
 
 def _check_targets(inputs: Sequence[str], targets: Sequence[Path | None]) -> None:

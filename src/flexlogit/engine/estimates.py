@@ -37,6 +37,10 @@ class Estimates:
             else special.stdtrit(self.residual_df, tail)
         )
 
+    def two_sided(self, z: np.ndarray) -> np.ndarray:
+        df = self.residual_df
+        return 2 * (special.ndtr(-np.abs(z)) if np.isinf(df) else special.stdtr(df, -np.abs(z)))
+
     def is_unbounded(self, contrasts: np.ndarray) -> np.ndarray:
         return separation.unbounded(contrasts, self.diverging)
 

@@ -110,7 +110,7 @@ class Likelihood:
     def rounding_variance(self, parameters: np.ndarray, observations: float) -> float:
         """A gaussian fit with no more residual variance than this is exact."""
         return (
-            float(1e-28 * parameters @ self.at(parameters).information @ parameters / observations)
+            float(1e-25 * parameters @ self.at(parameters).information @ parameters / observations)
             + 1e-250
         )
 

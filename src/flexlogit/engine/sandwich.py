@@ -51,3 +51,21 @@ def cluster_meat(
 ) -> tuple[np.ndarray, int]:
     """From each group's summed score; and the number of groups."""
     return chunks.total(_grouped, family, coefficients)
+
+
+def _blended(
+    rows: Rows, coefficients: np.ndarray, inverse: np.ndarray, variance: float
+) -> np.ndarray:
+    squares = (rows.outcome.y - rows.eta(coefficients)) ** 2
+    squares = rows.counted(squares + variance * rows.matrix.variances(inverse))
+    return rows.matrix.cross(squares, squares)[0]
+
+
+def blended_meat(
+    chunks: Chunks[Rows], coefficients: np.ndarray, inverse: np.ndarray, variance: float
+) -> np.ndarray:
+    """For a gaussian fit: each squared residual, plus the pooled `variance` times its leverage.
+
+    Unlike HC3, this stays sound for a row that the fit passes through, as beside an early kink.
+    """
+    return chunks.total(_blended, coefficients, inverse, variance)

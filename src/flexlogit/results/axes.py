@@ -34,20 +34,19 @@ def spelled(value: float, is_date: bool, digits: int = 6) -> str:
     return f"{value:.{max(digits, whole)}g}"
 
 
-def spelled_within(value: float, variable: Variable) -> str:
-    """With as many digits as the variable's range calls for, and dates to the day if it is long."""
+def spelled_place(value: float, variable: Variable, shape: str) -> str:
+    """With as many digits as the variable's range calls for. A step's observed date is exact."""
     low, high = variable.extent
     if variable.is_date:
-        return spelled(np.floor(value) if high - low > 30 else value, True)
-    return spelled(value, False, 4 + max(int(np.log10(max(abs(low), abs(high)) / (high - low))), 0))
+        is_rounded = high - low > 30 and not shape.startswith("step")
+        return spelled(np.floor(value) if is_rounded else value, True)
+    digits = 4 + max(int(np.log10(max(abs(low), abs(high)) / (high - low))), 0)
+    return spelled(value, False, digits + shape.startswith("step"))
 
 
 def spelled_location(value: float, variable: Variable, shape: str) -> str:
-    """A step comes just after an observed value, which is given in full."""
-    name = variable.source.label
-    if shape.startswith("step"):
-        return f"just after {name} = {spelled(value, variable.is_date, 8)}"
-    return f"at {name} = {spelled_within(value, variable)}"
+    relation = "just after" if shape.startswith("step") else "at"
+    return f"{relation} {variable.source.label} = {spelled_place(value, variable, shape)}"
 
 
 def thinned(count: int, most: int = 3_000) -> np.ndarray:

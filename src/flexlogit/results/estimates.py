@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.families import Family
@@ -18,12 +17,7 @@ def wald_table(
     estimate, error = contrasts @ estimates.values, estimates.std_errors(contrasts)
     estimate = np.where(estimates.is_unbounded(contrasts), np.copysign(np.inf, estimate), estimate)
     with np.errstate(divide="ignore", invalid="ignore"):
-        z = -np.abs(estimate / error)
-    p_value = 2 * (
-        special.ndtr(z)
-        if np.isinf(estimates.residual_df)
-        else special.stdtr(estimates.residual_df, z)
-    )
+        p_value = estimates.two_sided(estimate / error)
     margin = estimates.multiplier(level) * error
     cells = np.column_stack([estimate, error, estimate - margin, estimate + margin, p_value])
     return pd.DataFrame(cells, index, _HEADER.view(), copy=False)

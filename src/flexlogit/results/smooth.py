@@ -93,7 +93,8 @@ class SmoothModel(Model):
         reference: Any = None,
         *,
         scale: str = "ratio",
-        at: Any = 200,
+        at: Any = None,
+        points: int = 200,
         derivative: bool = False,
         data: Any = None,
         level: float | None = None,
@@ -110,8 +111,8 @@ class SmoothModel(Model):
             "ratio": odds or rate ratios (differences if gaussian). "link": their logarithms,
             centred over the data unless there is a reference. "response": adjusted
             probabilities or means, with the other terms at their typical values.
-        at
-            The covariate's values, or how many to spread over its range.
+        at, points
+            The covariate's values; by default, `points` of them spread over its range.
         derivative
             The slope on the link scale instead.
         data
@@ -128,8 +129,8 @@ class SmoothModel(Model):
             anchor = float(axes.from_user(reference, variable, "reference")[0])
         elif scale == "ratio" and not found.is_coefficient:
             anchor = variable.typical
-        if isinstance(at, int):
-            grid = np.linspace(*variable.extent, check_whole("at", at, 2, 100_000))
+        if at is None:
+            grid = np.linspace(*variable.extent, check_whole("points", points, 2, 100_000))
             grid = grid if anchor is None else np.union1d(grid, [anchor])
         else:
             grid = axes.from_user(at, variable, "at")

@@ -135,15 +135,15 @@ class ThresholdModel(Model):
         cells = table.to_numpy(copy=True)
         # The profile likelihood interval: a rival spends part of the allowance on its location.
         for rival in self.rivals:
-            other = rival.estimates
-            margin = (
-                other.multiplier(level)
-                * np.sqrt(max(1 - rival.fall, 0.0))
-                * other.std_errors(contrasts)
-            )
-            estimate, has_interval = contrasts @ other.values, ~np.isnan(cells[:, 1])
-            cells[has_interval, 2] = np.fmin(cells[:, 2], estimate - margin)[has_interval]
-            cells[has_interval, 3] = np.fmax(cells[:, 3], estimate + margin)[has_interval]
+            other, multiplier = rival.estimates, rival.estimates.multiplier(level)
+            estimate, error = contrasts @ other.values, other.std_errors(contrasts)
+            margin = multiplier * np.sqrt(max(1 - rival.fall, 0.0)) * error
+            with np.errstate(divide="ignore", invalid="ignore"):
+                z = np.maximum(estimate * np.sign(cells[:, 0]) / error, 0.0)
+            p_value = other.two_sided(np.sqrt(z**2 + rival.fall * multiplier**2))
+            cells[:, 2] = np.minimum(cells[:, 2], np.fmin(cells[:, 2], estimate - margin))
+            cells[:, 3] = np.maximum(cells[:, 3], np.fmax(cells[:, 3], estimate + margin))
+            cells[:, 4] = np.maximum(cells[:, 4], np.fmax(cells[:, 4], p_value))
         cells[searched, 4] = np.where(np.isnan(cells[searched, 4]), np.nan, self.p_value)
         return pd.DataFrame(cells, index, COLUMNS)
 
@@ -172,7 +172,7 @@ class ThresholdModel(Model):
 
     def _finding(self) -> list[str]:
         where = axes.spelled_location(self.best, self.variable, self.shape)
-        low, high = (axes.spelled_within(each, self.variable) for each in self.ends)
+        low, high = (axes.spelled_place(each, self.variable, self.shape) for each in self.ends)
         place = f"{where} ({100 * self.about.level:g}% interval {low} to {high})"
         if self.p_value <= 0.05:
             first = f"There is {CHANGES[self.shape]} {place}; {self.calibration.phrase}."
@@ -182,19 +182,18 @@ class ThresholdModel(Model):
                 f"({self.calibration.phrase}). The best fit puts it {place}."
             )
         below, above, _ = self.effects["estimate"]
-        family, name = self.family, self.variable.source.label
+        family = self.family
+        per = "day" if self.variable.is_date else f"unit of {self.variable.source.label}"
         if self.shape == "step":
             means = [number(each) for each in family.mean(np.array([below, above]))]
             second = f"The {family.mean_name} is {means[0]} up to there, and {means[1]} beyond."
         elif family.ratio_name:
             ratios = [number(each) for each in self.effects["ratio"]]
             second = (
-                f"The {family.ratio_name} per "
-                f"{'day' if self.variable.is_date else f'unit of {name}'} is "
-                f"{ratios[0]} below it, and {ratios[1]} above."
+                f"The {family.ratio_name} per {per} is {ratios[0]} below it, and {ratios[1]} above."
             )
         else:
-            second = f"The slope in {name} is {number(below)} below it, and {number(above)} above."
+            second = f"The slope per {per} is {number(below)} below it, and {number(above)} above."
         return [f"{first} {second}", self.calibration.sentence]
 
     def _sections(self) -> list[Section]:

@@ -67,6 +67,7 @@ def by_mixture(
         for each in by_chance
     ]
     if unidentified:
+        exact = ", or some would fit their rows exactly" * problem.layout.has_sigma
         consequence = (
             "That cannot be chosen."
             if chosen.identified
@@ -74,7 +75,7 @@ def by_mixture(
         )
         notes.append(
             f"k = {listed(unidentified)} is not identified: the data cannot "
-            f"tell so many clusters apart. {consequence}"
+            f"tell so many clusters apart{exact}. {consequence}"
         )
     if ks and len(ks) > 1 and k == max(ks):
         notes.append(

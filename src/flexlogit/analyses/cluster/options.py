@@ -44,7 +44,7 @@ class ClusterOptions:
         if self.min_size is not None:
             check_whole("min_size", self.min_size, 1, 10**12)
         if self.penalty is not None and not callable(self.penalty):
-            check_between("penalty", self.penalty, -1e-300, float("inf"))
+            check_between("penalty", self.penalty, 0, float("inf"), or_low=True)
         if self.k is None:
             return self
         given = list(islice(self.k, 1000)) if isinstance(self.k, Iterable) else [self.k]

@@ -94,7 +94,7 @@ class Problem:
             )
             pooled, is_exact = (
                 np.append(pooled, 0.5 * np.log(max(variance, floor))),
-                variance < 100 * floor,
+                variance < floor,
             )
         return Mixtures(
             chunks,

@@ -45,6 +45,8 @@ def examine(dataset: Dataset, seed: int, shape: np.ndarray | None = None) -> lis
         dataset, shared = replace(dataset, frames=Chunks([frame]), variables=variables), [(_SHAPE,)]
     problem = Problem(dataset, read_formula("1"), shared)
     mixtures, layout = problem.mixtures(seed, 1.0, 1), problem.layout
+    if mixtures.is_exact:
+        return [Variation("errors", "none", np.inf, 1.0, 0.0, 0.0)]
     single, price = mixtures[1].loglik, np.log(mixtures.search.units)
     units = Units.joined(mixtures.search.chunks.items)
 

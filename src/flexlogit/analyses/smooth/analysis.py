@@ -13,7 +13,7 @@ from flexlogit.analyses.smooth.growing import fit_growing
 from flexlogit.design.dataset import Dataset
 from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.families import gaussian_loglik
-from flexlogit.errors import OptionError, check_choice
+from flexlogit.errors import OptionError, check_choice, quoted
 from flexlogit.methods.smooth.inference import COV_TYPES, infer
 from flexlogit.results.base import About
 from flexlogit.results.smooth import SmoothModel, SmoothSummary
@@ -97,6 +97,16 @@ def _cautions(model: SmoothModel, saturated: int) -> list[str]:
         linear = model.coefficients.index[np.isinf(model.coefficients["estimate"])]
         curves = model.smooths.index[model.smooths["p_value"].isna()]
         notes += separation_note([*linear, *curves], " firth=True gives finite estimates.")
+    elif (
+        model.event is not None
+        and saturated > 0.25 * model.n_rows
+        and model.deviance < 12
+        and not model.firth
+    ):
+        notes.append(
+            f"Separation: with {quoted(model.smooths.index)} the rows are predicted all but "
+            "perfectly, so the sizes of the effects mean little. firth=True restrains them."
+        )
     elif saturated:
         notes.append(
             f"{saturated:,} rows are fitted at a {model.family.mean_name} of practically 0"

@@ -24,7 +24,7 @@ def estimate(
 ) -> tuple[Estimates, float]:
     """The estimates, and the gaussian variance or the counts' dispersion.
 
-    Unequal variances are allowed for by HC3, and over-dispersion by its fitted model.
+    Unequal variances are allowed for by a sandwich, and over-dispersion by its fitted model.
     """
     sweep, chunks, family = likelihood.at(coefficients), likelihood.chunks, series.family
     diverging = separation.diverging(
@@ -34,8 +34,8 @@ def estimate(
     residual_df = max(series.observations - coefficients.size - 1, 1.0)
     meat, scale = None, dispersion or 1.0
     if dispersion is None and family.name == "gaussian":
-        meat = sandwich.robust_meat(chunks, family, coefficients, inverse)
         scale = -2 * sweep.loglik / residual_df
+        meat = sandwich.blended_meat(chunks, coefficients, inverse, scale)
     elif dispersion is None:
         excess = estimate_dispersion(chunks, family, coefficients, inverse)
         if excess.is_evident:

@@ -31,9 +31,8 @@ class Null:
         is_constant = list(names) == ["Intercept"] and not has_offset
         is_perfect = bool(diverging.size)
         if series.family.name == "gaussian":
-            is_perfect = (
-                -2 * sweep.loglik / series.observations
-                < 100 * likelihood.rounding_variance(coefficients, series.observations)
+            is_perfect = -2 * sweep.loglik / series.observations < likelihood.rounding_variance(
+                coefficients, series.observations
             )
         flat = glm.flat_start(series.chunks, series.family, names, len(names))
         return cls(series, coefficients, flat, sweep.loglik, inverse, is_constant, is_perfect)

@@ -114,6 +114,8 @@ class Fitter:
                 if (ascent.points[0] != parameters).any():
                     break
                 if ascent.converged[0]:
+                    if likelihood.at(parameters).saturated_rows:  # Run any separation to its end.
+                        parameters = likelihood.maximum(parameters, penalty, firth=self.firth)
                     return self._record(parameters, penalty, fixed)
             parameters = ascent.points[0]
         return self._record(

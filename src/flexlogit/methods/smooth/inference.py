@@ -54,7 +54,10 @@ def _meat(
         meat = sandwich.modelled_meat(chunks, family, coefficients, fit.dispersion)
     else:
         return fit.scale * fit.information, residual_df if family.name == "gaussian" else np.inf
-    return likelihood.in_parameters(meat), residual_df
+    meat = likelihood.in_parameters(meat)
+    if family.name == "gaussian":  # An exact fit's residuals are rounding error, not evidence.
+        meat += likelihood.rounding_variance(fit.parameters, observations) * fit.information
+    return meat, residual_df
 
 
 def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
@@ -70,13 +73,18 @@ def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
     scores = likelihood.at(fit.parameters).gradient + fit.information @ fit.parameters
     # Robust variances belong to the fit, so only model-based tests can move toward the null.
     is_movable = fitter.weights_matter and cov_type == "model" and fit.dispersion is None
+    is_saturated = likelihood.at(fit.parameters).saturated_rows > 0
     band, tests = covariance.copy(), []
     for term, span in zip(fitter.terms, fitter.spans, strict=True):
         p_values = [np.nan, np.nan]
         if not separation.unbounded(np.eye(len(scores))[span.whole], diverging).any():
             working = _Working.of(fit, span, fit.information, scores, meat)
             for place, (assumed, free) in enumerate(_hypotheses(span)):
-                at = working.toward_null(likelihood, fit, span, assumed) if is_movable else working
+                at = (
+                    working.toward_null(fitter, fit, span, assumed, is_saturated)
+                    if is_movable
+                    else working
+                )
                 rough = slice(span.free, span.stop - span.start)
                 p_values[place] = term_p_value(
                     at.information, at.scores, at.variance, assumed, free, rough, residual_df
@@ -131,11 +139,12 @@ class _Working:
         return cls(adjust, adjust @ information[:, span.whole], adjust @ scores, variance)
 
     def toward_null(
-        self, likelihood: Likelihood, fit: Fit, span: Span, assumed: np.ndarray
+        self, fitter: Fitter, fit: Fit, span: Span, assumed: np.ndarray, is_saturated: bool
     ) -> "_Working":
         """Part of the way to the null fit, where its statistic is near the likelihood ratio.
 
-        At the fit it is Wald's, which with few events rejects too seldom.
+        At the fit it is Wald's, which with few events rejects too seldom. Rows fitted at 0 or 1
+        make it meaningless, and then the test is the score test, at the null fit itself.
         """
         null = (
             assumed @ invert(assumed.T @ self.information @ assumed) @ assumed.T @ self.scores
@@ -143,7 +152,12 @@ class _Working:
             else 0.0
         )
         point = fit.parameters + _TOWARD_NULL * (null - fit.parameters[span.whole]) @ self.adjust
-        _, gradient, information, _ = likelihood.at(point)
+        if is_saturated:
+            held = fit.penalty.copy()
+            is_tested = (np.arange(span.stop - span.start) >= span.free) | ~assumed.any(axis=1)
+            held[span.whole][is_tested] = 1e12 * fitter.observations
+            point = fitter.likelihood.climb(fitter.start, held, firth=fitter.firth).points[0]
+        _, gradient, information, _ = fitter.likelihood.at(point)
         return self.of(
             fit, span, information, gradient + information @ point, fit.scale * information
         )

@@ -27,6 +27,10 @@ def _curve_panel(model: "SmoothModel", term: "CurveTerm", reference: Any, scale:
     estimate, _, low, high, band_low, band_high = table.iloc[:, 1:].to_numpy().T
     percent = f"{100 * model.about.level:g}%"
     is_ratio = scale == "ratio" and model.family.ratio_name is not None
+    if is_ratio:  # A separated curve would overflow the axis.
+        estimate, low, high, band_low, band_high = np.clip(
+            [estimate, low, high, band_low, band_high], 1e-12, 1e12
+        )
     layers = [
         Layer("line", x, estimate, "Estimate"),
         Layer("band", x, np.array([low, high]), f"{percent} interval"),
