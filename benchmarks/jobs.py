@@ -259,10 +259,9 @@ def afterwards():
         "m <- bam(y ~ c0 + s(z, bs='cr', k=20), binomial, d, discrete=TRUE)",
     )
     band = (
-        "x <- predict(m, data.frame(c0=0, z=seq(min(d$z), "
-        "max(d$z), length=200)), type='lpmatrix'); "
-        "apply(abs(x %*% t(rmvn(10000, 0 * coef(m), m$Vp))) / "
-        "sqrt(rowSums(x %*% m$Vp * x)), 2, max)"
+        "x <- predict(m, data.frame(c0=0, z=seq(min(d$z), max(d$z), length=200)), "
+        "type='lpmatrix'); apply(abs(x %*% t(rmvn(10000, 0 * coef(m), m$Vp))) / sqrt(rowSums(x "
+        "%*% m$Vp * x)), 2, max)"
     )
     figure = "png(tempfile(), 864, 592, type='cairo'); plot(m, shade=TRUE, rug=TRUE); dev.off()"
 

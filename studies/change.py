@@ -109,11 +109,10 @@ LARGE = ("normal", "skewed and unequal", "0/1 common", "0/1 rare", "negative bin
 TABLES = [
     Table(
         "Size of the step test",
-        "Rejections (%) at a nominal 5% with no change. Heavy tails "
-        "are t with 3 degrees of freedom, skewed "
-        "errors lognormal, and unequal variance triples the SD in "
-        "the top fifth of z. Rare events have a "
-        "rate near 5%. Tied z has 8 values. The published test is calibrated by its limit.",
+        "Rejections (%) at a nominal 5% with no change. Heavy tails are t with 3 degrees of "
+        "freedom, skewed errors lognormal, and unequal variance triples the SD in the top fifth "
+        "of z. Rare events have a rate near 5%. Tied z has 8 values. The published test is "
+        "calibrated by its limit.",
         step_size,
         [
             {"outcome": outcome, "n": n, "z": "distinct"}

@@ -99,9 +99,8 @@ SEPARATED = ("two", "three", "three, 2 covariates")
 TABLES = [
     Table(
         "Criterion LG-C beside the default",
-        "How often (%) the true k is chosen, with the mean k in "
-        "brackets, among 1 to the true k plus one. "
-        "The designs are in `studies/designs.py`.",
+        "How often (%) the true k is chosen, with the mean k in brackets, among 1 to the true k "
+        "plus one. The designs are in `studies/designs.py`.",
         published,
         cells(
             *((design, 120, 30) for design in (*SEPARATED, "one")),

@@ -58,10 +58,9 @@ COUNTED = (("20 trials", 300, 2, 1.0), ("20 trials", 300, 8, 1.0), ("20 trials",
 TABLES = [
     Table(
         "Clear effects",
-        "The share (%) of each verdict. At strength 1 the curve is "
-        "sin(2x), the step 1.6, the change of "
-        "slope 3, the two clusters 2 ± 1.4x apart, and the random effect's SD 0.7, all in log "
-        "odds; for continuous outcomes, twice that in error SDs.",
+        "The share (%) of each verdict. At strength 1 the curve is sin(2x), the step 1.6, the "
+        "change of slope 3, the two clusters 2 ± 1.4x apart, and the random effect's SD 0.7, all "
+        "in log odds; for continuous outcomes, twice that in error SDs.",
         verdict,
         cells(
             (truth, *rest)

@@ -121,11 +121,10 @@ def rate(runs):
 TABLES = [
     Table(
         "Intervals, tests and bands",
-        "Percentages, for `y ~ z + s(u)` with z correlated 0.6 "
-        "with u. Intervals and bands are at 95%. "
-        "The two tests are at 5%, each under its own null: a flat curve, and a line. The wave is "
-        "0.8 sin(2πu); the bend is a mild parabola that REML often "
-        "flattens. Rare events have a rate near 6%.",
+        "Percentages, for `y ~ z + s(u)` with z correlated 0.6 with u. Intervals and bands are "
+        "at 95%. The two tests are at 5%, each under its own null: a flat curve, and a line. The "
+        "wave is 0.8 sin(2πu); the bend is a mild parabola that REML often flattens. Rare events "
+        "have a rate near 6%.",
         error_rates,
         [
             {"outcome": outcome, "n": n}

@@ -217,9 +217,8 @@ def test(job: Job, options: ChangeOptions) -> ChangeTest:
                 means = series.means_around(location)
         elif not is_two_means:
             raise OptionError(
-                f"method={options.method!r} is the published test, "
-                "for a step with no covariates or "
-                "offset. Use method='auto', which adjusts for them and takes every shape."
+                f"method={options.method!r} is the published test, for a step with no covariates "
+                "or offset. Use method='auto', which adjusts for them and takes every shape."
             )
         else:
             process, location = two_means.least_squares(series)

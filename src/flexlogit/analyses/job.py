@@ -136,7 +136,6 @@ def dispersion_note(dataset: Dataset, scale: float, known: float | None) -> list
     if dataset.family.name == "gaussian" or known is not None or scale == 1:
         return []
     return [
-        f"The counts are over-dispersed, varying {scale:.2f} times "
-        f"as much as the {dataset.family.name} "
-        "family allows. Intervals and p-values allow for that."
+        f"The counts are over-dispersed, varying {scale:.2f} times as much as the "
+        f"{dataset.family.name} family allows. Intervals and p-values allow for that."
     ]

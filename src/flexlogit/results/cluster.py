@@ -293,11 +293,9 @@ class ClusterModel(Model):
             len(self.selection) > 1
         )
         return (
-            f"We fitted mixtures of {self.family.name} regressions "
-            "by maximum likelihood, from many "
-            f"starting points.{chosen} Standard errors come from "
-            "the mixture's observed information, "
-            "given that number."
+            f"We fitted mixtures of {self.family.name} regressions by maximum likelihood, from "
+            f"many starting points.{chosen} Standard errors come from the mixture's observed "
+            "information, given that number."
         )
 
     def _fields(self) -> dict[str, Any]:

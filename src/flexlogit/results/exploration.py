@@ -117,13 +117,11 @@ class Exploration(Result):
 
     def _method(self) -> str:
         return (
-            "From the plain regression, we tested each numeric "
-            "covariate for a curve, a step and a change "
-            "of slope, and where possible the rows for clusters "
-            "and for continuous extra variation. "
-            "Bonferroni's correction held the chance of any false "
-            f"finding at {100 * self.alpha:g}%. "
-            "Surviving explanations were ranked by approximate Bayes factors."
+            "From the plain regression, we tested each numeric covariate for a curve, a step and "
+            "a change of slope, and where possible the rows for clusters and for continuous "
+            "extra variation. Bonferroni's correction held the chance of any false finding at "
+            f"{100 * self.alpha:g}%. Surviving explanations were ranked by approximate Bayes "
+            "factors."
         )
 
     def _fields(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def analyse(job: Job, options: ClusterOptions) -> ClusterModel:
     with job.loaded([*membership.inputs, *(each for term in shared for each in term)]) as dataset:
         problem = Problem(dataset, membership, shared)
         ks: Any = options.k
-        mixtures = problem.mixtures(job.seed, options.effort, max(ks or [1]))
+        mixtures = problem.mixtures(job.seed, options.effort, max(ks or [2]))
         chooser = by_partition if options.criterion == "lgc" else by_mixture
         fields, notes = chooser(problem, mixtures, options)
         tried = [int(k) for k in fields["selection_columns"]["k"]]

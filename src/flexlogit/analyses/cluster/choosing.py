@@ -77,6 +77,8 @@ def by_mixture(
             f"k = {listed(unidentified)} is not identified: the data cannot "
             f"tell so many clusters apart{exact}. {consequence}"
         )
+    if not ks and k == tried[-1]:
+        notes.append(f"No larger k could be tried. {mixtures.obstacle(k + 1)}")
     if ks and len(ks) > 1 and k == max(ks):
         notes.append(
             f"The chosen k is the largest that was tried; more than {k} clusters may fit better."
@@ -173,9 +175,8 @@ def by_partition(
         else of_unit[group_codes(frame, dataset.groups)],
     }
     notes = [
-        f"Each cluster has at least {min_size} rows. The "
-        "partition was chosen to fit the outcome, so "
-        "standard errors within it would not be valid, and none are given."
+        f"Each cluster has at least {min_size} rows. The partition was chosen to fit the outcome, "
+        "so standard errors within it would not be valid, and none are given."
     ]
     if k > selection.by_criterion(mixtures, "bic", tried)[1]:
         notes.append(

@@ -34,9 +34,8 @@ class ScoreTest:
         if not self.contrasts.informative.any() or (null.is_perfect and name == "gaussian"):
             if not null.is_perfect:
                 raise FitError(
-                    "The formula's own terms already fit any change "
-                    "of this shape. Remove those that "
-                    "code the threshold variable."
+                    "The formula's own terms already fit any change of this shape. Remove those "
+                    "that code the threshold variable."
                 )
             ends = self.contrasts.ends
             return Verdict(
