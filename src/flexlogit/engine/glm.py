@@ -175,7 +175,7 @@ class Likelihood:
 
 def invert(information: np.ndarray) -> np.ndarray:
     """The inverse of a positive semi-definite matrix; huge where it is flat."""
-    scale = 1 / np.sqrt(np.maximum(np.diag(information), 1e-100))
+    scale = 1 / np.sqrt(np.maximum(np.abs(np.diag(information)), 1e-100))
     scaled = information * scale * scale[:, None]
     factor, failed = linalg.lapack.dpotrf(scaled, lower=True)
     if failed:

@@ -93,7 +93,9 @@ def appraise(chunks: Chunks[Units], layout: Layout, point: np.ndarray) -> Apprai
         is_regular = bool(linalg.eigh(observed, complete, eigvals_only=True).min(initial=1) > 1e-8)
     except linalg.LinAlgError:
         is_regular = False
-    covariance = separation.bounded_inverse(reached.information[0], diverging)
+    covariance = np.full((layout.size,) * 2, np.nan)
+    if is_regular or layout.k == 1:
+        covariance = separation.bounded_inverse(reached.information[0], diverging)
     total = sizes.sum()
     return Appraisal(
         point, sizes[order] / total, slopes / total, entropy, covariance, diverging, is_regular
