@@ -1,7 +1,5 @@
 """Fits on a local Dask cluster whose workers together hold under a third of the data."""
 
-import time
-
 import numpy as np
 import pandas as pd
 from distributed import Client, LocalCluster
@@ -9,8 +7,8 @@ from distributed import Client, LocalCluster
 import flexlogit as fl
 from benchmarks import jobs, workloads
 
-_WORKERS, _LIMIT = 2, 600e6
-_PARTITION_ROWS = 500_000
+_WORKERS, _LIMIT = 2, 900e6
+_PARTITION_ROWS = 400_000
 
 
 def _write(folder, make, seed):
@@ -24,7 +22,7 @@ def _write(folder, make, seed):
 
 
 def run(folder, seed):
-    """Name, rows, data over workers' memory, seconds, and the gap to the in-memory fit in SEs."""
+    """Name, rows, data over workers' memory, and the gap to the in-memory fit in SEs."""
     rows = folder / "rows"
     size, formula = _write(rows, workloads.smooth, seed), f"y ~ {jobs.FIVE} + s(u1)"
     options = {"n_workers": _WORKERS, "threads_per_worker": 1, "memory_limit": _LIMIT}
@@ -32,11 +30,9 @@ def run(folder, seed):
         LocalCluster(**options, host="127.0.0.1", dashboard_address=None) as cluster,
         Client(cluster) as client,
     ):
-        started = time.perf_counter()
         model = fl.smooth(formula, rows, client=client)
-        seconds = time.perf_counter() - started
     expected = fl.smooth(formula, pd.read_parquet(rows)).coefficients
     gap = (
         (model.coefficients["estimate"] - expected["estimate"]).abs() / expected["std_error"]
     ).max()
-    yield "smooth", model.n_rows, size / (_WORKERS * _LIMIT), seconds, gap
+    yield "smooth", model.n_rows, size / (_WORKERS * _LIMIT), gap

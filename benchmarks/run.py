@@ -136,12 +136,11 @@ def growth(seed):
 
 
 def on_dask(folder, seed):
-    for name, rows, excess, seconds, gap in beyond_memory.run(folder, seed):
+    for name, rows, excess, gap in beyond_memory.run(folder, seed):
         yield {
             "job": name,
             "rows": f"{rows:,}",
             "data / workers' memory": f"{excess:.1f}",
-            "seconds": shown(seconds),
             "gap to the in-memory fit (SE)": f"{gap:.1g}",
         }
 

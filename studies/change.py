@@ -125,6 +125,7 @@ TABLES = [
             for outcome in ("normal", "0/1 common")
             for n in (30, 1_000)
         ]
+        + [{"outcome": "0/1 rare", "n": 2_000, "z": "distinct"}]
         + [{"outcome": "sparse poisson", "n": 200, "z": "distinct"}]
         + [
             {"outcome": outcome, "n": 12_000, "z": "distinct"}

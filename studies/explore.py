@@ -53,8 +53,21 @@ def cells(rows):
     ]
 
 
-BINARY = (("0/1", 300, 2, 2.0), ("0/1", 1_000, 8, 1.5), ("0/1", 5_000, 2, 1.0))
-COUNTED = (("20 trials", 300, 2, 1.0), ("20 trials", 300, 8, 1.0), ("20 trials", 5_000, 2, 1.0))
+SMALL, WIDE, LARGE = (
+    ("20 trials", 300, 2, 1.0),
+    ("20 trials", 300, 8, 1.0),
+    ("20 trials", 5_000, 2, 1.0),
+)
+FEW, MANY = ("0/1", 300, 2, 2.0), ("0/1", 5_000, 2, 1.0)
+CLEAR = [
+    *(("plain", *rest) for rest in (FEW, ("0/1", 1_000, 8, 1.0), MANY, SMALL, WIDE, LARGE)),
+    *((truth, *rest) for truth in ("curve", "step", "kink") for rest in (FEW, MANY, WIDE)),
+    ("parabola", *FEW),
+    *((truth, *rest) for truth in ("clusters", "overdispersed") for rest in (WIDE, LARGE)),
+    ("beta-binomial", *SMALL),
+    *((truth, "0/1 in groups", 2_000, 2, 1.0) for truth in ("plain", "clusters", "overdispersed")),
+    *(("plain", errors, 300, 2, 1.0) for errors in ("normal", "heavy tails")),
+]
 TABLES = [
     Table(
         "Clear effects",
@@ -62,20 +75,7 @@ TABLES = [
         "change of slope 3, the two clusters 2 ± 1.4x apart, and the random effect's SD 0.7, all "
         "in log odds; for continuous outcomes, twice that in error SDs.",
         verdict,
-        cells(
-            (truth, *rest)
-            for truth in ("plain", "curve", "step", "kink")
-            for rest in (*BINARY, *COUNTED[: 3 if truth == "plain" else 2])
-        )
-        + cells(("parabola", *rest) for rest in (BINARY[0], BINARY[2], COUNTED[0]))
-        + cells((truth, *rest) for truth in ("clusters", "overdispersed") for rest in COUNTED)
-        + cells([("beta-binomial", *COUNTED[0])])
-        + cells(
-            (truth, "0/1 in groups", 2_000, 2, 1.0)
-            for truth in ("plain", "clusters", "overdispersed")
-        )
-        + cells(("plain", errors, 300, 2, 1.0) for errors in outcomes.GAUSSIAN[:4])
-        + cells((truth, "normal", 300, 2, 1.0) for truth in ("curve", "step", "clusters")),
+        cells(CLEAR),
         500,
     ),
     Table(

@@ -1,5 +1,7 @@
 """The commands, which mirror the verbs."""
 
+import atexit
+import gc
 import io
 import os
 import re
@@ -335,6 +337,11 @@ def examples() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Bad input exits with 2, and no traceback."""
+    if arguments is None:
+        # The libraries' imports make so many lasting objects that collecting among them, as they
+        # load and again at exit, would take a third of a short run.
+        gc.set_threshold(500_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -72,12 +72,23 @@ def _volume_slope(
     return rows.matrix.cross(leverage, 0.5 * leverage * family.skew(eta))[1]
 
 
+def _congruent(matrix: np.ndarray, change: np.ndarray, unchanged: int) -> np.ndarray:
+    """change' @ matrix @ change, where `change` starts with an identity of the given size."""
+    if not unchanged:
+        return change.T @ matrix @ change
+    rest = change[unchanged:, unchanged:]
+    half = np.hstack([matrix[:, :unchanged], matrix[:, unchanged:] @ rest])
+    return np.vstack([half[:unchanged], rest.T @ half[unchanged:]])
+
+
 class Likelihood:
     """A likelihood in parameters that `basis` takes to the matrix's coefficients."""
 
     def __init__(
-        self, chunks: Chunks[Rows], family: Family, basis: np.ndarray | None = None
+        self, chunks: Chunks[Rows], family: Family, basis: np.ndarray | None = None, linear: int = 0
     ) -> None:
+        """The first `linear` parameters are coefficients as they stand."""
+        self._unchanged = linear if linear > 30 else 0  # Fewer are not worth the bookkeeping.
         self.chunks, self.family, self.basis = chunks, family, basis
         self._last: tuple[bytes, Sweep] | None = None
 
@@ -85,10 +96,14 @@ class Likelihood:
         return parameters if self.basis is None else self.basis @ parameters
 
     def in_parameters(self, gram: np.ndarray) -> np.ndarray:
-        return gram if self.basis is None else self.basis.T @ gram @ self.basis
+        return gram if self.basis is None else _congruent(gram, self.basis, self._unchanged)
 
     def in_coefficients(self, covariance: np.ndarray) -> np.ndarray:
-        return covariance if self.basis is None else self.basis @ covariance @ self.basis.T
+        return (
+            covariance
+            if self.basis is None
+            else _congruent(covariance, self.basis.T, self._unchanged)
+        )
 
     def at(self, parameters: np.ndarray) -> Sweep:
         """The latest pass is remembered, since a solver starts where the last one stopped."""

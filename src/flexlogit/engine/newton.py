@@ -53,11 +53,11 @@ def maximize(
     trial = objective(points, active)
     reached = Evaluation(*(np.array(part, order="C") for part in trial))
     steps = np.zeros_like(points)
-    control = np.tile([4.0 * damping, 2.0, 0.0], (len(points), 1))
+    control = np.full((len(points), 3), [4.0 * damping, 2.0, 0.0])
     status = np.zeros(len(points), dtype=np.int64)
     for taken in range(max_steps + 1):
         _advance(points, steps, control, status, active, tolerance, *reached, *trial)
-        active = np.flatnonzero(status == _RUNNING)
+        active = (status == _RUNNING).nonzero()[0]
         if not active.size or taken == max_steps:
             break
         trial = objective(points[active] + steps[active], active)

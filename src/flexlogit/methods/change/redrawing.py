@@ -9,6 +9,7 @@ from flexlogit.methods.change.contrasts import Contrasts
 from flexlogit.methods.change.resampling import spelled_out
 
 _MOST_ROWS = 1_500
+_STAND_INS = 320
 _MOST_WORK = 2e6  # Rows times columns squared, in one Newton step of one draw.
 
 
@@ -31,8 +32,8 @@ class Redrawing:
         else:  # Events are rare, so a few rows can each stand for many.
             order = np.lexsort((np.round(null.eta, 9), series.z))
             cumulative = np.cumsum((weight * series.outcome.counts)[order])
-            share = cumulative[-1] / _MOST_ROWS
-            rows = order[np.searchsorted(cumulative, (np.arange(_MOST_ROWS) + 0.5) * share)]
+            share = cumulative[-1] / _STAND_INS
+            rows = order[np.searchsorted(cumulative, (np.arange(_STAND_INS) + 0.5) * share)]
             copies = np.maximum(np.round(share / weight[rows]), 1)
         is_poisson = self.family.name == "poisson"
         self.trials = series.outcome.trials[rows] * (1 if is_poisson else copies)

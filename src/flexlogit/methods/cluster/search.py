@@ -120,7 +120,9 @@ class Search:
             # Clusters too close to show in a sample appear as splits of a larger one's fit.
             splits = layout.pack(self.proposer.split(rng, smaller.own, np.arange(layout.k - 1)))
             starts = np.concatenate([pool.leaders(4 if rung == 1 else 2), splits])
-            pool = self._race(chunks, layout, starts, short=4, kept=2)
+            pool = self._race(
+                chunks, layout, starts, short=4, kept=2, long=15 if self._is_large else 60
+            )
         # Failing all else, a cluster and its copy fit as well as the smaller model did.
         if pool.best < smaller.pool.best:
             copied = np.concatenate([smaller.own, smaller.own[:1]])
@@ -128,8 +130,16 @@ class Search:
             pool = pool.joined(Pool(layout.pack(copied[None]), smaller.pool.values[:1], 0))
         return Found(layout, pool, first.starts, at_best)
 
-    def polish(self, found: Found, tolerance: float) -> Found:
-        ascent = mixture.climb(self.chunks, found.layout, found.point[None], tolerance=tolerance)
+    @property
+    def _is_large(self) -> bool:
+        return bool(self.rows > _MOST_SAMPLED_ROWS)
+
+    def polish(self, found: Found, tolerance: float, has_prospects: bool = True) -> Found:
+        """A surplus cluster creeps along a ridge, which on many rows is not worth following far."""
+        steps = 200 if has_prospects or not self._is_large else 10
+        ascent = mixture.climb(
+            self.chunks, found.layout, found.point[None], tolerance=tolerance, max_steps=steps
+        )
         if not self._judged(found.layout, ascent)[1][0]:
             return found
         pool = Pool(ascent.points, ascent.reached.value, 0).joined(found.pool)
@@ -144,7 +154,12 @@ class Search:
         """Rounds of starts, until several in a row bring nothing better."""
         proposer, k = self.proposer, layout.k
         affordable = _ROUND_WORK / (proposer.units.rows * k)
-        count = int(min(effort * np.clip(affordable, 12, 48), mixture.largest_batch(layout)))
+        count = int(
+            min(
+                effort * np.clip(affordable, 12 if layout.size <= 100 else 8, 48),
+                mixture.largest_batch(layout),
+            )
+        )
         patience = int(np.clip(affordable / 24, 1, 4) * min(effort, 2))  # 0 means a single round.
         quarter = max(1, count // 4)
         pool, idle = Pool.empty(layout), -1
@@ -171,7 +186,13 @@ class Search:
         return pool
 
     def _race(
-        self, chunks: Chunks[Units], layout: Layout, starts: np.ndarray, short: int, kept: int
+        self,
+        chunks: Chunks[Units],
+        layout: Layout,
+        starts: np.ndarray,
+        short: int,
+        kept: int,
+        long: int = 60,
     ) -> Pool:
         """A few steps from every start, and many more from the best."""
         sprint = mixture.climb(chunks, layout, starts, tolerance=1e-4, max_steps=short, damping=0.3)
@@ -182,7 +203,7 @@ class Search:
         points, finished = sprint.points, sprint.converged
         if chosen.size:
             rest = mixture.climb(
-                chunks, layout, points[chosen], tolerance=1e-4, max_steps=60, damping=0.02
+                chunks, layout, points[chosen], tolerance=1e-4, max_steps=long, damping=0.02
             )
             points[chosen], finished[chosen] = rest.points, True
             values[chosen], credible[chosen] = self._judged(layout, rest)

@@ -90,7 +90,12 @@ class Mixtures:
             if self._candidates:
                 smaller = self._candidates[-1]
                 rng = parallel.generator(self.seed, smaller.k + 1)
-                found = self.search.polish(self.search.grow(smaller.found, rng, self.effort), 1e-9)
+                found = self.search.grow(smaller.found, rng, self.effort)
+                rise, extra = (
+                    found.pool.best - smaller.found.pool.best,
+                    found.layout.size - smaller.found.layout.size,
+                )
+                found = self.search.polish(found, 1e-9, has_prospects=rise > extra)
                 gains = found.pool.best > smaller.found.pool.best + 1e-3
             else:
                 found, gains = self.search.polish(self.search.single(), 1e-12), True

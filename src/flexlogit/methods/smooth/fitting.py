@@ -16,6 +16,7 @@ from flexlogit.methods.smooth.reml import Spectrum, profile_out
 from flexlogit.methods.smooth.terms import SmoothTerm, Span, parameterise
 
 _SETTLED = 1e-6  # A squared step, in standard errors.
+_DRIFTED = 0.05  # A smaller move, in the same units, leaves Laplace's correction as it was.
 _GLOBAL_ROUNDS = 25  # After these, smoothing may only creep, which ends any cycle between maxima.
 _FREE_ROUNDS = 60
 _MUCH_INFORMATION = 1_000  # Past this total weight, the two forms of REML agree.
@@ -68,9 +69,12 @@ class Fitter:
             else first.information
         )
         basis, self.spans = parameterise(len(names), terms, gram)
-        self.likelihood = Likelihood(chunks, family, basis)
+        self.likelihood = Likelihood(chunks, family, basis, len(names))
         self.start = flat[: self.spans[-1].stop if terms else None]
         self.likelihood.remember(self.start, first)
+        self._drift: tuple[np.ndarray, np.ndarray] | None = (
+            None  # Where it was last computed, and its value.
+        )
         is_small = first.information[0, 0] < _MUCH_INFORMATION
         self.weights_matter = is_small and family.name != "gaussian" and not firth
         free, labels = list(range(len(names))), list(names)
@@ -101,8 +105,10 @@ class Fitter:
         for number in range(_FREE_ROUNDS if adaptive else 0):
             progress.report("Choosing the smoothing", number)
             scale = fixed or self._record(parameters, penalty, None).scale
-            penalty = self._smoothed(parameters, penalty, scale, adaptive, number)
-            for steps in (1, 30):  # More only if the whole step was too long.
+            last, penalty = penalty, self._smoothed(parameters, penalty, scale, adaptive, number)
+            # One step at a time while the smoothing moves, unless that step is too long to take.
+            is_steady = number > 1 and (np.abs(penalty - last) <= 0.02 * penalty).all()
+            for steps in (30,) if is_steady else (1, 30):
                 ascent = likelihood.climb(
                     parameters,
                     penalty,
@@ -133,9 +139,18 @@ class Fitter:
         _, gradient, information, saturated = self.likelihood.at(parameters)
         # Smoothing moves the fit, and so the weights. Allowing for that gives Laplace's REML and
         # not just the working model's. It rewards separation, so it stops where that begins.
-        drift, creep = np.zeros(parameters.size), number >= _GLOBAL_ROUNDS
-        if self.weights_matter and number and not (saturated or creep):
-            drift = self.likelihood.volume_slope(parameters, information + np.diag(penalty))
+        creep = number >= _GLOBAL_ROUNDS
+        if not self.weights_matter or not number or saturated or creep:
+            self._drift = None
+        elif (
+            self._drift is None
+            or (moved := parameters - self._drift[0]) @ information @ moved > _DRIFTED
+        ):
+            self._drift = (
+                parameters,
+                self.likelihood.volume_slope(parameters, information + np.diag(penalty)),
+            )
+        drift = np.zeros(parameters.size) if self._drift is None else self._drift[1]
         scores, penalty = gradient + information @ parameters, penalty.copy()
         for span in spans:
             part = span.penalised

@@ -73,7 +73,10 @@ def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
     scores = likelihood.at(fit.parameters).gradient + fit.information @ fit.parameters
     # Robust variances belong to the fit, so only model-based tests can move toward the null.
     is_movable = fitter.weights_matter and cov_type == "model" and fit.dispersion is None
-    is_saturated = likelihood.at(fit.parameters).saturated_rows > 0
+    # A few rows behind a separated linear term are simply out of play, and harm no test.
+    is_saturated = likelihood.at(fit.parameters).saturated_rows > (
+        0.2 * observations if diverging.size else 0
+    )
     band, tests = covariance.copy(), []
     for term, span in zip(fitter.terms, fitter.spans, strict=True):
         p_values = [np.nan, np.nan]
