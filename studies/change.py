@@ -129,7 +129,7 @@ TABLES = [
         + [{"outcome": "sparse poisson", "n": 200, "z": "distinct"}]
         + [
             {"outcome": outcome, "n": 12_000, "z": "distinct"}
-            for outcome in ("heavy tails", "skewed", "unequal variance")
+            for outcome in ("skewed", "unequal variance")
         ],
         4_000,
     ),
@@ -146,7 +146,7 @@ TABLES = [
                 "0/1 rare",
                 "negative binomial",
             )
-            for n in (50, 500)
+            for n in ((50, 500) if outcome in ("normal", "0/1 common") else (50,))
         ],
         4_000,
     ),
@@ -178,6 +178,7 @@ TABLES = [
                 ("unequal variance", 300, 2.0),
                 ("negative binomial", 300, 1.0),
             )
+            if outcome != "negative binomial" or shape in ("step", "segmented")
         ],
         4_000,
     ),

@@ -63,7 +63,8 @@ CLEAR = [
     *(("plain", *rest) for rest in (FEW, ("0/1", 1_000, 8, 1.0), MANY, SMALL, WIDE, LARGE)),
     *((truth, *rest) for truth in ("curve", "step", "kink") for rest in (FEW, MANY, WIDE)),
     ("parabola", *FEW),
-    *((truth, *rest) for truth in ("clusters", "overdispersed") for rest in (WIDE, LARGE)),
+    ("clusters", *WIDE),
+    *(("overdispersed", *rest) for rest in (WIDE, LARGE)),
     ("beta-binomial", *SMALL),
     *((truth, "0/1 in groups", 2_000, 2, 1.0) for truth in ("plain", "clusters", "overdispersed")),
     *(("plain", errors, 300, 2, 1.0) for errors in ("normal", "heavy tails")),
@@ -84,7 +85,7 @@ TABLES = [
         verdict,
         cells(
             (truth, "20 trials", 300, 2, strength)
-            for truth in ("curve", "step", "kink", "clusters", "overdispersed")
+            for truth in ("curve", "step", "clusters", "overdispersed")
             for strength in (0.3, 0.15)
         ),
         500,

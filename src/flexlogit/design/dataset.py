@@ -143,8 +143,9 @@ def prepare(
     groups = column_input(request.groups, "labels")
     terms = list(dict.fromkeys([*formula.inputs, *extra]))
     inputs = [*response.inputs, *terms, *filter(None, [groups])]
-    for column in dict.fromkeys(column for each in inputs for column in each.columns):
-        first.position(column)
+    if not tables.is_local:  # A partition has only the columns that were found, so ask here.
+        for column in (column for each in inputs for column in each.columns):
+            first.position(column)
     frames = tables.derive(_complete_rows, inputs, response)
     surveys = list(frames.map(_survey, response, terms, groups))
     notes, dropped = _dropping_notes(surveys)

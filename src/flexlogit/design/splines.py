@@ -139,7 +139,7 @@ class Spline:
         gram = np.zeros((knots.size + order - 2,) * 2)
         at = np.arange(knots.size - 1)[:, None] + powers
         np.add.at(gram, (at[:, :, None], at[:, None, :]), products * np.diff(knots)[:, None, None])
-        columns = linalg.lapack.dtrtri(np.linalg.cholesky(gram).T)[0]
+        columns = linalg.lapack.dtrtri(linalg.lapack.dpotrf(gram)[0])[0]
         for degree in range(order, 2 * order):
             integrated = np.zeros((len(columns) + 1, columns.shape[1] + 1))
             integrated[:, 0] = 1.0
@@ -147,7 +147,7 @@ class Spline:
             columns = integrated
         free, costly = columns[:, :order], columns[:, order:]
         # Tied down at the ends, a bend among the data does not swing a far outlier.
-        pins = np.linspace(0, self.size - 1, order).astype(np.int64)
+        pins = powers * (self.size - 1) // max(order - 1, 1)
         return free, costly - free @ np.linalg.solve(free[pins], costly[pins])
 
 

@@ -155,13 +155,14 @@ class Likelihood:
     ) -> newton.Ascent:
         """Maximise loglik - sum(penalty * parameters**2) / 2. `scale` is any known dispersion."""
         ridge = np.zeros(start.size) if penalty is None else penalty
+        ridge_matrix = np.diag(ridge)
 
         def objective(points: np.ndarray, _starts: np.ndarray) -> newton.Evaluation:
             (point,) = points
             sweep = self.at(point)
             value = sweep.loglik - 0.5 * ridge @ point**2
             gradient = sweep.gradient - ridge * point
-            information = sweep.information + np.diag(ridge)
+            information = sweep.information + ridge_matrix
             if firth:
                 value += 0.5 * np.linalg.slogdet(information)[1]
                 gradient = gradient + self.volume_slope(point, information)

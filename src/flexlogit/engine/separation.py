@@ -20,6 +20,8 @@ def free_directions(gram: np.ndarray) -> np.ndarray:
 
 def unbounded(contrasts: np.ndarray, directions: np.ndarray) -> np.ndarray:
     """Which rows of `contrasts` move along any of the directions."""
+    if not directions.size:
+        return np.zeros(len(contrasts), dtype=bool)
     unit = directions / np.linalg.norm(directions, axis=0)
     moved = np.abs(contrasts @ unit).max(axis=1, initial=0.0)
     return moved > 1e-7 * np.linalg.norm(contrasts, axis=1)

@@ -85,7 +85,7 @@ class SmoothModel(Model):
             for each, term in zip(self.summaries, self._terms, strict=True)
         ]
         index = pd.Index([term.label for term in self._terms], name="term")
-        return pd.DataFrame(np.reshape(rows, (-1, 5)), index, _HEADER.view())
+        return pd.DataFrame(np.reshape(rows, (-1, 5)), index, _HEADER.view(), copy=False)
 
     def curve(
         self,
@@ -250,7 +250,8 @@ class SmoothModel(Model):
 
     def _coefficient_table(self) -> pd.DataFrame:
         contrasts, names = self._linear_contrasts()
-        padded = np.pad(contrasts, ((0, 0), (0, self.encoding.width - len(names))))
+        padded = np.zeros((len(names), self.encoding.width))
+        padded[:, : len(names)] = contrasts
         return wald_table(self.estimates, padded, pd.Index(names, name="term"), self.about.level)
 
     def _finding(self) -> list[str]:

@@ -62,7 +62,8 @@ class Table:
 
     @cached_property
     def names(self) -> list[str]:
-        return [str(name) for name in self.frame.columns]
+        columns = self.frame.columns  # A pandas index is slow to walk.
+        return list(map(str, columns.tolist() if isinstance(columns, pd.Index) else columns))
 
     @property
     def index(self) -> pd.Index:
@@ -93,9 +94,8 @@ class Table:
     def series(self, name: str) -> pd.Series:
         position = self.position(name)
         if isinstance(self.frame, pd.DataFrame):
-            label = self.frame.columns[position]
-            unique = self.frame.columns.is_unique
-            return self.frame[label] if unique else self.frame.iloc[:, position]
+            is_plain = name in self.frame.columns and self.frame.columns.is_unique
+            return self.frame[name] if is_plain else self.frame.iloc[:, position]
         column = self.frame.get_column(self.frame.columns[position])
         if column.dtype in (nw.Categorical, nw.Enum):
             # Unordered ones list levels as they first appear, which must not set the baseline.

@@ -155,7 +155,7 @@ class Fitter:
         for span in spans:
             part = span.penalised
             adjust = profile_out(information + np.diag(penalty), part)
-            spectrum = Spectrum.of(adjust @ information[:, part], np.trace(information[part, part]))
+            spectrum = Spectrum.of(adjust @ information[:, part], information[part, part].trace())
             if spectrum.values.size:
                 z, pull = (adjust @ each @ spectrum.vectors for each in (scores, drift))
                 squares = z * (z / scale - 2 * pull)

@@ -38,8 +38,9 @@ class Spectrum:
     def of(cls, information: np.ndarray, reference: float) -> "Spectrum":
         """Directions far weaker than `reference` are rounding error, and are left out."""
         values, vectors = linalg.lapack.dsyevd(information)[:2]
-        kept = np.flatnonzero(values > max(1e-15 * values[-1], 1e-16 * reference, 1e-250))[::-1]
-        return cls(values[kept], vectors[:, kept] / np.sqrt(values[kept]))
+        kept = values > max(1e-15 * values[-1], 1e-16 * reference, 1e-250)
+        falling = slice(None, -1 - np.count_nonzero(kept), -1)
+        return cls(values[falling], vectors[:, falling] / np.sqrt(values[falling]))
 
     def grid(self, step: float = _GRID_STEP) -> np.ndarray:
         """Values of log lambda from a straight line to nearly no smoothing."""

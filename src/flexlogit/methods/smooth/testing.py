@@ -8,7 +8,7 @@ any unpenalised directions under test. Its null distribution follows from the sa
 from functools import cache
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from flexlogit.methods.smooth.reml import Spectrum, profile_out
 
@@ -70,13 +70,10 @@ def _standardised(scores: np.ndarray, variance: np.ndarray, residual_df: float) 
     """Independent with unit variance, smoothest first. Noisy correlations are shrunk to zero."""
     sd = np.sqrt(np.maximum(np.diag(variance), 1e-300))
     trust = 1 - max(len(scores) / (len(scores) + residual_df), 1e-2)
-    correlation = trust * np.clip(variance / sd / sd[:, None], -1, 1) + (1 - trust) * np.eye(
-        len(scores)
-    )
-    try:
-        return np.linalg.solve(np.linalg.cholesky(correlation), scores / sd)
-    except np.linalg.LinAlgError:
-        return scores / sd
+    correlation = variance * (trust / sd) / sd[:, None]
+    np.fill_diagonal(correlation, 1.0)
+    root, failed = linalg.lapack.dpotrf(correlation, lower=True)
+    return scores / sd if failed else linalg.lapack.dtrtrs(root, scores / sd, lower=True)[0]
 
 
 @cache
@@ -103,10 +100,11 @@ def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
     np.matmul(
         shrinkage * (1 + ratios[useful, None]), squares.swapaxes(0, 1), out=evidence.swapaxes(0, 1)
     )
-    evidence = evidence.reshape(len(ratios), -1) - costs[:, None]
+    evidence = evidence.reshape(len(ratios), -1)
+    evidence -= costs[:, None]
     largest = evidence.max(axis=0)
     near = largest < statistic + 40
-    evidence, largest = evidence[useful].compress(near, axis=1), largest[near]
+    evidence, largest = evidence.compress(near, axis=1)[useful], largest[near]
     weights = 1 / (each * np.exp(np.minimum(evidence, 1400) / 2).sum(axis=0))
     short = np.maximum(statistic - np.maximum(largest, 0.0), 0.0)
     if tested == 1:  # Far quicker than the general function.
