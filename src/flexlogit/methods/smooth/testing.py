@@ -96,11 +96,11 @@ def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
     useful = np.flatnonzero(ratios.sum(axis=1) - costs < 20 * statistic + 20)
     each = _DRAWS // useful.size
     squares = _chi_squares()[: ratios.shape[1], : each * useful.size].reshape(-1, useful.size, each)
-    evidence = np.empty((len(ratios), useful.size, each))
+    by_draw = np.empty((len(ratios), useful.size, each))
     np.matmul(
-        shrinkage * (1 + ratios[useful, None]), squares.swapaxes(0, 1), out=evidence.swapaxes(0, 1)
+        shrinkage * (1 + ratios[useful, None]), squares.swapaxes(0, 1), out=by_draw.swapaxes(0, 1)
     )
-    evidence = evidence.reshape(len(ratios), -1)
+    evidence = by_draw.reshape(len(ratios), -1)
     evidence -= costs[:, None]
     largest = evidence.max(axis=0)
     near = largest < statistic + 40
