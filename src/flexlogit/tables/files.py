@@ -138,7 +138,7 @@ def _read_file(given: str, wanted: Wanted, options: ReadOptions, verbatim: bool)
 def _read_workbook(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     from python_calamine import CalamineWorkbook
 
-    book = CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()))
+    book = CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()), load_merged_cells=False)
     names, sheet = book.sheet_names, options.get("sheet")
     if sheet is not None:
         by_number = {str(number): name for number, name in enumerate(names, 1)}
