@@ -88,7 +88,7 @@ def test_unseen_level_at_prediction(data):
 def test_genotypes_stay_apart_but_spellings_join(data):
     genes = data.assign(g=data.g.map({"a": "AA", "b": "Aa", "c": "aa"}))
     assert len(fl.smooth("y ~ g", genes).coefficients) == 3
-    typed = data.assign(g=data.g.map({"a": "Yes", "b": "yes ", "c": "None"}))
+    typed = data.assign(g=data.g.map({"a": "Yes", "b": "yes. ", "c": "None"}))
     assert len(fl.smooth("y ~ g", typed).coefficients) == 2
 
 

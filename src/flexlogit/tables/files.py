@@ -138,7 +138,7 @@ def _read_file(given: str, wanted: Wanted, options: ReadOptions, verbatim: bool)
 def _read_workbook(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     from python_calamine import CalamineWorkbook
 
-    book = CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()), load_merged_cells=False)
+    book = CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()))
     names, sheet = book.sheet_names, options.get("sheet")
     if sheet is not None:
         by_number = {str(number): name for number, name in enumerate(names, 1)}
@@ -146,7 +146,10 @@ def _read_workbook(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
         if chosen[0] not in names:
             raise DataError(f"{path.name} has no sheet {sheet!r}. Its sheets: {quoted(names)}.")
         names = chosen[:1]
-    sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+    sheets = {
+        name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+        for name in names
+    }
     headers = {name: header.find_header(rows, wanted) for name, rows in sheets.items()}
     name = max(names, key=lambda each: headers[each][0])
     (found, cells), position = headers[name]

@@ -10,11 +10,15 @@ import numpy as np
 from flexlogit.errors import quoted
 from flexlogit.tables.columns import Labels
 
+_NARROWED = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # Full-width forms of ASCII.
 _TYPED_ABBREVIATIONS = {"no", "y", "n", "m", "f", "t"}
 
 
 def spelling_key(label: str) -> str:
-    """Equal for Yes, yes and YES, but not for the genotypes AA, Aa and aa."""
+    """Equal for Yes, yes. and YES, but not for the genotypes AA, Aa and aa."""
+    label = label.translate(_NARROWED)
+    if label.endswith(".") and label[-4:-1].isalpha():
+        label = label[:-1]
     lower = label.casefold()
     typed = label in (label.lower(), label.upper(), label.title(), label.capitalize())
     return lower if typed and (len(label) > 2 or lower in _TYPED_ABBREVIATIONS) else label
@@ -57,8 +61,8 @@ def learn_levels(name: str, parts: Iterable[Census]) -> tuple[tuple[str, ...], l
 
 
 def joined_spellings(name: str, labels: Labels) -> list[str]:
-    """The notes alone, and quickly if there are none, for a column of very many identifiers."""
-    if labels.declared or len({each.casefold() for each in labels.levels}) == len(labels.levels):
+    """The notes alone, for a column of identifiers, whose levels need no order."""
+    if labels.declared or len(set(map(spelling_key, labels.levels))) == len(labels.levels):
         return []
     return learn_levels(name, [Census.of(labels)])[1]
 
