@@ -244,6 +244,8 @@ def thresholds():
             ("heavy ties", "y ~ c0 + tied", {"at": "tied"}),
             ("poisson", "count ~ c0 + z", {"family": "poisson"}),
             ("gaussian", "level ~ c0 + z", {"family": "gaussian"}),
+            ("gaussian, weak", "faint_level ~ c0 + z", {"family": "gaussian"}),
+            ("0/1, weak", "faint ~ c0 + z", {}),
         ):
             yield threshold(f"threshold, {name}", workloads.varied, rows, formula, **options)
     yield threshold("threshold, 40 columns", workloads.varied, 20_000, f"y ~ {FORTY} + z")

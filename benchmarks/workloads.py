@@ -51,6 +51,7 @@ def varied(rng, n):
         np.where(hidden, 1.5 - x, x - 1.5),
         np.where(hidden[person], 1.5 - x, x - 1.5),
     )
+    bend = np.abs(z - 4) / np.sqrt(n)  # Weak enough that p-values must be simulated.
     return table.assign(
         z=z,
         tied=np.round(z),
@@ -68,6 +69,8 @@ def varied(rng, n):
         split_level=rng.normal(crossed, 0.5),
         split_count=rng.poisson(np.exp(1 + crossed / 2)),
         split_person=rng.binomial(1, expit(of_person)),
+        faint=rng.binomial(1, expit(0.5 * x + 6 * bend)),
+        faint_level=rng.normal(0.5 * x + 3 * bend),
     )
 
 

@@ -25,12 +25,11 @@ def bits_of_float(_typing: Any, _value: Any) -> Any:
     return types.int64(types.float64), generate
 
 
-@intrinsic
-def add_scaled(_typing: Any, target: Any, _at: Any, _factor: Any, source: Any, _start: Any) -> Any:
-    """target.flat[at : at + LANES] += factor * source.flat[start : start + LANES], unchecked."""
+def scaled_adder(lanes: int) -> Any:
+    """target.flat[at : at + lanes] += factor * source.flat[start : start + lanes], unchecked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.DoubleType(), LANES)
+        vector = ir.VectorType(ir.DoubleType(), lanes)
 
         def address(position: int) -> Any:
             array = context.make_array(signature.args[position])
@@ -39,11 +38,18 @@ def add_scaled(_typing: Any, target: Any, _at: Any, _factor: Any, source: Any, _
             return builder.bitcast(element, vector.as_pointer())
 
         factor = ir.Constant(vector, ir.Undefined)
-        for lane in range(LANES):
+        for lane in range(lanes):
             factor = builder.insert_element(factor, arguments[2], ir.IntType(32)(lane))
         into = address(0)
         term = builder.fmul(factor, builder.load(address(3), align=8), flags=["contract"])
         total = builder.fadd(builder.load(into, align=8), term, flags=["contract"])
         builder.store(total, into, align=8)
 
-    return types.void(target, types.int64, types.float64, source, types.int64), generate
+    @intrinsic
+    def add(_typing: Any, target: Any, _at: Any, _factor: Any, source: Any, _start: Any) -> Any:
+        return types.void(target, types.int64, types.float64, source, types.int64), generate
+
+    return add
+
+
+add_scaled = scaled_adder(LANES)

@@ -15,6 +15,10 @@ _MOST_SKEW = 0.25
 _MOST_STOPS = 200
 _MOST_KINKS = 64  # A kink's score is so smooth in the location that more would add nothing.
 
+# The scores' variances and, with two kinds of column, the covariance within each pair.
+Moments = tuple[np.ndarray, np.ndarray | None]
+Scores = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # The scores, and then their moments.
+
 
 class Contrasts:
     """Arrays run over the kind of column (jump, bend) first, and then over the locations."""
@@ -26,11 +30,8 @@ class Contrasts:
         if picks.size > most:
             even = np.linspace(series.below[0], series.below[-1], most)
             picks = np.unique(np.minimum(np.searchsorted(series.below, even - 1e-6), picks[-1]))
-        self.ends, self.below, self.stops = (
-            series.ends[picks],
-            series.below[picks],
-            series.stops[picks],
-        )
+        self.ends, self.below = series.ends[picks], series.below[picks]
+        self.stops = series.stops[picks]
         # Each column is (a + b z) above its stop.
         kinds = [(np.ones(picks.size), np.zeros(picks.size))] * shape.jumps
         kinds += [(-self.stops, np.ones(picks.size))] * shape.bends
@@ -85,9 +86,8 @@ class Contrasts:
 
     def raw_columns(self, rows: np.ndarray) -> np.ndarray:
         """The change's columns before projection, written out for a few rows."""
-        return (self.a[:, None] + self.b[:, None] * self.series.z[rows]) * (
-            rows >= self.ends[self.stop_of, None]
-        )
+        is_above = rows >= self.ends[self.stop_of, None]
+        return (self.a[:, None] + self.b[:, None] * self.series.z[rows]) * is_above
 
     def _above(self, cells: np.ndarray) -> np.ndarray:
         return np.cumsum(cells[::-1], axis=0)[::-1][1:][self.stop_of]
@@ -99,14 +99,8 @@ class Contrasts:
         def sums(part: tuple[Rows, slice]) -> tuple[np.ndarray, ...]:
             rows, where = part
             w, z = rows.counted(weights[where]), series.z[where]
-            cells = np.repeat(
-                np.arange(count),
-                np.diff(
-                    np.clip(self.ends, where.start, where.stop),
-                    prepend=where.start,
-                    append=where.stop,
-                ),
-            )
+            edges = np.clip([0, *self.ends, where.stop], where.start, where.stop)
+            cells = np.repeat(np.arange(count), np.diff(edges))
             powers = np.column_stack(
                 [np.bincount(cells, each, count) for each in (w, w * z, w * z * z)]
             )

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from flexlogit.engine import newton
-from flexlogit.engine.families import Outcome
+from flexlogit.engine.families import Outcome, packed
 from flexlogit.engine.glm import Likelihood
-from flexlogit.methods.change.contrasts import Contrasts
-from flexlogit.methods.change.resampling import spelled_out
+from flexlogit.engine.newton import Evaluation, maximize
+from flexlogit.methods.change.contrasts import Contrasts, Scores
+from flexlogit.methods.change.resampling import batch_size, spelled_out
 
 _MOST_ROWS = 1_500
 _STAND_INS = 320
+_CLOSE = 0.02  # A squared step, in standard errors.
 _MOST_WORK = 2e6  # Rows times columns squared, in one Newton step of one draw.
 
 
@@ -39,56 +40,68 @@ class Redrawing:
         self.trials = series.outcome.trials[rows] * (1 if is_poisson else copies)
         self.offset = series.outcome.offset[rows] + (np.log(copies) if is_poisson else 0)
         self.x, self.raw = contrasts.null_columns(rows), contrasts.raw_columns(rows)
-        self.products = (self.x[:, None] * self.x).reshape(-1, rows.size).T
+        self.batch = batch_size(4 * rows.size)
+        self._products = _all_products(self.x, self.x)
+        self._across = _all_products(self.x, self.raw)
+        self._own = (self.raw**2).T
+        self._pairs = None
+        if contrasts.shape.changes == 2:
+            self._pairs = np.multiply(*np.split(self.raw, 2)).T
+        self._tiled_trials = np.tile(self.trials, self.batch)
 
-    def __len__(self) -> int:
-        return self.x.shape[1]
-
-    def scores(
-        self, rng: np.random.Generator, count: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """For each draw: the scores, their variances, and the covariances within pairs."""
+    def scores(self, rng: np.random.Generator, count: int) -> Scores:
+        """Those of each draw, at its own fit of the null."""
         y, x, width = self._outcomes(rng, count), self.x, len(self.x)
 
-        def rows(points: np.ndarray, runs: np.ndarray) -> list[np.ndarray]:
-            eta = points @ x + self.offset
-            outcome = Outcome.of(y[runs].ravel(), trials=np.tile(self.trials, len(runs)))
+        def rows(points: np.ndarray, outcomes: np.ndarray) -> list[np.ndarray]:
+            eta = points @ x
+            eta += self.offset
+            outcome = Outcome.of(outcomes.ravel(), trials=self._tiled_trials[: eta.size])
             return [each.reshape(eta.shape) for each in self.family.rows(eta.ravel(), outcome)]
 
-        def objective(points: np.ndarray, runs: np.ndarray) -> newton.Evaluation:
-            loglik, residual, weight = rows(points, runs)
-            information = (weight @ self.products).reshape(-1, width, width)
-            return newton.Evaluation(loglik.sum(axis=1), residual @ x.T, information, information)
+        def summed(loglik: np.ndarray, residual: np.ndarray, weight: np.ndarray) -> Evaluation:
+            information = (weight @ self._products).reshape(-1, width, width)
+            return Evaluation(loglik.sum(axis=1), residual @ x.T, information, information)
 
-        ascent = newton.maximize(
-            objective, np.tile(self.start, (count, 1)), tolerance=1e-4, max_steps=25
-        )
-        _, residual, weight = rows(ascent.points, np.arange(count))
-        information = ascent.reached.information
+        def objective(points: np.ndarray, runs: np.ndarray) -> Evaluation:
+            return summed(*rows(points, y if runs.size == count else y[runs]))
+
+        starts = np.tile(self.start, (count, 1))
+        ascent = maximize(objective, starts, tolerance=_CLOSE, max_steps=25)
+        # The pending step squares the remaining error, and `left` takes out most of that.
+        loglik, residual, weight = rows(ascent.points + ascent.steps * ascent.converged[:, None], y)
+        _, gradient, information, _ = summed(loglik, residual, weight)
         ridge = np.eye(width) * (1e-9 + 1e-11 * information)
         whitening = np.linalg.inv(np.linalg.cholesky(information + ridge))
-        across = whitening @ (weight @ (x[:, None] * self.raw).reshape(-1, len(self)).T).reshape(
-            count, width, -1
-        )
-        variances = weight @ (self.raw**2).T - (across**2).sum(axis=1)
+        across = whitening @ (weight @ self._across).reshape(count, width, -1)
+        variances = weight @ self._own - _summed_products(across, across)
         variances[variances < 1e-7] = np.inf
-        left = (whitening @ ascent.reached.gradient[..., None] * across).sum(axis=1)
+        left = (np.swapaxes(whitening @ gradient[..., None], 1, 2) @ across)[:, 0]
         pairs = None
-        if self.contrasts.shape.changes == 2:
-            pairs = weight @ np.multiply(*np.split(self.raw, 2)).T - np.multiply(
-                *np.split(across, 2, axis=2)
-            ).sum(axis=1)
+        if self._pairs is not None:
+            pairs = weight @ self._pairs - _summed_products(*np.split(across, 2, axis=2))
         return residual @ self.raw.T - left, variances, pairs
 
     def _outcomes(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """With the observed number of events, on which the test is best made conditional."""
-        eta, outcome = self.start @ self.x + self.offset, self.contrasts.series.outcome
-        events = round(float(np.sum(outcome.counts * outcome.y)))
+        series, eta = self.contrasts.series, self.start @ self.x + self.offset
+        events = round(float(np.sum(series.outcome.counts * series.outcome.y)))
+        mean = self.family.mean(eta)
         if self.family.name == "poisson":
-            mean = self.family.mean(eta)
             return rng.multinomial(events, mean / mean.sum(), count).astype(float)
-        if (self.trials == 1).all() and len(self) == self.contrasts.series.observations:
+        if (self.trials == 1).all() and eta.size == series.observations:
             # Pareto sampling (Rosén, 1997): the rows of highest latent score have the events.
-            latent = eta + rng.logistic(size=(count, len(self)))
+            latent = eta + rng.logistic(size=(count, eta.size))
             return (latent >= np.partition(latent, -events, axis=1)[:, -events, None]).astype(float)
-        return self.family.draw(rng, np.broadcast_to(eta, (count, len(self))), self.trials, eta)
+        # Row by row, since the generator sets itself up anew whenever the parameters change.
+        trials = self.trials.astype(np.int64)[:, None]
+        return packed(rng.binomial(trials, mean[:, None], (eta.size, count)).T)
+
+
+def _all_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Of shape (rows, pairs of columns)."""
+    return (left[:, None] * right).reshape(-1, left.shape[1]).T
+
+
+def _summed_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.einsum("dck,dck->dk", left, right)

@@ -25,6 +25,11 @@ class Verdict:
     draws: int = 0
 
 
+def batch_size(values_per_draw: int) -> int:
+    fewest = 20 if values_per_draw < 100_000 else 1
+    return int(np.clip(_BATCH_VALUES // values_per_draw, fewest, 500))
+
+
 @dataclass(frozen=True)
 class Sampling:
     seed: int
@@ -34,13 +39,15 @@ class Sampling:
         self,
         sample: Callable[[np.random.Generator, int], np.ndarray],
         statistic: float,
-        rows: int,
+        size: int,
         usual_draws: int,
         stop_early: bool = True,
     ) -> tuple[float, Callable[[], list[float]], int]:
-        """The p-value, never 0, with critical values and the number of draws made."""
+        """The p-value, never 0, with critical values and the number of draws made.
+
+        `sample` is asked for `size` draws at a time.
+        """
         draws = self.draws or usual_draws
-        size = int(np.clip(_BATCH_VALUES // rows, 20 if rows < 100_000 else 1, 500))
 
         def batch(start: int) -> np.ndarray:
             return sample(parallel.generator(self.seed, start), min(size, draws - start))
@@ -53,9 +60,8 @@ class Sampling:
             progress.report("Simulating the test", done, draws)
             if stop_early and exceeded >= _ENOUGH:
                 break
-        critical = np.quantile(
-            np.concatenate(maxima), 1 - np.array(LEVELS), method="higher"
-        ).tolist()
+        ranks = np.ceil((1 - np.array(LEVELS)) * (done - 1)).astype(np.int64)
+        critical = np.sort(np.concatenate(maxima))[ranks].tolist()
         return (exceeded + 1) / (done + 1), lambda: critical, done
 
 

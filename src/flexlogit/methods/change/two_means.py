@@ -6,11 +6,11 @@ from flexlogit.engine.jit import helper, kernel
 from flexlogit.methods.change import lattice
 from flexlogit.methods.change.bridge import Bridge, bridge_times
 from flexlogit.methods.change.null import Null
-from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict, spelled_out
+from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict, batch_size, spelled_out
 from flexlogit.methods.change.series import Series
 from flexlogit.methods.change.spread import spreads
 
-MOST_PERMUTED = 10_000
+_MOST_PERMUTED = 10_000
 
 
 def _by_recursion(series: Series, method: str, process: np.ndarray, times: np.ndarray) -> Verdict:
@@ -53,7 +53,8 @@ def multiplier(series: Series, process: np.ndarray, sampling: Sampling) -> Verdi
         return (np.abs(walks[:, :-1] - fractions * walks[:, -1:]) * scale).max(axis=1)
 
     statistic = float(np.abs(process).max())
-    p_value, critical, draws = sampling.run(sample, statistic, sd.size, 9_999, stop_early=False)
+    size = batch_size(sd.size)
+    p_value, critical, draws = sampling.run(sample, statistic, size, 9_999, stop_early=False)
     return Verdict("multiplier", statistic, p_value, critical, series.ends, process, draws)
 
 
@@ -71,11 +72,8 @@ def binary(null: Null) -> Verdict:
     def critical(level: float) -> float:
         low, high = 0.5, 4.6
         for _ in range(10):
-            low, high = (
-                ((low + high) / 2, high)
-                if tail((low + high) / 2) > level
-                else (low, (low + high) / 2)
-            )
+            middle = (low + high) / 2
+            low, high = (middle, high) if tail(middle) > level else (low, middle)
         return high
 
     statistic = float(np.abs(process).max())
@@ -96,7 +94,7 @@ def continuous(null: Null, sampling: Sampling) -> Verdict:
     lower = series.cumulative(squares)
     variance = (1 - fractions) ** 2 * lower + fractions**2 * (-2 * null.loglik - lower)
     process = series.cumulative(residual) / np.sqrt(variance)
-    if series.observations > MOST_PERMUTED:
+    if series.observations > _MOST_PERMUTED:
         # The process forgets its past as fast as new variance enters it.
         times = bridge_times(fractions)
         rate = np.diff(lower) / np.diff(series.below) * series.observations
@@ -118,7 +116,7 @@ def continuous(null: Null, sampling: Sampling) -> Verdict:
         return maxima
 
     statistic = float(np.abs(process).max())
-    p_value, critical, draws = sampling.run(sample, statistic, values.size, 9_999)
+    p_value, critical, draws = sampling.run(sample, statistic, batch_size(values.size), 9_999)
     return Verdict("permutation", statistic, p_value, critical, series.ends, process, draws)
 
 
