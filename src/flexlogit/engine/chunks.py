@@ -52,9 +52,17 @@ class Chunks(Generic[C]):
     def derive(self, function: Callable[..., T], *arguments: Any) -> "Chunks[T]":
         return Chunks(self.map(function, *arguments))
 
-    def kept(self) -> "Chunks[C]":
-        """The same chunks, made ready for many passes."""
-        return self
+    def kept(self, arrange: Callable[[C], list[C]] | None = None) -> "Chunks[C]":
+        """The same rows, made ready for many passes.
+
+        `arrange` turns a chunk into others that are quicker to pass over. It is skipped if the
+        result could not be held.
+        """
+        return self if arrange is None else self.split(arrange)
+
+    def joined(self, join: Callable[[list[C]], T]) -> "Chunks[T]":
+        """One chunk made of all, and kept."""
+        return Chunks([join(self.items)])
 
     def split(self, function: Callable[..., list[T]], *arguments: Any) -> "Chunks[T]":
         """Like `derive`, where each chunk gives several."""

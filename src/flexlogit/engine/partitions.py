@@ -8,11 +8,13 @@ import dask
 import numpy as np
 
 from flexlogit.engine.chunks import Chunks, add_up
+from flexlogit.errors import LimitError
 
 C = TypeVar("C")
 T = TypeVar("T")
 
 _KEPT_SHARE = 0.25  # Of the workers' memory. Past it, reading afresh is quicker than spilling.
+_STALLED_SECONDS = 120
 
 
 class _Pipeline:
@@ -40,6 +42,10 @@ def _run_and_add(partition: Any, pipeline: _Pipeline) -> list[Any]:
     return [add_up(items)] if items else []
 
 
+def _join(parts: list[list[Any]], join: Callable[[list[Any]], Any]) -> list[Any]:
+    return [join([item for part in parts for item in part])]
+
+
 def _bytes_in(value: Any) -> int:
     if is_dataclass(value):
         return sum(_bytes_in(getattr(value, field.name)) for field in fields(value))
@@ -63,27 +69,59 @@ class Partitions(Chunks[C]):
         return add_up(self._compute(_run_and_add, self.pipeline.then(function, arguments, False)))
 
     def derive(self, function: Callable[..., T], *arguments: Any) -> "Partitions[T]":
-        return Partitions(
-            self.partitions, self.client, self.pipeline.then(function, arguments, False)
-        )
+        pipeline = self.pipeline.then(function, arguments, False)
+        return Partitions(self.partitions, self.client, pipeline)
 
     def split(self, function: Callable[..., list[T]], *arguments: Any) -> "Partitions[T]":
-        return Partitions(
-            self.partitions, self.client, self.pipeline.then(function, arguments, True)
-        )
+        pipeline = self.pipeline.then(function, arguments, True)
+        return Partitions(self.partitions, self.client, pipeline)
 
-    def kept(self) -> "Partitions[C]":
+    def kept(self, arrange: Callable[[C], list[C]] | None = None) -> "Partitions[C]":
         if self.client is None:
             return self
-        workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
-        if self.total(_bytes_in) > _KEPT_SHARE * sum(each["memory_limit"] or 0 for each in workers):
+        memory = sum(each["memory_limit"] or 0 for each in self._workers())
+        if self.total(_bytes_in) > _KEPT_SHARE * memory:
             return self
-        return Partitions(self.client.persist(self._tasks(_run, self.pipeline)), self.client)
+        arranged = self if arrange is None else self.split(arrange)
+        return self._persisted(self._tasks(_run, arranged.pipeline))
+
+    def joined(self, join: Callable[[list[C]], T]) -> "Partitions[T]":
+        return self._persisted([dask.delayed(_join)(self._tasks(_run, self.pipeline), join)])
+
+    def _persisted(self, tasks: list[Any]) -> "Partitions[Any]":
+        held = dask.persist(*tasks) if self.client is None else self.client.persist(tasks)
+        return Partitions(list(held), self.client)
+
+    def _workers(self) -> list[dict[str, Any]]:
+        return list(self.client.scheduler_info(n_workers=-1)["workers"].values())
 
     def _tasks(self, run: Callable[..., list[Any]], pipeline: _Pipeline) -> list[Any]:
         shared = dask.delayed(pipeline, traverse=False)
         return [dask.delayed(run)(partition, shared) for partition in self.partitions]
 
     def _compute(self, run: Callable[..., list[Any]], pipeline: _Pipeline) -> Iterator[Any]:
-        parts = dask.compute(*self._tasks(run, pipeline), scheduler=self.client)
+        tasks = self._tasks(run, pipeline)
+        if self.client is None:
+            parts = dask.compute(*tasks)
+        else:
+            futures = self.client.compute(tasks)
+            for future in futures:
+                self._wait(future)
+            parts = self.client.gather(futures)
         return (each for part in parts for each in part)
+
+    def _wait(self, future: Any) -> None:
+        """Dask pauses a worker that is short of memory, for ever if nothing can be spilled."""
+        stalled = 0
+        while stalled < _STALLED_SECONDS:
+            try:
+                future.exception(timeout=1)
+            except TimeoutError:
+                is_paused = any(each["status"] == "paused" for each in self._workers())
+                stalled = stalled + 1 if is_paused else 0
+            else:
+                return
+        raise LimitError(
+            f"A Dask worker has been paused for {stalled} seconds for lack of memory. Give each "
+            "worker 1 GB or more, or use smaller partitions."
+        )

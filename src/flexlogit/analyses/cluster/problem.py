@@ -12,11 +12,7 @@ from flexlogit.engine import glm
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.glm import Rows
 from flexlogit.engine.matrix import Matrix
-from flexlogit.errors import (
-    FormulaError,
-    LimitError,
-    OptionError,
-)
+from flexlogit.errors import FormulaError, LimitError, OptionError
 from flexlogit.methods.cluster import selection
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.selection import Mixtures
@@ -81,26 +77,16 @@ class Problem:
 
     def mixtures(self, seed: int, effort: float, largest: int) -> Mixtures:
         selection.check_size(self.layout.with_k(largest))
-        chunks = self.units().split(_collapsed).kept()
+        chunks = self.units().kept(_collapsed)
         glm.check_rank(chunks.total(_membership_gram), self.membership.names)
         likelihood, pooled = glm.fit_linear(
             chunks.derive(_as_rows), self.dataset.family, self.encoding.names
         )
         is_exact, observations = False, self.dataset.totals.observations
         if self.layout.has_sigma:
-            variance, floor = (
-                -2 * likelihood.at(pooled).loglik / observations,
-                likelihood.rounding_variance(pooled, observations),
-            )
-            pooled, is_exact = (
-                np.append(pooled, 0.5 * np.log(max(variance, floor))),
-                variance < floor,
-            )
-        return Mixtures(
-            chunks,
-            self.layout,
-            np.append(pooled, np.zeros(self.layout.membership)),
-            seed,
-            effort,
-            is_exact,
-        )
+            variance = -2 * likelihood.at(pooled).loglik / observations
+            floor = likelihood.rounding_variance(pooled, observations)
+            is_exact = variance < floor
+            pooled = np.append(pooled, 0.5 * np.log(max(variance, floor)))
+        pooled = np.append(pooled, np.zeros(self.layout.membership))
+        return Mixtures(chunks, self.layout, pooled, seed, effort, is_exact)

@@ -86,10 +86,24 @@ def _scatter(
                 into[slots[a], slots[b]] += sign * (gram[a, b] if a <= b else gram[b, a])
 
 
+@helper
+def _ranks(slots: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """The parameters that `slots` names, each one's place among them, and their number."""
+    used, rank, count = np.arange(size), np.arange(size), 0
+    for slot in range(size):
+        rank[slot] = -1
+    for slot in slots.reshape(-1):
+        if slot >= 0 and rank[slot] < 0:
+            used[count], rank[slot] = slot, count
+            count += 1
+    return used, rank, count
+
+
 @kernel
 def mixture_pass(
     family: int,
     x: np.ndarray,
+    present: np.ndarray,
     y: np.ndarray,
     trials: np.ndarray,
     offset: np.ndarray,
@@ -110,12 +124,15 @@ def mixture_pass(
 ) -> None:
     """Add this chunk's part at each point. The normaliser of the membership model is left out.
 
+    `present` lists the columns of `x` that these blocks use; `slots` leaves out the others.
+
     The observed information is `complete` less `missing` (Louis, 1982). If `labels` has rows,
     they fix each unit's cluster. If `joints` has rows, it gets each unit's log weight in each
     cluster, and nothing else is computed.
     """
     clusters, own = slots.shape
-    columns, size = x.shape[0], points.shape[1]
+    columns = present.size
+    used, rank, size = _ranks(slots, points.shape[1])
     lead = own - z.shape[0]  # Coefficients, and the log standard deviation if there is one.
     room = 0
     for block in range(blocks.size - 1):
@@ -135,13 +152,12 @@ def mixture_pass(
     curvature = np.zeros((tiled(own), tiled(own)))
     outer = np.zeros((tiled(own), tiled(own)))
     whole = np.zeros((tiled(size), tiled(size)))
-    everywhere = np.arange(size)
     for block in range(blocks.size - 1):
         first, units = blocks[block], blocks[block + 1] - blocks[block]
         low, high = starts[first], starts[first + units]
         rows, bounds, times, copies = high - low, starts[first:], repeats[low:], counts[first:]
         for column in range(columns):
-            _copy(plain[column], x[column][low:], rows)
+            _copy(plain[column], x[present[column]][low:], rows)
         for run in range(points.shape[0]):
             point = points[run]
             for cluster in range(clusters):
@@ -219,8 +235,9 @@ def mixture_pass(
                 for column in range(own):
                     _multiply(weighted[column], scores[column], share, units)
                     if place[column] >= 0:
+                        mean = mean_scores[rank[place[column]]]
                         for i in range(units):
-                            mean_scores[place[column], i] += joint[cluster, i] * scores[column, i]
+                            mean[i] += joint[cluster, i] * scores[column, i]
                 _fill(outer.reshape(-1), 0.0, outer.size)
                 add_gram(outer, weighted, scores, own, units)
                 _scatter(missing[run], 1.0, outer, place, own)
@@ -229,7 +246,7 @@ def mixture_pass(
                     _multiply(counted_scores[slot], mean_scores[slot], copies, units)
                 _fill(whole.reshape(-1), 0.0, whole.size)
                 add_gram(whole, counted_scores, mean_scores, size, units)
-                _scatter(missing[run], -1.0, whole, everywhere, size)
+                _scatter(missing[run], -1.0, whole, used, size)
 
 
 @kernel

@@ -55,7 +55,17 @@ class Layout:
         slots = np.unique(names, return_inverse=True)[1].reshape(names.shape)
         return slots - (self.membership > 0)
 
-    @property
+    @cached_property
+    def membership_slots(self) -> np.ndarray:
+        return np.ascontiguousarray(self.slots[:, self.lead :])
+
+    def slots_of(self, columns: np.ndarray) -> np.ndarray:
+        """Without the coefficients of the other columns of x."""
+        if columns.size == self.columns:
+            return self.slots
+        return np.hstack([self.slots.take(columns, axis=1), self.slots[:, self.columns :]])
+
+    @cached_property
     def size(self) -> int:
         common = sum(self.shared)
         return common + self.k * (self.lead - common) + (self.k - 1) * self.membership
@@ -81,14 +91,15 @@ def _run(
     value, gradient = np.zeros(count), np.zeros((count, size))
     complete, missing = np.zeros((2, 0 if len(joints) else count, size, size))
     outcome = units.outcome
-    mixture_pass(
-        layout.family.code, units.x, outcome.y, outcome.trials, outcome.offset, outcome.counts,
-        units.starts, units.counts, units.z[: layout.membership], units.blocks, units.is_grouped,
-        layout.slots, points, labels, value, gradient, complete, missing, joints,
-    )  # fmt: skip
+    for blocks, present in units.stretches:
+        mixture_pass(
+            layout.family.code, units.x, present, outcome.y, outcome.trials, outcome.offset,
+            outcome.counts, units.starts, units.counts, units.z[: layout.membership], blocks,
+            units.is_grouped, layout.slots_of(present), points, labels,
+            value, gradient, complete, missing, joints,
+        )  # fmt: skip
     if layout.membership and len(units) and not len(joints):
-        slots = np.ascontiguousarray(layout.slots[:, layout.lead :])
-        membership_pass(*units.patterns, slots, points, value, gradient, complete)
+        membership_pass(*units.patterns, layout.membership_slots, points, value, gradient, complete)
     return value, gradient, complete - missing, complete
 
 
@@ -119,15 +130,14 @@ def climb(
     damping: float = 0.0,
 ) -> newton.Ascent:
     """Maximise from each start. `labels`, a row per start, fix the partition of a single chunk."""
+    membership = layout.membership_slots[1:].ravel()
 
     def objective(points: np.ndarray, runs: np.ndarray) -> newton.Evaluation:
         fixed = _NO_LABELS if labels is None else labels[runs]
         found = newton.Evaluation(*chunks.total(_derivatives, layout, points, fixed))
         # The value is a difference of two sums over these, and would be all rounding error.
-        runaway = (
-            np.abs(points[:, layout.slots[1:, layout.lead :]]).max(axis=(1, 2), initial=0) > 1e4
-        )
-        found.value[runaway] = -np.inf
+        logits = np.abs(points.take(membership, axis=1))
+        found.value[logits.max(axis=1, initial=0) > 1e4] = -np.inf
         return found
 
     return newton.maximize(

@@ -13,14 +13,15 @@ from flexlogit import progress
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.newton import Ascent
 from flexlogit.methods.cluster import mixture
+from flexlogit.methods.cluster.ladder import ladder_of
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.starts import Proposer
 from flexlogit.methods.cluster.units import Units
 
 SAME_FIT = 0.01  # Log-likelihoods this close count as the same maximum.
 _FIRST_SAMPLE_ROWS = 1_500
-_MOST_SAMPLED_ROWS = 100_000
-_SAMPLE_GROWTH = 8
+_MANY_ROWS = 100_000
+_CLEAR_GAP = 50.0  # In a sample's log-likelihood: five standard deviations of such a gap.
 _ROUND_WORK = 70_000  # Starts times rows times clusters in one round.
 
 
@@ -48,9 +49,10 @@ class Pool:
     def at_best(self) -> int:
         return int((self.values > self.best - SAME_FIT).sum())
 
-    def leaders(self, count: int) -> np.ndarray:
-        """The best points that are different maxima."""
-        return self.points[np.diff(self.values, prepend=np.inf) < -SAME_FIT][:count]
+    def leaders(self, count: int, within: float = np.inf) -> np.ndarray:
+        """The best points that are different maxima, and no further than `within` behind."""
+        is_new = np.diff(self.values, prepend=np.inf) < -SAME_FIT
+        return self.points[is_new & (self.values >= self.best - within)][:count]
 
     @classmethod
     def empty(cls, layout: Layout) -> Self:
@@ -77,17 +79,6 @@ def _extent(units: Units) -> np.ndarray:
     return np.array([units.rows, len(units), units.counts.sum(), units.counts @ units.sizes])
 
 
-def _systematic(units: Units, fraction: float) -> Units:
-    """Evenly spaced units, each standing for its neighbours too."""
-    count = min(len(units), max(1, round(fraction * len(units))))
-    if count == len(units):
-        return units
-    cumulative = np.cumsum(units.counts)
-    marks = (np.arange(count) + 0.5) * cumulative[-1] / count
-    chosen, times = np.unique(np.searchsorted(cumulative, marks), return_counts=True)
-    return units.take(chosen, times * cumulative[-1] / count)
-
-
 class Search:
     def __init__(self, chunks: Chunks[Units], layout: Layout, pooled: np.ndarray) -> None:
         """`pooled` holds the own parameters of the single regression."""
@@ -96,14 +87,8 @@ class Search:
         # A sample needs enough rows for the columns, and enough units for the clusters.
         wanted = max(_FIRST_SAMPLE_ROWS, 100 * layout.varying.size, 15 * layout.columns)
         wanted = max(wanted, 150 * self.rows / units)
-        sample = self._sample(wanted if 1.5 * wanted < self.rows else self.rows)
+        self.ladder, sample = ladder_of(chunks, self.rows, wanted)
         self.proposer = Proposer(sample, layout, pooled)
-        self.ladder = [Chunks([sample])]
-        most = min(self.rows / 2, _MOST_SAMPLED_ROWS) if chunks.is_local else 0
-        while (wanted := wanted * _SAMPLE_GROWTH) < most:
-            self.ladder.append(Chunks(self._sample(wanted).chunked()))
-        if sample.rows < self.rows or not chunks.is_local:
-            self.ladder.append(chunks)
 
     def single(self) -> Found:
         start = self.layout.pack(self.pooled[None, None])
@@ -115,14 +100,10 @@ class Search:
         layout = smaller.layout.with_k(smaller.layout.k + 1)
         first = self._explore(smaller, layout, rng, effort)
         pool, at_best = first, first.at_best
-        for rung, chunks in enumerate(self.ladder[1:], 1):
+        for rung in range(1, len(self.ladder)):
             progress.report(f"Refining {layout.k} clusters", rung, len(self.ladder))
-            # Clusters too close to show in a sample appear as splits of a larger one's fit.
-            splits = layout.pack(self.proposer.split(rng, smaller.own, np.arange(layout.k - 1)))
-            starts = np.concatenate([pool.leaders(4 if rung == 1 else 2), splits])
-            pool = self._race(
-                chunks, layout, starts, short=4, kept=2, long=15 if self._is_large else 60
-            )
+            starts, long = self._carried_on(pool, smaller, rung, rng), 15 if self._is_large else 60
+            pool = self._race(self.ladder[rung].chunks, layout, starts, short=4, kept=2, long=long)
         # Failing all else, a cluster and its copy fit as well as the smaller model did.
         if pool.best < smaller.pool.best:
             copied = np.concatenate([smaller.own, smaller.own[:1]])
@@ -132,7 +113,7 @@ class Search:
 
     @property
     def _is_large(self) -> bool:
-        return bool(self.rows > _MOST_SAMPLED_ROWS)
+        return bool(self.rows > _MANY_ROWS)
 
     def polish(self, found: Found, tolerance: float, has_prospects: bool = True) -> Found:
         """A surplus cluster creeps along a ridge, which on many rows is not worth following far."""
@@ -145,8 +126,24 @@ class Search:
         pool = Pool(ascent.points, ascent.reached.value, 0).joined(found.pool)
         return Found(found.layout, pool, found.starts, found.at_best)
 
-    def _sample(self, rows: float) -> Units:
-        return Units.joined(list(self.chunks.map(_systematic, rows / self.rows)))
+    def _carried_on(
+        self, pool: Pool, smaller: Found, rung: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """The starts for a rung, from the fits on the one below."""
+        layout = smaller.layout.with_k(smaller.layout.k + 1)
+        if rung == 1:
+            leaders, is_settled = pool.leaders(4), False
+        else:
+            below = self.ladder[rung - 1]
+            clear = _CLEAR_GAP * self.rows / below.rows  # Each sampled row counts for many.
+            before = mixture.climb(below.chunks, smaller.layout, smaller.point[None], max_steps=0)
+            leaders = pool.leaders(2, within=clear)
+            is_settled = pool.best > before.reached.value[0] + clear * (2 + layout.size / 10)
+        if is_settled:
+            return leaders
+        # Clusters too close to show in a sample appear as splits of a larger one's fit.
+        splits = self.proposer.split(rng, smaller.own, np.arange(layout.k - 1))
+        return np.concatenate([leaders, layout.pack(splits)])
 
     def _explore(
         self, smaller: Found, layout: Layout, rng: np.random.Generator, effort: float
@@ -154,12 +151,8 @@ class Search:
         """Rounds of starts, until several in a row bring nothing better."""
         proposer, k = self.proposer, layout.k
         affordable = _ROUND_WORK / (proposer.units.rows * k)
-        count = int(
-            min(
-                effort * np.clip(affordable, 12 if layout.size <= 100 else 8, 48),
-                mixture.largest_batch(layout),
-            )
-        )
+        usual = np.clip(affordable, 12 if layout.size <= 100 else 8, 48)
+        count = int(min(effort * usual, mixture.largest_batch(layout)))
         patience = int(np.clip(affordable / 24, 1, 4) * min(effort, 2))  # 0 means a single round.
         quarter = max(1, count // 4)
         pool, idle = Pool.empty(layout), -1
@@ -176,9 +169,8 @@ class Search:
                 starts.append(proposer.split(rng, bases[0], np.arange(quarter) % (k - 1)))
             starts.append(proposer.insert(rng, bases[0], quarter))
             starts.append(proposer.split(rng, bases[-1], (k - 2 - np.arange(quarter)) % (k - 1)))
-            raced = self._race(
-                self.ladder[0], layout, layout.pack(np.concatenate(starts)), 8, quarter + 1
-            )
+            points = layout.pack(np.concatenate(starts))
+            raced = self._race(self.ladder[0].chunks, layout, points, short=8, kept=quarter + 1)
             idle = 0 if raced.best > pool.best + SAME_FIT or not number else idle + 1
             pool = pool.joined(raced)
             if idle >= patience or (patience < 2 and pool.at_best >= 0.75 * pool.starts):

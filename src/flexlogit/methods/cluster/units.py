@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -11,6 +12,8 @@ from flexlogit.engine.families import Outcome, packed
 from flexlogit.engine.rowmath import BLOCK
 
 _CHUNK_ROWS = 8192
+_FEW_COLUMNS = 12
+_SHORTEST_STRETCH = 96  # Rows.
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,30 @@ class Units:
         return np.diff(np.append(0.0, np.cumsum(self.outcome.counts))[self.starts])
 
     @cached_property
-    def blocks(self) -> np.ndarray:
-        """The first unit of each block of rows that a kernel takes at once, and then the end."""
-        firsts = np.searchsorted(self.starts, np.arange(0, self.rows, BLOCK))
-        return np.unique(np.append(firsts, len(self)))
+    def stretches(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Runs of units, each as its blocks and the columns that are not all zero in it.
+
+        Sorted by level, a run touches only a few of a large factor's columns.
+        """
+        if len(self.x) <= _FEW_COLUMNS or not len(self):
+            return [(self._blocks(0, len(self), BLOCK), np.arange(len(self.x)))]
+        edges = self._blocks(0, len(self), _SHORTEST_STRETCH)
+        touched = np.logical_or.reduceat(self.x != 0, self.starts[edges[:-1]], axis=1).T
+        firsts, columns = [0], [touched[0]]
+        for first, own in zip(edges[:-1], touched, strict=True):
+            if (columns[-1] | own).sum() > max(_FEW_COLUMNS, 1.2 * own.sum()):
+                firsts.append(first)
+                columns.append(own)
+            columns[-1] = columns[-1] | own
+        return [
+            (self._blocks(*ends, BLOCK), np.flatnonzero(each))
+            for ends, each in zip(pairwise([*firsts, len(self)]), columns, strict=True)
+        ]
+
+    def _blocks(self, first: int, end: int, rows: int) -> np.ndarray:
+        """The first unit of each block of about so many rows, and then `end`."""
+        marks = np.arange(self.starts[first], self.starts[end], rows)
+        return np.unique(np.append(np.searchsorted(self.starts, marks), end))
 
     @cached_property
     def patterns(self) -> tuple[np.ndarray, np.ndarray]:
@@ -118,11 +141,17 @@ class Units:
 
     def canonical_order(self) -> np.ndarray:
         """Of the units, whatever order their rows came in. Groups are sorted by name already."""
-        return (
-            np.arange(len(self))
-            if self.rows > len(self)
-            else np.argsort(mixed(self._row_columns()))
-        )
+        if self.rows > len(self):
+            return np.arange(len(self))
+        return self._by_level(np.argsort(mixed(self._row_columns())))
+
+    def _by_level(self, order: np.ndarray) -> np.ndarray:
+        """Single rows in that order, but with those together that share a rarely used column."""
+        if len(self.x) <= _FEW_COLUMNS:
+            return order
+        used = self.x != 0
+        rare = used[[8 * self.counts[each].sum() < self.counts.sum() for each in used]]
+        return order[np.argsort(rare.argmax(axis=0)[order], kind="stable")] if len(rare) else order
 
     def collapsed(self) -> Self:
         """Equal rows as one, in an order that depends on neither row order nor units.
@@ -137,7 +166,7 @@ class Units:
             unit = self.per_row(np.arange(len(self)))
             order, columns = np.lexsort((key, unit)), [*columns, unit]
         else:
-            order = np.argsort(key)
+            order = self._by_level(np.argsort(key))
         is_new = np.zeros(self.rows, dtype=bool)
         for column in columns:
             ordered = column[order]
