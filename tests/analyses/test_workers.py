@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import dask
 import dask.dataframe as dd
@@ -10,6 +11,7 @@ from distributed import Client, LocalCluster
 import flexlogit as fl
 from flexlogit import progress
 from flexlogit.cli import main
+from flexlogit.engine import partitions
 from tests import samples
 
 
@@ -127,3 +129,42 @@ def test_losing_a_worker_changes_nothing(client, frame):
         found = fl.smooth("y ~ x + s(u)", frame)
     assert killed
     samples.assert_same_table(found.coefficients, expected.coefficients, 1e-9)
+
+
+def test_spellings_of_a_group_meet_in_one_partition(client, table):
+    names = "Pair" + table.pair.astype(str)
+    table = table.assign(pair=names.mask(table.index > 6000, names.str.lower() + " "))
+    found, expected = (
+        fl.smooth("y ~ x", each, groups="pair") for each in (dd.from_pandas(table, 3), table)
+    )
+    samples.assert_same_table(found.coefficients, expected.coefficients, 1e-7)
+
+
+def test_a_partition_assumes_no_decimal_mark(client, table):
+    text = np.where(table.index < 6000, np.where(table.hidden, "1,234", "2,345"), "1,5")
+    frame = dd.from_pandas(table.assign(x=text), 2)
+    with pytest.raises(fl.DataError, match="decimal mark"):
+        fl.smooth("y ~ x", frame)
+    assert_close(fl.smooth("y ~ x", frame, decimal=","), fl.smooth("y ~ x", table.assign(x=text)))
+
+
+def test_clusters_in_rows_too_many_to_keep(client, monkeypatch):
+    monkeypatch.setattr(partitions, "_KEPT_SHARE", 0)
+    table = samples.mixed(40_000)
+    found, expected = (
+        fl.cluster("split ~ x", each, trials="m", k=2) for each in (dd.from_pandas(table, 3), table)
+    )
+    assert_close(found, expected)
+
+
+def test_a_worker_paused_for_good_is_an_error(table, monkeypatch):
+    monkeypatch.setattr(partitions, "_STALLED_SECONDS", 2)
+    options = {"n_workers": 1, "processes": False, "protocol": "tcp://", "dashboard_address": None}
+    with (
+        LocalCluster(**options, memory_limit="10MB", host="127.0.0.1") as cluster,
+        Client(cluster, set_as_default=False) as starved,
+    ):
+        while starved.scheduler_info()["workers"].popitem()[1]["status"] != "paused":
+            time.sleep(0.05)
+        with pytest.raises(fl.LimitError, match="lack of memory"):
+            fl.smooth("y ~ x", dd.from_pandas(table, 2), client=starved)

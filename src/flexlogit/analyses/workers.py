@@ -9,11 +9,17 @@ from typing import Any
 
 import dask.dataframe as dd
 import distributed
+import numpy as np
+import pandas as pd
 
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.partitions import Partitions
 from flexlogit.errors import DataError, OptionError
+from flexlogit.tables.columns import as_labels
+from flexlogit.tables.levels import spelling_key
 from flexlogit.tables.table import ReadOptions, Table, Wanted
+
+_KEY = "(group key)"
 
 
 @contextmanager
@@ -65,13 +71,24 @@ def tables(
         raise DataError(f"data must be a Dask DataFrame, not a {type(data).__name__}.")
     first = Table(data._meta, options, reading)
     if not wanted.everything:
-        data = data[
-            [
-                data.columns[place]
-                for place in sorted({first.position(n) for n in wanted.names if first.has(n)})
-            ]
-        ]
+        places = sorted({first.position(name) for name in wanted.names if first.has(name)})
+        data = data[[data.columns[place] for place in places]]
     if groups is not None:
-        data = data.shuffle(on=first.frame.columns[first.position(groups)])
+        keyed = data.map_partitions(
+            _with_group_key, groups, reading, meta=data._meta.assign(**{_KEY: np.uint64(0)})
+        )
+        data = keyed.shuffle(on=_KEY).drop(columns=_KEY)
         data = data if client is None else client.persist(data)
-    return first, Partitions[Any](data.to_delayed(), client).derive(Table, options, reading)
+    return first, Partitions[Any](data.to_delayed(), client).derive(_table, options, reading)
+
+
+def _table(partition: pd.DataFrame, options: ReadOptions, reading: str | None) -> Table:
+    """It assumes no decimal mark, since other partitions may show a different one."""
+    return Table(partition, options, reading, usual_decimal=None)
+
+
+def _with_group_key(partition: pd.DataFrame, groups: str, reading: str | None) -> pd.DataFrame:
+    """The same key for all spellings of a group's name."""
+    labels = as_labels(Table(partition, reading=reading), groups)
+    keys = pd.util.hash_array(np.array([*map(spelling_key, labels.levels), ""], dtype=object))
+    return partition.assign(**{_KEY: keys[labels.codes]})
