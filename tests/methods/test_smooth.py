@@ -280,3 +280,33 @@ def test_a_perfect_predictor_inside_a_curve_is_separation(rule):
         assert any("Separation" in note and "s(u)" in note for note in model.notes)
         assert not model.smooths["p_value"].iloc[0] > 0.001
     assert "<img" in model.report()
+
+
+@pytest.mark.parametrize("options", [{"firth": True}, {"groups": "id"}, {"cov_type": "robust"}])
+def test_a_thin_saturated_tail_is_no_curve(options):
+    rng = np.random.default_rng(0)
+    u = rng.lognormal(0, 1.5, 400)
+    data = pd.DataFrame({"u": u, "y": rng.binomial(1, special.expit(u)), "id": np.arange(400) % 40})
+    model = fl.smooth("y ~ s(u)", data, **options)
+    assert model.smooths["p_value"].iloc[0] < 1e-4
+    assert model.smooths["p_nonlinear"].iloc[0] > 0.2
+    assert model.predict()[u.argmax()] > 0.999
+
+
+@pytest.mark.parametrize(("options", "rows"), [({"cov_type": "robust"}, 1), ({"groups": "id"}, 10)])
+def test_a_term_that_one_unit_decides_keeps_the_models_error(data, options, rows):
+    data = data.assign(id=data.index // 10, alone=1 * (data.index < rows))
+    plain = fl.smooth("level ~ alone + s(u)", data, family="gaussian")
+    robust = fl.smooth("level ~ alone + s(u)", data, family="gaussian", **options)
+    assert robust.coefficients.loc["alone", "std_error"] == pytest.approx(
+        plain.coefficients.loc["alone", "std_error"], rel=0.1
+    )
+    assert "decide 'alone' for" in robust.notes[0]
+
+
+def test_very_rare_events_are_not_separation():
+    data = pd.DataFrame({"y": [1, 0, 1, 0], "x": [0, 0, 1, 1], "w": [20, 3e8, 40, 3e8]})
+    slope = fl.smooth("y ~ x", data, freq_weights="w").coefficients.loc["x"]
+    assert (slope["estimate"], slope["std_error"]) == pytest.approx(
+        (np.log(2), np.sqrt(1 / 20 + 1 / 40)), rel=1e-5
+    )

@@ -56,6 +56,11 @@ class RowTerms(NamedTuple):
     residual: np.ndarray
     weight: np.ndarray
 
+    @property
+    def pull(self) -> np.ndarray:
+        """Near zero only for a row that is fitted at 0 or 1, and rightly so."""
+        return np.maximum(self.weight, np.abs(self.residual))
+
 
 @kernel
 def _row_terms(

@@ -99,11 +99,9 @@ class Likelihood:
         return gram if self.basis is None else _congruent(gram, self.basis, self._unchanged)
 
     def in_coefficients(self, covariance: np.ndarray) -> np.ndarray:
-        return (
-            covariance
-            if self.basis is None
-            else _congruent(covariance, self.basis.T, self._unchanged)
-        )
+        if self.basis is None:
+            return covariance
+        return _congruent(covariance, self.basis.T, self._unchanged)
 
     def at(self, parameters: np.ndarray) -> Sweep:
         """The latest pass is remembered, since a solver starts where the last one stopped."""
@@ -124,10 +122,13 @@ class Likelihood:
 
     def rounding_variance(self, parameters: np.ndarray, observations: float) -> float:
         """A gaussian fit with no more residual variance than this is exact."""
-        return (
-            float(1e-25 * parameters @ self.at(parameters).information @ parameters / observations)
-            + 1e-250
-        )
+        fitted_squares = parameters @ self.at(parameters).information @ parameters
+        return float(1e-25 * fitted_squares / observations) + 1e-250
+
+    def is_exact(self, parameters: np.ndarray, observations: float) -> bool:
+        """Whether a gaussian fit leaves only rounding error."""
+        variance = -2 * self.at(parameters).loglik / observations
+        return variance < self.rounding_variance(parameters, observations)
 
     def full(self, parameters: np.ndarray) -> tuple[float, float]:
         """The log-likelihood with its constants (at unit variance), and the deviance."""
@@ -135,12 +136,10 @@ class Likelihood:
         loglik = self.at(parameters).loglik
         return loglik + constant, max(2 * (ceiling - loglik), 0.0)
 
-    def volume_slope(self, parameters: np.ndarray, information: np.ndarray) -> np.ndarray:
-        """The gradient of half the log determinant of the penalised `information`."""
-        inverse = self.in_coefficients(invert(information))
-        slope = self.chunks.total(
-            _volume_slope, self.family, self.coefficients(parameters), inverse
-        )
+    def volume_slope(self, parameters: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+        """The gradient of half the log determinant of the information that has this `inverse`."""
+        coefficients, inverse = self.coefficients(parameters), self.in_coefficients(inverse)
+        slope = self.chunks.total(_volume_slope, self.family, coefficients, inverse)
         return slope if self.basis is None else slope @ self.basis
 
     def climb(
@@ -153,7 +152,10 @@ class Likelihood:
         max_steps: int = 200,
         scale: float | None = None,
     ) -> newton.Ascent:
-        """Maximise loglik - sum(penalty * parameters**2) / 2. `scale` is any known dispersion."""
+        """Maximise loglik - sum(penalty * parameters**2) / 2. `scale` is any known dispersion.
+
+        `firth` adds half the log determinant of the information in the unpenalised parameters.
+        """
         ridge = np.zeros(start.size) if penalty is None else penalty
         ridge_matrix = np.diag(ridge)
 
@@ -164,8 +166,10 @@ class Likelihood:
             gradient = sweep.gradient - ridge * point
             information = sweep.information + ridge_matrix
             if firth:
-                value += 0.5 * np.linalg.slogdet(information)[1]
-                gradient = gradient + self.volume_slope(point, information)
+                free, inverse = np.ix_(ridge == 0, ridge == 0), np.zeros_like(information)
+                inverse[free] = invert(information[free])
+                value += 0.5 * np.linalg.slogdet(information[free])[1]
+                gradient = gradient + self.volume_slope(point, inverse)
             return newton.Evaluation(np.array([value]), gradient[None], *[information[None]] * 2)
 
         if scale is not None:

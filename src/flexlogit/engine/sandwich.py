@@ -27,7 +27,9 @@ def _empirical(
 ) -> np.ndarray:
     _, residual, weight = rows.terms(family, coefficients)
     if inverse is not None:
-        residual = residual / np.maximum(1 - weight * rows.matrix.variances(inverse), 1e-6)
+        # A row that decides its own fit has no residual to enlarge.
+        free = 1 - weight * rows.matrix.variances(inverse)
+        residual = residual / np.where(free > 1e-6, free, 1.0)
     squares = rows.counted(residual**2)
     return rows.matrix.cross(squares, squares)[0]
 
@@ -39,18 +41,22 @@ def robust_meat(
     return chunks.total(_empirical, family, coefficients, inverse)
 
 
-def _grouped(rows: Rows, family: Family, coefficients: np.ndarray) -> tuple[np.ndarray, int]:
+def _grouped(
+    rows: Rows, family: Family, coefficients: np.ndarray, shift: np.ndarray | None
+) -> tuple[np.ndarray, int]:
     groups = np.zeros(0, dtype=np.int64) if rows.groups is None else rows.groups
-    residual = rows.counted(rows.terms(family, coefficients).residual)
-    scores = rows.matrix.sums_by(groups, int(groups.max(initial=-1)) + 1, residual)
+    _, residual, weight = rows.terms(family, coefficients)
+    if shift is not None:
+        residual = residual - weight * rows.matrix.times(shift)
+    scores = rows.matrix.sums_by(groups, int(groups.max(initial=-1)) + 1, rows.counted(residual))
     return scores.T @ scores, len(scores)
 
 
 def cluster_meat(
-    chunks: Chunks[Rows], family: Family, coefficients: np.ndarray
+    chunks: Chunks[Rows], family: Family, coefficients: np.ndarray, shift: np.ndarray | None
 ) -> tuple[np.ndarray, int]:
-    """From each group's summed score; and the number of groups."""
-    return chunks.total(_grouped, family, coefficients)
+    """From each group's summed score, to first order after any `shift`; and their number."""
+    return chunks.total(_grouped, family, coefficients, shift)
 
 
 def _blended(

@@ -29,7 +29,7 @@ def unbounded(contrasts: np.ndarray, directions: np.ndarray) -> np.ndarray:
 
 def _informative_gram(rows: Rows, family: Family, coefficients: np.ndarray) -> np.ndarray:
     terms = rows.terms(family, coefficients)
-    informative = (terms.weight >= SATURATED_WEIGHT).astype(float)
+    informative = (terms.pull >= SATURATED_WEIGHT).astype(float)
     return rows.matrix.cross(informative, informative)[0]
 
 

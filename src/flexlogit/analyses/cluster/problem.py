@@ -86,7 +86,7 @@ class Problem:
         if self.layout.has_sigma:
             variance = -2 * likelihood.at(pooled).loglik / observations
             floor = likelihood.rounding_variance(pooled, observations)
-            is_exact = variance < floor
+            is_exact = likelihood.is_exact(pooled, observations)
             pooled = np.append(pooled, 0.5 * np.log(max(variance, floor)))
         pooled = np.append(pooled, np.zeros(self.layout.membership))
         return Mixtures(chunks, self.layout, pooled, seed, effort, is_exact)

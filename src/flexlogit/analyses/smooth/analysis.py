@@ -11,10 +11,13 @@ from flexlogit.analyses.job import (
 )
 from flexlogit.analyses.smooth.growing import fit_growing
 from flexlogit.design.dataset import Dataset
+from flexlogit.design.encoding import Encoding
+from flexlogit.engine import separation
 from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.families import gaussian_loglik
 from flexlogit.errors import OptionError, check_choice, quoted
-from flexlogit.methods.smooth.inference import COV_TYPES, infer
+from flexlogit.methods.smooth.inference import infer
+from flexlogit.methods.smooth.variance import COV_TYPES
 from flexlogit.results.base import About
 from flexlogit.results.smooth import SmoothModel, SmoothSummary
 
@@ -71,6 +74,7 @@ def smooth_model(
         likelihood.coefficients(found.diverging),
         found.residual_df,
     )
+    notes += _blind_note(encoding, found.blind, cov_type)
     model = SmoothModel(
         about=about,
         notes=[*dataset.notes, *notes, *dispersion_note(dataset, fit.scale, known)],
@@ -89,6 +93,20 @@ def smooth_model(
     )
     model.notes.extend(_cautions(model, saturated))
     return model
+
+
+def _blind_note(encoding: Encoding, blind: np.ndarray, cov_type: str) -> list[str]:
+    if not blind.size:
+        return []
+    linear = blind[: len(encoding.names)]
+    moved = separation.unbounded(encoding.to_user_units(), linear[:, linear.any(axis=0)])
+    names = [name for name, is_moved in zip(encoding.names, moved, strict=True) if is_moved]
+    units = "groups" if cov_type == "cluster" else "rows"
+    caveat = " That is too small if a group's rows are correlated." * (cov_type == "cluster")
+    return [
+        f"Too few {units} decide {quoted(names) or 'the curves'} for residuals to show their "
+        f"variance, so the model's own is used for that part.{caveat}"
+    ]
 
 
 def _cautions(model: SmoothModel, saturated: int) -> list[str]:

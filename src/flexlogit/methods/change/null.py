@@ -15,8 +15,8 @@ from flexlogit.methods.change.series import Series
 @dataclass(frozen=True)
 class Null:
     series: Series
+    names: tuple[str, ...]  # Of its columns.
     coefficients: np.ndarray
-    flat: np.ndarray  # Those of an overall level alone.
     loglik: float  # Without constants; minus half the sum of squares if gaussian.
     inverse: np.ndarray  # Of the information, with separated directions held still.
     is_constant: bool  # Whether every row has the same mean per trial.
@@ -31,11 +31,10 @@ class Null:
         is_constant = list(names) == ["Intercept"] and not has_offset
         is_perfect = bool(diverging.size)
         if series.family.name == "gaussian":
-            is_perfect = -2 * sweep.loglik / series.observations < likelihood.rounding_variance(
-                coefficients, series.observations
-            )
-        flat = glm.flat_start(series.chunks, series.family, names, len(names))
-        return cls(series, coefficients, flat, sweep.loglik, inverse, is_constant, is_perfect)
+            is_perfect = likelihood.is_exact(coefficients, series.observations)
+        return cls(
+            series, tuple(names), coefficients, sweep.loglik, inverse, is_constant, is_perfect
+        )
 
     @cached_property
     def eta(self) -> np.ndarray:
@@ -59,9 +58,8 @@ class Null:
         if family.name == "gaussian":
             below, total = series.below, series.observations
             return series.cumulative(self.residual) ** 2 * (0.5 * total) / (below * (total - below))
-        events, trials = (
-            float(np.sum(outcome.counts * each)) for each in (outcome.y, outcome.trials)
-        )
+        events = float(np.sum(outcome.counts * outcome.y))
+        trials = float(np.sum(outcome.counts * outcome.trials))
         y, size = series.cumulative(outcome.y), series.cumulative(outcome.trials)
         split = family.saturated(y, size) + family.saturated(events - y, trials - size)
         return np.maximum(split - family.saturated(np.array(events), np.array(trials)), 0.0)

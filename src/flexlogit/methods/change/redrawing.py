@@ -3,7 +3,7 @@
 import numpy as np
 
 from flexlogit.engine.families import Outcome, packed
-from flexlogit.engine.glm import Likelihood
+from flexlogit.engine.glm import Likelihood, flat_start
 from flexlogit.engine.newton import Evaluation, maximize
 from flexlogit.methods.change.contrasts import Contrasts, Scores
 from flexlogit.methods.change.resampling import batch_size, spelled_out
@@ -26,7 +26,8 @@ class Redrawing:
         if not null.is_constant:
             # With few events the maximum overfits, and draws from it are too predictable.
             likelihood = Likelihood(series.chunks, series.family)
-            self.start = likelihood.climb(null.flat, firth=True, tolerance=1e-12).points[0]
+            flat = flat_start(series.chunks, series.family, null.names, series.width)
+            self.start = likelihood.climb(flat, firth=True, tolerance=1e-12).points[0]
         weight = null.terms.weight
         if series.observations <= _MOST_ROWS:
             rows, copies = spelled_out(series, null.eta, weight), np.ones(1)

@@ -60,17 +60,14 @@ def constraints(
             gram[places[:lead], places[:lead]] = 1.0
             continue
         eta = own[cluster, :lead] @ units.x + units.outcome.offset
-        weight = layout.family.rows(eta, units.outcome).weight
-        gram[np.ix_(places[:lead], places[:lead])] += (
-            units.x * (weight * chances[cluster] > _NEGLIGIBLE)
-        ) @ units.x.T
+        telling = layout.family.rows(eta, units.outcome).pull * chances[cluster] > _NEGLIGIBLE
+        gram[np.ix_(places[:lead], places[:lead])] += (units.x * telling) @ units.x.T
     z, counts = units.patterns
     prior = mixture.prior(z, layout, point)
     slopes = np.zeros((layout.k, layout.size + 1))
     for a in range(layout.k):
-        slopes[:, slots[a, lead:]] = (
-            prior * counts * ((np.arange(layout.k) == a)[:, None] - prior[a])
-        ) @ z.T
+        is_own = (np.arange(layout.k) == a)[:, None]
+        slopes[:, slots[a, lead:]] = (prior * counts * (is_own - prior[a])) @ z.T
         for b in range(a):
             both = (z * (prior[a] * prior[b] > 1e-3 * _NEGLIGIBLE)) @ z.T
             places = np.append(slots[a, lead:], slots[b, lead:])

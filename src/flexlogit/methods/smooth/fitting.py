@@ -1,12 +1,12 @@
 """The penalised fit: Newton steps, with the smoothing chosen afresh before each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from flexlogit import progress
-from flexlogit.engine import glm
+from flexlogit.engine import glm, separation
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.dispersion import Dispersion, estimate_dispersion
 from flexlogit.engine.families import Family
@@ -30,6 +30,7 @@ class Fit:
     inverse: np.ndarray  # Of the information plus the penalty.
     scale: float  # The gaussian variance, or the counts' average dispersion.
     dispersion: Dispersion | None  # Only for counts taken to be over-dispersed.
+    without_firth: "Fit | None" = None
 
     @property
     def freedom(self) -> np.ndarray:
@@ -72,11 +73,10 @@ class Fitter:
         self.likelihood = Likelihood(chunks, family, basis, len(names))
         self.start = flat[: self.spans[-1].stop if terms else None]
         self.likelihood.remember(self.start, first)
-        self._drift: tuple[np.ndarray, np.ndarray] | None = (
-            None  # Where it was last computed, and its value.
-        )
+        # Where it was last computed, and its value.
+        self._drift: tuple[np.ndarray, np.ndarray] | None = None
         is_small = first.information[0, 0] < _MUCH_INFORMATION
-        self.weights_matter = is_small and family.name != "gaussian" and not firth
+        self.weights_matter = is_small and family.name != "gaussian"
         free, labels = list(range(len(names))), list(names)
         for term, span in zip(terms, self.spans, strict=True):
             free += range(span.start, span.start + span.free)
@@ -92,8 +92,21 @@ class Fitter:
             penalty[span.penalised] = term.penalty or moderate
         fit = self._settle(start, penalty, dispersion)
         if fit.dispersion is not None and not fit.dispersion.is_evident:
-            return self._settle(fit.parameters, fit.penalty, 1.0)
-        return fit
+            fit, dispersion = self._settle(fit.parameters, fit.penalty, 1.0), 1.0
+        return self._with_firth(fit, information, dispersion) if self.firth else fit
+
+    def _with_firth(self, plain: Fit, metric: np.ndarray, dispersion: float | None) -> Fit:
+        """The nearest maximum, at the same smoothing.
+
+        Firth's term rewards bending a thin tail toward the middle. Left free, REML would take
+        that for a curve.
+        """
+        start = plain.parameters
+        away = separation.diverging(self.likelihood, start, plain.penalty == 0)
+        if away.size:
+            start = start - away @ glm.invert(away.T @ metric @ away) @ away.T @ metric @ start
+        parameters = self.likelihood.maximum(start, plain.penalty, firth=True)
+        return replace(self._record(parameters, plain.penalty, dispersion), without_firth=plain)
 
     def _settle(self, parameters: np.ndarray, penalty: np.ndarray, fixed: float | None) -> Fit:
         likelihood = self.likelihood
@@ -110,23 +123,16 @@ class Fitter:
             is_steady = number > 1 and (np.abs(penalty - last) <= 0.02 * penalty).all()
             for steps in (30,) if is_steady else (1, 30):
                 ascent = likelihood.climb(
-                    parameters,
-                    penalty,
-                    firth=self.firth,
-                    tolerance=_SETTLED,
-                    max_steps=steps,
-                    scale=scale,
+                    parameters, penalty, tolerance=_SETTLED, max_steps=steps, scale=scale
                 )
                 if (ascent.points[0] != parameters).any():
                     break
                 if ascent.converged[0]:
                     if likelihood.at(parameters).saturated_rows:  # Run any separation to its end.
-                        parameters = likelihood.maximum(parameters, penalty, firth=self.firth)
+                        parameters = likelihood.maximum(parameters, penalty)
                     return self._record(parameters, penalty, fixed)
             parameters = ascent.points[0]
-        return self._record(
-            likelihood.maximum(parameters, penalty, firth=self.firth), penalty, fixed
-        )
+        return self._record(likelihood.maximum(parameters, penalty), penalty, fixed)
 
     def _smoothed(
         self,
@@ -146,10 +152,8 @@ class Fitter:
             self._drift is None
             or (moved := parameters - self._drift[0]) @ information @ moved > _DRIFTED
         ):
-            self._drift = (
-                parameters,
-                self.likelihood.volume_slope(parameters, information + np.diag(penalty)),
-            )
+            inverse = glm.invert(information + np.diag(penalty))
+            self._drift = parameters, self.likelihood.volume_slope(parameters, inverse)
         drift = np.zeros(parameters.size) if self._drift is None else self._drift[1]
         scores, penalty = gradient + information @ parameters, penalty.copy()
         for span in spans:

@@ -6,6 +6,7 @@ any unpenalised directions under test. Its null distribution follows from the sa
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, special
@@ -16,20 +17,29 @@ _DRAWS = 2048
 _MOST_DIRECTIONS = 48  # Rougher ones than these add nothing that a test could find.
 
 
+class Working(NamedTuple):
+    """The quadratic model of one term, with all others profiled out."""
+
+    adjust: np.ndarray  # From all scores to the term's.
+    information: np.ndarray
+    scores: np.ndarray
+
+
 def term_p_value(
-    information: np.ndarray,
-    scores: np.ndarray,
+    working: Working,
     variance: np.ndarray,
+    floor: np.ndarray | None,
     assumed: np.ndarray,
     free: np.ndarray,
     penalised: slice,
     residual_df: float,
 ) -> float:
-    """The term's information, scores and their variance, with all other terms profiled out.
+    """`variance` is that of the scores, on `residual_df`, and `floor` the least to be believed.
 
     Columns of `assumed` are directions present under the null too, and those of `free` the
-    unpenalised ones under test. `residual_df` is the degrees of freedom behind `variance`.
+    unpenalised ones under test.
     """
+    _, information, scores = working
     fixed, tested = assumed.shape[1] + free.shape[1], free.shape[1]
     change = np.hstack([assumed, free, np.eye(len(scores))[:, penalised]])
     moved = change.T @ information @ change
@@ -42,9 +52,11 @@ def term_p_value(
         contrasts = np.vstack([leading @ change[:, :fixed].T, contrasts])
     if not len(contrasts):
         return np.nan
-    squares = (
-        _standardised(contrasts @ scores, contrasts @ variance @ contrasts.T, residual_df) ** 2
-    )
+    variance = contrasts @ variance @ contrasts.T
+    if floor is not None:
+        least = np.einsum("ij,ij->i", contrasts @ floor, contrasts)
+        np.fill_diagonal(variance, np.maximum(np.diag(variance), least))
+    squares = _standardised(contrasts @ scores, variance, residual_df) ** 2
     spectrum = Spectrum(spectrum.values[:_MOST_DIRECTIONS], spectrum.vectors)
     statistic = squares[:tested].sum()
     if not spectrum.values.size:
@@ -59,11 +71,9 @@ def term_p_value(
 
 def _as_ratio(statistic: float, residual_df: float) -> float:
     """An estimated variance lengthens the tails, as from normal to t."""
-    return (
-        statistic
-        if np.isinf(residual_df)
-        else (residual_df - 0.5) * np.log1p(statistic / residual_df)
-    )
+    if np.isinf(residual_df):
+        return statistic
+    return (residual_df - 0.5) * np.log1p(statistic / residual_df)
 
 
 def _standardised(scores: np.ndarray, variance: np.ndarray, residual_df: float) -> np.ndarray:
