@@ -68,23 +68,18 @@ class Job:
     def refuse_partitions(self, what: str) -> None:
         if self.is_partitioned:
             raise OptionError(
-                f"{what} needs all rows in one machine's memory, so "
-                "it cannot run on a Dask frame or "
-                "a folder. Load the columns, or a sample of the rows, into a table and pass that."
+                f"{what} needs all rows in one machine's memory, so it cannot run on a Dask frame "
+                "or a folder. Load the columns, or a sample of the rows, into a table and pass "
+                "that."
             )
 
     def about(self, verb: str, dataset: Dataset, settings: dict[str, Any]) -> About:
         """`settings` are the verb's own options, with None for those left at their defaults."""
         request = self.request
-        given = {
-            f.name: getattr(request, f.name)
-            for f in fields(request)[1:]
-            if getattr(request, f.name) != f.default
-        }
-        given |= settings | {
-            "seed": self.seed or None,
-            "level": None if self.level == 0.95 else self.level,
-        }
+        given = changed_options(request) | settings
+        del given["formula"]
+        given["seed"] = self.seed or None
+        given["level"] = None if self.level == 0.95 else self.level
         given |= dict(self.reading)
         spelled = {name: repr(value) for name, value in given.items() if value is not None}
         return About(
@@ -100,6 +95,15 @@ class Job:
             rows=round(dataset.totals.observations),
             dropped=dataset.dropped,
         )
+
+
+def changed_options(options: Any) -> dict[str, Any]:
+    """The fields of a dataclass that are not at their defaults."""
+    return {
+        each.name: getattr(options, each.name)
+        for each in fields(options)
+        if getattr(options, each.name) != each.default
+    }
 
 
 def _workers() -> Any:

@@ -6,14 +6,9 @@ from itertools import islice
 from typing import Any
 
 from flexlogit import limits
+from flexlogit.analyses.job import changed_options
 from flexlogit.design.formula import Formula, Term, has_dot, read_formula, term_label
-from flexlogit.errors import (
-    FormulaError,
-    OptionError,
-    check_between,
-    check_choice,
-    check_whole,
-)
+from flexlogit.errors import FormulaError, OptionError, check_between, check_choice, check_whole
 from flexlogit.methods.cluster.selection import CRITERIA
 
 
@@ -48,18 +43,19 @@ class ClusterOptions:
         if self.k is None:
             return self
         given = list(islice(self.k, 1000)) if isinstance(self.k, Iterable) else [self.k]
-        return replace(
-            self, k=sorted({check_whole("k", each, 1, limits.CLUSTERS) for each in given or [0]})
-        )
+        counts = {check_whole("k", each, 1, limits.CLUSTERS) for each in given or [0]}
+        return replace(self, k=sorted(counts))
+
+    @property
+    def ks(self) -> list[int] | None:
+        """The numbers of clusters to choose from, once checked; None to search upward."""
+        assert self.k is None or isinstance(self.k, list)
+        return self.k
 
     def settings(self) -> dict[str, Any]:
-        given = {
-            name: value
-            for name, value in vars(self).items()
-            if value != getattr(ClusterOptions, name)
-        }
-        if isinstance(self.k, list) and len(self.k) == 1:
-            given["k"] = self.k[0]
+        given = changed_options(self)
+        if self.ks and len(self.ks) == 1:
+            given["k"] = self.ks[0]
         return given
 
 
