@@ -11,6 +11,7 @@ from flexlogit.design.encoding import Variable
 from flexlogit.design.formula import Input, Term, read_formula
 from flexlogit.engine.chunks import Chunks
 from flexlogit.methods.cluster import continuous, selection
+from flexlogit.methods.cluster.selection import Mixtures
 from flexlogit.methods.cluster.units import Units
 from flexlogit.report.document import listed
 from flexlogit.tables.columns import Numbers
@@ -39,65 +40,69 @@ def examine(dataset: Dataset, seed: int, shape: np.ndarray | None = None) -> lis
     """The best of each kind, the best first. `shape` is a fitted bend to adjust for."""
     shared: list[Term] = []
     if shape is not None:
-        frame = dataset.frames.items[0]
-        frame = replace(frame, columns=frame.columns | {_SHAPE: Numbers(shape)})
-        variables = dataset.variables | {_SHAPE: Variable(_SHAPE, (), 0.0, (0.0, 0.0))}
-        dataset, shared = replace(dataset, frames=Chunks([frame]), variables=variables), [(_SHAPE,)]
-    problem = Problem(dataset, read_formula("1"), shared)
-    mixtures, layout = problem.mixtures(seed, 1.0, 1), problem.layout
+        dataset = _with_shape(dataset, shape)
+        shared = [(_SHAPE,)]
+    mixtures = Problem(dataset, read_formula("1"), shared).mixtures(seed, 1.0, 1)
     if mixtures.is_exact:
         return [Variation("errors", "none", np.inf, 1.0, 0.0, 0.0)]
-    single, price = mixtures[1].loglik, np.log(mixtures.search.units)
     units = Units.joined(mixtures.search.chunks.items)
+    found = [_continuous(mixtures, units)]
+    if clusters := _clusters(mixtures, units):
+        found.append(clusters)
+    return sorted(found, key=lambda each: -each.evidence)
 
-    rivals = continuous.rivals(
-        units, dataset.family, mixtures.search.pooled[: layout.lead], layout.varying
-    )
+
+def _with_shape(dataset: Dataset, shape: np.ndarray) -> Dataset:
+    frame = dataset.frames.items[0]
+    frame = replace(frame, columns=frame.columns | {_SHAPE: Numbers(shape)})
+    variables = dataset.variables | {_SHAPE: Variable(_SHAPE, (), 0.0, (0.0, 0.0))}
+    return replace(dataset, frames=Chunks([frame]), variables=variables)
+
+
+def _continuous(mixtures: Mixtures, units: Units) -> Variation:
+    layout = mixtures.layout
+    single = mixtures[1].loglik
+    price = np.log(mixtures.search.units)
+    pooled = mixtures.search.pooled[: layout.lead]
+    rivals = continuous.rivals(units, layout.family, pooled, layout.varying)
     rival = max(rivals, key=lambda each: 2 * each.loglik - each.extra * price)
     gain = max(2 * (rival.loglik - single), 0.0)
-    p_value = min(
-        len(rivals) * special.chdtrc(rival.extra, gain) / (2 if rival.extra == 1 else 1), 1.0
+    sides = 2 if rival.extra == 1 else 1
+    return Variation(
+        kind="overdispersed" if rival.spread else "errors",
+        description=f"extra variation, like {rival.name}",
+        loglik=rival.loglik,
+        p_value=min(len(rivals) * special.chdtrc(rival.extra, gain) / sides, 1.0),
+        evidence=gain - rival.extra * price,
+        effect=rival.spread,
     )
-    kind = "overdispersed" if rival.spread else "errors"
-    found = [
-        Variation(
-            kind,
-            f"extra variation, like {rival.name}",
-            rival.loglik,
-            p_value,
-            gain - rival.extra * price,
-            rival.spread,
-        )
-    ]
 
+
+def _clusters(mixtures: Mixtures, units: Units) -> Variation | None:
     ks, k = selection.choose(
         lambda k: mixtures.score(k, "bic"),
         lambda k: k <= _MOST_CLUSTERS and not mixtures.obstacle(k),
         None,
     )
     k = k if k > 1 else ks[-1]
-    if k > 1 and mixtures[k].identified:
-        best = mixtures[k]
-        gain, extra = 2 * (best.loglik - single), best.found.layout.size - layout.size
-        shares = best.appraisal.proportions
+    if k == 1 or not mixtures[k].identified:
+        return None
+    best, layout = mixtures[k], mixtures.layout
+    gain = 2 * (best.loglik - mixtures[1].loglik)
+    extra = best.found.layout.size - layout.size
+    shares = best.appraisal.proportions
+    etas = best.found.layout.unpack(best.appraisal.point)[:, : layout.columns] @ units.x
+    if layout.family.name == "binomial":
         # Held to the range that a probability can show, since a separated cluster's is unbounded.
-        etas = best.found.layout.unpack(best.appraisal.point)[:, : layout.columns] @ units.x
-        etas = np.clip(etas, -10, 10) if dataset.family.name == "binomial" else etas
-        effect = np.sqrt(
-            np.average(shares @ (etas - shares @ etas) ** 2, weights=units.all_rows.counts)
-        )
-        description = f"{k} clusters, holding {listed([f'{share:.0%}' for share in shares])}"
+        etas = np.clip(etas, -10, 10)
+    variances = shares @ (etas - shares @ etas) ** 2
+    return Variation(
+        kind="clusters",
+        description=f"{k} clusters, holding {listed([f'{share:.0%}' for share in shares])}",
+        loglik=best.loglik,
         # Doubling the degrees of freedom (Wolfe, 1971) makes up for the search.
-        p_value = float(special.chdtrc(2 * extra, gain))
-        found.append(
-            Variation(
-                "clusters",
-                description,
-                best.loglik,
-                p_value,
-                gain - extra * price,
-                float(effect),
-                k,
-            )
-        )
-    return sorted(found, key=lambda each: -each.evidence)
+        p_value=float(special.chdtrc(2 * extra, gain)),
+        evidence=gain - extra * np.log(mixtures.search.units),
+        effect=float(np.sqrt(np.average(variances, weights=units.all_rows.counts))),
+        k=k,
+    )

@@ -7,7 +7,9 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from flexlogit.analyses.change import ChangeOptions, Problem, threshold_model
+from flexlogit.analyses.change.fitting import threshold_model
+from flexlogit.analyses.change.options import ChangeOptions
+from flexlogit.analyses.change.problem import Problem
 from flexlogit.analyses.job import Job
 from flexlogit.analyses.smooth.analysis import smooth_model
 from flexlogit.design.dataset import Dataset
@@ -39,13 +41,10 @@ class Explanation:
         if isinstance(model, SmoothModel):
             return f"a curve in {self.source.label} (edf {model.smooths['edf'].iloc[0]:.1f})"
         assert isinstance(model, ThresholdModel)
-        change, where = (
-            model.effects.loc["difference", "estimate"],
-            axes.spelled_location(model.best, model.variable, self.shape),
-        )
-        return (
-            f"a {'step' if self.shape == 'step' else 'change of slope'} of {number(change)} {where}"
-        )
+        kind = "step" if self.shape == "step" else "change of slope"
+        size = model.effects.loc["difference", "estimate"]
+        where = axes.spelled_location(model.best, model.variable, self.shape)
+        return f"a {kind} of {number(size)} {where}"
 
 
 def examinable(dataset: Dataset) -> list[Input]:
@@ -63,9 +62,8 @@ def row_counts(dataset: Dataset) -> np.ndarray:
 
 def _shares(places: np.ndarray) -> np.ndarray:
     """The part of their range that lies nearest to each."""
-    return (
-        np.asarray(np.gradient(places)) / np.ptp(places) if np.ptp(places) else np.ones(places.size)
-    )
+    width = np.ptp(places)
+    return np.asarray(np.gradient(places)) / width if width else np.ones(places.size)
 
 
 def with_curves(formula: Formula, sources: list[Input]) -> Formula:
@@ -88,13 +86,12 @@ class Examination:
         self.job, self.dataset, self.source = job, dataset, source
         self.p_values: dict[str, float] = {}
         self._verdicts: dict[str, Verdict] = {}
+        is_column = source.source == quote(source.label)
         for shape in KINDS:
             try:
                 if shape == "curve":
                     self.p_values[shape] = float(self._curve.smooths["p_nonlinear"].iloc[0])
-                elif source.source == quote(
-                    source.label
-                ):  # A threshold lies in a column, not an expression.
+                elif is_column:  # A threshold lies in a column, not an expression.
                     self._verdicts[shape] = self._problem(shape, draws).default_test()
                     self.p_values[shape] = self._verdicts[shape].p_value
             except (DataError, FitError):  # Too tied, or already fitted by other terms.
@@ -106,9 +103,8 @@ class Examination:
         return curves(self.job, self.dataset, [self.source])
 
     def _problem(self, shape: str, draws: int | None = None) -> Problem:
-        return Problem(
-            self.dataset, ChangeOptions(self.source.label, shape, draws=draws), self.job.seed
-        )
+        options = ChangeOptions(self.source.label, shape, draws=draws)
+        return Problem(self.dataset, options, self.job.seed)
 
     def explanations(self, plain: SmoothModel) -> list[Explanation]:
         """The best first. Each likelihood is averaged over what was searched, not maximised."""
@@ -133,7 +129,8 @@ class Examination:
     def _location_charge(self, model: ThresholdModel, scale: float) -> float:
         """With each location weighted by the share of the rows that lie there."""
         values = self.dataset.frames.items[0].numbers(self.source)
-        places, size = np.searchsorted(model.stops, values), model.stops.size
+        size = model.stops.size
+        places = np.searchsorted(model.stops, values)
         ranks = np.cumsum(np.bincount(places, row_counts(self.dataset), size + 1))[:size]
         weights = _shares(ranks)
         if model.shape != "step":  # A kink may lie between tied values.

@@ -1,0 +1,155 @@
+"""A formula and its data as a series along `at`, with no change in it yet."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+
+from flexlogit.analyses.change.options import ChangeOptions
+from flexlogit.analyses.job import Job, known_dispersion
+from flexlogit.design.dataset import Dataset
+from flexlogit.design.formula import Formula, Input, term_label
+from flexlogit.design.syntax import Name
+from flexlogit.engine.matrix import Matrix
+from flexlogit.errors import DataError, FormulaError, OptionError
+from flexlogit.methods.change.null import Null
+from flexlogit.methods.change.resampling import Sampling, Verdict
+from flexlogit.methods.change.scores import default_test
+from flexlogit.methods.change.series import SHAPES, Series
+from flexlogit.report.document import listed
+from flexlogit.results.change import Calibration
+
+_NO_LOCATION = "The outcome is fitted perfectly without a change, so the location means nothing."
+
+
+class Problem:
+    """The null model along `at`, ready to be tested or to have its threshold fitted."""
+
+    def __init__(self, dataset: Dataset, options: ChangeOptions, seed: int) -> None:
+        self.dataset = dataset
+        self.options = options
+        self.shape = SHAPES[options.shape]
+        self.sampling = Sampling(seed, options.draws)
+        self.dispersion = known_dispersion(dataset, options.dispersion)
+        self.notes = list(dataset.notes)
+        self._source = Input.of(Name(options.at))
+        self.variable = dataset.variables[self._source]
+        self._check_variable()
+        self.formula = self._null_formula()
+        self.encoding = dataset.encoding(self.formula)
+        self.series = self._series()
+        self._check_size()
+
+    def _check_variable(self) -> None:
+        at, variable, smooths = self.options.at, self.variable, self.dataset.formula.smooths
+        if smooths:
+            raise FormulaError(
+                f"A change is not fitted beside {smooths[0].label}. For a curve, use poly()."
+            )
+        if self._source.source == self.dataset.response.outcome.source:
+            raise OptionError(
+                f"at={at!r} is the outcome. Name the covariate in which to look for a change."
+            )
+        if variable.levels:
+            raise DataError(
+                f"at={at!r} holds text, such as {variable.levels[0]!r}. "
+                "It must hold numbers or dates."
+            )
+        if variable.extent[0] == variable.extent[1]:
+            raise DataError(f"at={at!r} is constant, so there is nowhere for a change to be.")
+
+    def _null_formula(self) -> Formula:
+        formula, trend = self.dataset.formula, (self._source,)
+        if self.shape.has_trend:
+            return formula.with_term(trend)
+        if self.shape.bends and trend in formula.terms:
+            self.notes.append(
+                f"A {self.options.shape} is flat on one side, "
+                f"so the linear term {self.options.at!r} was left out."
+            )
+            return formula.without_term(trend)
+        return formula
+
+    def _series(self) -> Series:
+        frame = self.dataset.frames.items[0]
+        values = self.encoding.read(frame)
+        outcome = self.dataset.response.read(frame)
+        along = frame.numbers(self._source)
+
+        def encode(rows: np.ndarray) -> Matrix:
+            return self.encoding.matrix(values, rows, len(frame))
+
+        return Series.of(
+            self.dataset.family, along, outcome, encode, self.options.trim, self.shape.mirrored
+        )
+
+    def _check_size(self) -> None:
+        if not self.series.ends.size:
+            raise DataError(
+                f"No candidate is left after trimming: no value of {self.options.at!r} has at "
+                f"least {self.options.trim:.0%} of the rows on each side. Lower trim."
+            )
+        parameters = self.encoding.width + self.shape.changes + (self.dispersion is None)
+        if self.dataset.totals.observations <= parameters:
+            raise DataError("There are too few rows for the terms and a change. Use fewer terms.")
+
+    @property
+    def rising(self) -> slice:
+        """Puts the candidates in rising order of `at`, undoing a mirrored shape's reversal."""
+        return slice(None, None, -1 if self.shape.mirrored else 1)
+
+    @cached_property
+    def null(self) -> Null:
+        return Null.of(self.series, self.encoding.names, bool(self.dataset.response.offsets))
+
+    def default_test(self) -> Verdict:
+        return default_test(self.null, self.shape, self.sampling, self.dispersion)
+
+    def calibration(self, verdict: Verdict) -> Calibration:
+        at = (self.variable.source,)
+        others = [term_label(term) for term in self.formula.terms if term and term != at]
+        effect = "a straight line in" if at in self.formula.terms else "no effect of"
+        null_model = f"{effect} {self.options.at}"
+        if others:
+            terms = listed(others) if len(others) < 9 else f"{len(others)} terms"
+            null_model += f", adjusted for {terms}"
+        statistic, p_value = float(verdict.statistic), float(verdict.p_value)
+        return Calibration(verdict.method, statistic, p_value, verdict.draws, null_model)
+
+    def cautions(self, verdict: Verdict, location: float) -> list[str]:
+        if verdict.method == "none":
+            note = _NO_LOCATION
+            if self.shape.has_trend:
+                note += " If it switches at one value, use shape='step'."
+            return [note]
+        at = self.options.at
+        notes = []
+        if verdict.p_value <= 0.05 and (self.variable.source,) not in self.formula.terms:
+            cure = f"add {at} to the formula" if self.shape.jumps else "use shape='segmented'"
+            notes.append(
+                f"A steady trend in {at} would also reject this null model. "
+                f"To test against a trend, {cure}."
+            )
+        if self.is_on_edge(location):
+            notes.append(
+                "The location is on the edge of the searched range; the change may lie beyond "
+                f"it. Try a smaller trim than {self.options.trim:g}."
+            )
+        is_count = self.dataset.family.name != "gaussian" and self.dispersion is None
+        if is_count and self.series.observations < 15:
+            notes.append(
+                "So few rows give a weak test when over-dispersion is allowed for. If the "
+                "counts cannot be over-dispersed, pass dispersion=1."
+            )
+        return notes
+
+    def is_on_edge(self, location: float) -> bool:
+        return bool(location <= self.series.stops[0] or location >= self.series.stops[-1])
+
+
+@contextmanager
+def loaded_problem(job: Job, options: ChangeOptions, verb: str) -> Iterator[Problem]:
+    job.refuse_partitions(verb)
+    with job.loaded([Input.of(Name(options.at))]) as dataset:
+        yield Problem(dataset, options, job.seed)
