@@ -72,16 +72,8 @@ class Result:
         shared = {"formula": about.formula, "family": about.family, "call": about.call}
         rows = {"n_rows": self.n_rows, "n_dropped": self.n_dropped}
         closing = {"finding": self._finding(), "notes": self.notes, "reading": about.reading}
-        return _plain(
-            {
-                **shared,
-                **rows,
-                **self._fields(),
-                **closing,
-                "seed": about.seed,
-                "version": about.version,
-            }
-        )
+        origin = {"seed": about.seed, "version": about.version}
+        return _plain(shared | rows | self._fields() | closing | origin)
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
@@ -140,6 +132,9 @@ class Result:
 
     def _fields(self) -> dict[str, Any]:
         raise NotImplementedError
+
+    def _attributes(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
         raise NotImplementedError

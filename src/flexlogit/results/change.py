@@ -48,11 +48,9 @@ class Calibration:
     def phrase(self) -> str:
         """When no draw reached the statistic, the p-value is only as small as sampling can show."""
         is_floor = self.draws and self.p_value * (self.draws + 1) < 1.5
-        return (
-            f"p ≤ {probability(self.p_value)}"
-            if is_floor and self.p_value >= 1e-4
-            else p_phrase(self.p_value)
-        )
+        if is_floor and self.p_value >= 1e-4:
+            return f"p ≤ {probability(self.p_value)}"
+        return p_phrase(self.p_value)
 
     @property
     def sentence(self) -> str:
@@ -117,38 +115,26 @@ class ChangeTest(Result):
     @cached_property
     def process(self) -> pd.DataFrame:
         """The statistic at each candidate `location`. The test's is the largest in size."""
-        return pd.DataFrame(
-            {"location": on_axis(self.stops, self.variable.is_date), "statistic": self.heights}
-        )
+        locations = on_axis(self.stops, self.variable.is_date)
+        return pd.DataFrame({"location": locations, "statistic": self.heights})
 
     def _finding(self) -> list[str]:
         name, change = self.variable.source.label, CHANGES[self.shape]
         where = axes.spelled_location(self.best, self.variable, self.shape)
+        claim = f"evidence of {change} in {name} ({self.calibration.phrase})"
         if self.p_value <= 0.05:
-            first = (
-                f"There is evidence of {change} in {name} "
-                f"({self.calibration.phrase}), likeliest {where}."
-            )
+            first = f"There is {claim}, likeliest {where}."
         else:
-            first = (
-                f"There is no clear evidence of {change} in {name} "
-                f"({self.calibration.phrase}). The best candidate is {where}."
-            )
+            first = f"There is no clear {claim}. The best candidate is {where}."
         if self.alpha is not None and self.beta is not None:
-            first += (
-                f" The mean is {number(self.alpha, 4)} up to there, "
-                f"and {number(self.beta, 4)} beyond."
-            )
+            below, above = number(self.alpha, 4), number(self.beta, 4)
+            first += f" The mean is {below} up to there, and {above} beyond."
         return [first, self.calibration.sentence]
 
     def _sections(self) -> list[Section]:
         headings = ["method", "statistic", "p", *(f"{level:.0%} critical" for level in LEVELS)]
-        row = [
-            self.method,
-            number(self.statistic),
-            probability(self.p_value),
-            *map(number, self.critical_values),
-        ]
+        row = [self.method, number(self.statistic), probability(self.p_value)]
+        row += map(number, self.critical_values)
         return [Section("Test", headings, [row])]
 
     def _method(self) -> str:
@@ -158,18 +144,8 @@ class ChangeTest(Result):
         )
 
     def _fields(self) -> dict[str, Any]:
-        names = (
-            "shape",
-            "method",
-            "null_model",
-            "statistic",
-            "p_value",
-            "location",
-            "alpha",
-            "beta",
-            "critical_values",
-        )
-        return {name: getattr(self, name) for name in names}
+        test = self._attributes("shape", "method", "null_model", "statistic", "p_value")
+        return test | self._attributes("location", "alpha", "beta", "critical_values")
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
         return {"process": self._process_panels}
@@ -178,23 +154,12 @@ class ChangeTest(Result):
         heights, is_date = np.abs(self.heights), self.variable.is_date
         shown = np.union1d(thinned(heights.size), [np.argmax(heights)])
         x = on_axis(self.stops[shown], is_date)
+        best = on_axis(np.array([self.best]), is_date)
+        kind = "step" if self.shape.startswith("step") else "line"
         layers = [
-            Layer(
-                "step" if self.shape.startswith("step") else "line", x, heights[shown], "Statistic"
-            ),
+            Layer(kind, x, heights[shown], "Statistic"),
             Layer("level", x, np.array([self.critical_values[0.05]]), "5% critical value", 1),
-            Layer(
-                "mark",
-                on_axis(np.array([self.best]), is_date),
-                label="Likeliest location",
-                color=None,
-            ),
+            Layer("mark", best, label="Likeliest location", color=None),
         ]
-        return [
-            Panel(
-                f"Test for {CHANGES[self.shape]}",
-                self.variable.source.label,
-                "Size of the statistic",
-                layers,
-            )
-        ]
+        title = f"Test for {CHANGES[self.shape]}"
+        return [Panel(title, self.variable.source.label, "Size of the statistic", layers)]

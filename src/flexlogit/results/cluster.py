@@ -12,6 +12,7 @@ from flexlogit import limits
 from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
+from flexlogit.design.response import Response
 from flexlogit.errors import check_whole, require
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.mixture import Layout
@@ -22,7 +23,7 @@ from flexlogit.results.model import Linear, Model
 from flexlogit.results.panels import cluster as panels
 from flexlogit.results.units import as_units
 from flexlogit.tables.files import open_table
-from flexlogit.tables.table import ReadOptions
+from flexlogit.tables.table import ReadOptions, Table
 
 _CRITERIA = {
     "bic": "BIC",
@@ -55,15 +56,11 @@ class ClusterModel(Model):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.membership_encoding.check_scaling()
-        require(
-            1 <= self.k <= limits.CLUSTERS and len(self.shared) == self.encoding.width,
-            "sizes differ",
-        )
+        require(1 <= self.k <= limits.CLUSTERS, "sizes differ")
+        require(len(self.shared) == self.encoding.width, "sizes differ")
         require(self.estimates.values.size == self._layout.size, "arrays differ in size")
-        require(
-            self.proportions.shape == self.proportion_errors.shape == (self.k,),
-            "arrays differ in size",
-        )
+        shapes = {self.proportions.shape, self.proportion_errors.shape}
+        require(shapes == {(self.k,)}, "arrays differ in size")
 
     @cached_property
     def selection(self) -> pd.DataFrame:
@@ -79,11 +76,9 @@ class ClusterModel(Model):
     def sigma(self) -> np.ndarray | None:
         """Each cluster's residual standard deviation, if the family is gaussian."""
         layout = self._layout
-        return (
-            np.exp(layout.unpack(self.estimates.values)[:, layout.columns])
-            if layout.has_sigma
-            else None
-        )
+        if not layout.has_sigma:
+            return None
+        return np.exp(layout.unpack(self.estimates.values)[:, layout.columns])
 
     @cached_property
     def membership(self) -> pd.DataFrame:
@@ -95,14 +90,12 @@ class ClusterModel(Model):
     def posterior(self) -> pd.DataFrame:
         """For each row of the data, the probability of each cluster; NaN for dropped rows."""
         frame = self._frame(None, (), {})
-        chances = (
-            self._posterior(frame, True)
-            if self.partition is None
-            else np.eye(self.k)[self.partition]
-        )
-        return pd.DataFrame(
-            frame.spread(chances), frame.index, pd.RangeIndex(self.k, name="cluster")
-        )
+        if self.partition is None:
+            chances = self._posterior(frame, self.response)
+        else:
+            chances = np.eye(self.k)[self.partition]
+        clusters = pd.RangeIndex(self.k, name="cluster")
+        return pd.DataFrame(frame.spread(chances), frame.index, clusters)
 
     @cached_property
     def labels(self) -> pd.Series:
@@ -117,23 +110,8 @@ class ClusterModel(Model):
         if data is None:
             chances = self.posterior
         else:
-            observed = [*self.response.inputs, *filter(None, [self.groups])]
-            table = open_table(data, self.wanted(observed), reading)
-            has_outcome = all(table.has(name) for name in self.response.outcome.columns)
-            counts = self.response.counts
-            response = (
-                self.response
-                if counts and table.has(counts.label)
-                else replace(self.response, counts=None)
-            )
-            model = replace(self, response=response)
-            if has_outcome:
-                frame = response.informative(
-                    model._frame(table, [*response.inputs, *filter(None, [self.groups])], {})
-                )
-            else:
-                frame = self._frame(table, (), {})
-            chances = pd.DataFrame(frame.spread(model._posterior(frame, has_outcome)), frame.index)
+            wanted = self.wanted(self._observed(self.response))
+            chances = self._chances(open_table(data, wanted, reading))
         return pd.concat([_likeliest(chances), chances.add_prefix("posterior_")], axis=1)
 
     def predict(
@@ -171,14 +149,32 @@ class ClusterModel(Model):
         z = self.membership_encoding.matrix(values[own:], slice(None), count)
         return self._matrix(values[:own], count).to_dense(), z.to_dense()
 
-    def _posterior(self, frame: Frame, has_outcome: bool) -> np.ndarray:
+    def _observed(self, response: Response) -> list[Input]:
+        """What a posterior rests on, besides the covariates."""
+        return [*response.inputs, *filter(None, [self.groups])]
+
+    def _chances(self, table: Table) -> pd.DataFrame:
+        """New rows need have neither the outcome nor the frequency weights."""
+        response = self.response
+        if response.counts and not table.has(response.counts.label):
+            response = replace(response, counts=None)
+        if all(table.has(name) for name in response.outcome.columns):
+            frame = response.informative(self._frame(table, self._observed(response), {}))
+            chances = self._posterior(frame, response)
+        else:
+            frame = self._frame(table, (), {})
+            chances = self._posterior(frame, None)
+        return pd.DataFrame(frame.spread(chances), frame.index)
+
+    def _posterior(self, frame: Frame, response: Response | None) -> np.ndarray:
+        """With no response to go by, this is the prior."""
         x, z = self._columns([each.read(frame) for each in self._variables], len(frame))
         layout, point = self._layout, self.estimates.values
-        if not has_outcome or not len(frame):
+        if response is None or not len(frame):
             return mixture.prior(z, layout, point).T
         if self.criterion == "lgc":  # A partition assigns by fit alone, whatever the parts' sizes.
             z = np.zeros_like(z)
-        units, rows = as_units(frame, x, z, self.response, self.groups)
+        units, rows = as_units(frame, x, z, response, self.groups)
         chances = mixture.posterior(units, layout, point).T[rows]
         return np.eye(self.k)[chances.argmax(axis=1)] if self.criterion == "lgc" else chances
 
@@ -191,17 +187,17 @@ class ClusterModel(Model):
         chances = mixture.prior(z, layout, self.estimates.values)
         if cluster is not None or self.k == 1:
             only = cluster or 0
-            eta, by_own, by_membership = etas[only], np.eye(self.k)[only, :, None], 0 * chances
+            eta = etas[only]
+            by_own = np.eye(self.k)[only, :, None]
+            by_membership = 0 * chances
         else:
             means = family.mean(etas)
             mean = (chances * means).sum(axis=0)
             if family.name == "binomial":
                 mean = np.clip(mean, 1e-300, 1 - 1e-16)
             eta, slope = family.link(mean), family.unit_variance(mean)
-            by_own, by_membership = (
-                chances * family.unit_variance(means) / slope,
-                chances * (means - mean) / slope,
-            )
+            by_own = chances * family.unit_variance(means) / slope
+            by_membership = chances * (means - mean) / slope
         if not errors:
             return eta, None
         gradient = np.zeros((layout.size + 1, len(offset)))
@@ -217,40 +213,30 @@ class ClusterModel(Model):
             own[:, places] = encoding.to_user_units()[order]
         levels = [range(first, self.k), [encoding.names[i] for i in order]]
         index = pd.MultiIndex.from_product(levels, names=["cluster", "term"])
-        return wald_table(
-            self.estimates, contrasts.reshape(-1, self._layout.size), index, self.about.level
-        )
+        stacked = contrasts.reshape(-1, self._layout.size)
+        return wald_table(self.estimates, stacked, index, self.about.level)
 
     def _coefficient_table(self) -> pd.DataFrame:
         return self._by_cluster(self.encoding, self._layout.slots[:, : self._layout.columns], 0)
 
     def _finding(self) -> list[str]:
         units = "rows" if self.groups is None else f"{self.groups.label} groups"
-        tried = self.selection.index
-        basis = (
-            f"by {_CRITERIA[self.criterion]}, from k = {listed([str(k) for k in tried])}"
-            if len(tried) > 1
-            else "as asked"
-        )
-        if self.k == 1:
-            sentences = [f"One regression describes all {units}: no clusters were found ({basis})."]
-            if len(tried) == 1:
-                sentences = ["One regression was fitted to all rows."]
+        tried = [str(k) for k in self.selection.index]
+        basis = "as asked"
+        if len(tried) > 1:
+            basis = f"by {_CRITERIA[self.criterion]}, from k = {listed(tried)}"
+        if self.k == 1 and len(tried) == 1:
+            first = "One regression was fitted to all rows."
+        elif self.k == 1:
+            first = f"One regression describes all {units}: no clusters were found ({basis})."
         else:
             shares = listed([f"{share:.0%}" for share in self.proportions])
-            sentences = [
-                f"The {units} fall into {self.k} clusters ({basis}), holding {shares} of them."
-            ]
+            first = f"The {units} fall into {self.k} clusters ({basis}), holding {shares} of them."
+        sentences = [first]
         if self.criterion == "lgc":
             sentences.append(f"The mixture likelihood, by BIC, chooses k = {self.mixture_k}.")
         elif self.k > 1:
-            clarity = (
-                "clear"
-                if self.entropy >= 0.8
-                else "fairly clear"
-                if self.entropy >= 0.6
-                else "uncertain"
-            )
+            clarity = _clarity(self.entropy)
             sentences.append(
                 f"Who belongs where is {clarity} (entropy {self.entropy:.2f}, where 1 is certain)."
             )
@@ -275,23 +261,20 @@ class ClusterModel(Model):
         if self.k > 1:
             sections.insert(1, section("Sizes", sizes))
             if self.membership_encoding.width > 1:
-                sections.append(
-                    section(
-                        "Membership: log odds against cluster 0", self.membership, self.about.level
-                    )
-                )
+                title = "Membership: log odds against cluster 0"
+                sections.append(section(title, self.membership, self.about.level))
         return sections
 
     def _method(self) -> str:
         if self.criterion == "lgc":
             return (
-                f"We partitioned the data into {self.family.name} "
-                "regressions by Criterion LG-C (Qian, "
-                "Rao, Wu and Shao), searching from many starts with splits, merges and exchanges."
+                f"We partitioned the data into {self.family.name} regressions by Criterion LG-C "
+                "(Qian, Rao, Wu and Shao), searching from many starts with splits, merges and "
+                "exchanges."
             )
-        chosen = f" The number of clusters was chosen by {_CRITERIA[self.criterion]}." * (
-            len(self.selection) > 1
-        )
+        chosen = ""
+        if len(self.selection) > 1:
+            chosen = f" The number of clusters was chosen by {_CRITERIA[self.criterion]}."
         return (
             f"We fitted mixtures of {self.family.name} regressions by maximum likelihood, from "
             f"many starting points.{chosen} Standard errors come from the mixture's observed "
@@ -299,17 +282,22 @@ class ClusterModel(Model):
         )
 
     def _fields(self) -> dict[str, Any]:
-        names = (
-            *("k", "criterion", "mixture_k", "loglik", "event", "proportions", "sigma", "entropy"),
-            *("selection", "coefficients", "membership"),
-        )
-        return {name: getattr(self, name) for name in names}
+        choice = self._attributes("k", "criterion", "mixture_k")
+        fit = self._attributes("loglik", "event", "proportions", "sigma", "entropy")
+        return choice | fit | self._attributes("selection", "coefficients", "membership")
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
         return {
             "clusters": partial(panels.clusters, self),
             "selection": partial(panels.selection, self),
-        } | self._checks()
+            **self._checks(),
+        }
+
+
+def _clarity(entropy: float) -> str:
+    if entropy >= 0.8:
+        return "clear"
+    return "fairly clear" if entropy >= 0.6 else "uncertain"
 
 
 def _likeliest(chances: pd.DataFrame) -> pd.Series:

@@ -22,10 +22,8 @@ def encode(value: Any) -> Any:
         return {name: encode(getattr(value, name)) for name in _saved_fields(type(value))}
     if isinstance(value, np.ndarray):
         flat = value.astype(float).ravel().tolist()
-        return {
-            "shape": list(value.shape),
-            "values": flat if np.isfinite(value).all() else encode(flat),
-        }
+        values = flat if np.isfinite(value).all() else encode(flat)
+        return {"shape": list(value.shape), "values": values}
     if isinstance(value, dict):
         return {name: encode(each) for name, each in value.items()}
     if isinstance(value, tuple | list):
@@ -61,6 +59,5 @@ def decode(kind: Any, value: Any) -> Any:
         return float(value)
     if type(value) is kind:
         return value
-    raise ValueError(
-        f"found {type(value).__name__} where {getattr(kind, '__name__', kind)} belongs"
-    )
+    name = getattr(kind, "__name__", kind)
+    raise ValueError(f"found {type(value).__name__} where {name} belongs")

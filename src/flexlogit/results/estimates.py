@@ -25,10 +25,9 @@ def wald_table(
 
 def as_ratios(table: pd.DataFrame) -> pd.DataFrame:
     ratios = table.drop(columns="std_error")
+    logs = ["estimate", "ci_low", "ci_high"]
     with np.errstate(over="ignore"):
-        ratios[["estimate", "ci_low", "ci_high"]] = np.exp(
-            ratios[["estimate", "ci_low", "ci_high"]]
-        )
+        ratios[logs] = np.exp(ratios[logs])
     return ratios
 
 
@@ -36,9 +35,8 @@ def for_display(table: pd.DataFrame, family: Family, is_level: np.ndarray) -> pd
     """Ratios with their intervals, for families that have them. A level has no ratio."""
     if family.ratio_name is None:
         return table
-    ratios = (
-        as_ratios(table).drop(columns="p_value").rename(columns={"estimate": family.ratio_name})
-    )
+    ratios = as_ratios(table).drop(columns="p_value")
+    ratios = ratios.rename(columns={"estimate": family.ratio_name})
     ratios.loc[is_level | ~np.isfinite(table["estimate"].to_numpy())] = np.nan
     return pd.concat([table[["estimate", "std_error"]], ratios, table["p_value"]], axis=1)
 

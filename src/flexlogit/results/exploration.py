@@ -77,25 +77,19 @@ class Exploration(Result):
         return self.best.about.call
 
     def _finding(self) -> list[str]:
-        if not self.found:
-            looked = (
-                f"None of {len(self.tests)} tests finds anything that it misses"
-                if self.tests
-                else "There was nothing to test"
-            )
-            sentences = [
-                "Verdict: plain. One straight regression is enough as "
-                f"far as these data show. {looked}."
-            ]
-        else:
+        if self.found:
             sentences = [f"Verdict: {self.verdict}. One straight regression is not enough."]
+        else:
+            looked = "There was nothing to test."
+            if self.tests:
+                looked = f"None of {len(self.tests)} tests finds anything that it misses."
+            enough = "One straight regression is enough as far as these data show."
+            sentences = [f"Verdict: plain. {enough} {looked}"]
         for place, each in enumerate(self.found):
             doubt = f" The data cannot tell this from {each.rival}." if each.rival else ""
             opening = "They also show" if place else "The data show"
-            sentences.append(
-                f"{opening} {each.description}; "
-                f"{p_phrase(each.p_value)} after the whole search.{doubt}"
-            )
+            evidence = f"{p_phrase(each.p_value)} after the whole search"
+            sentences.append(f"{opening} {each.description}; {evidence}.{doubt}")
         return [*sentences, "To fit this model:", self.call]
 
     def _sections(self) -> list[Section]:
@@ -105,12 +99,10 @@ class Exploration(Result):
             sections.append(section("Findings, strongest first", table))
         if self.tests:
             wide = self.examined.pivot(index="term", columns="test", values="p_value")
-            wide = wide.loc[
-                self.examined["term"].unique(), [each for each in _TEST_NAMES if each in wide]
-            ]
-            shown = section(
-                "All tests: p-values corrected for the whole search", wide.add_prefix("p_")
-            )
+            tests = [each for each in _TEST_NAMES if each in wide]
+            wide = wide.loc[self.examined["term"].unique(), tests]
+            title = "All tests: p-values corrected for the whole search"
+            shown = section(title, wide.add_prefix("p_"))
             headings = ["term", *(_TEST_NAMES[each].lower() for each in wide.columns)]
             sections.append(Section(shown.title, headings, shown.rows))
         return sections
@@ -136,13 +128,14 @@ class Exploration(Result):
         layers = []
         for color, (test, name) in enumerate(_TEST_NAMES.items()):
             chosen = [each for each in self.tests if each.test == test]
+            if not chosen:
+                continue
             nudge = 0.16 * (color - 1 if color < 3 else color - 3.5)
             x = np.array([terms.index(each.term) + nudge for each in chosen])
             y = np.array([max(each.p_value, _SMALLEST_DRAWN) for each in chosen])
-            layers += [Layer("points", x, y, name, color)] * bool(chosen)
-        layers.append(
-            Layer("level", np.zeros(1), np.array([self.alpha]), f"p = {self.alpha:g}", None)
-        )
+            layers.append(Layer("points", x, y, name, color))
+        alpha = np.array([self.alpha])
+        layers.append(Layer("level", np.zeros(1), alpha, f"p = {self.alpha:g}", None))
         panel = Panel(
             "What the plain model misses",
             "",

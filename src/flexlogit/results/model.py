@@ -81,9 +81,8 @@ class Model(Result):
         `interval`, a frame of estimate, std_error, ci_low and ci_high. Without `data`, the rows
         of the fit.
         """
-        return self._predicted(
-            self._frame(data, self.response.offsets, reading), scale, interval, level
-        )
+        frame = self._frame(data, self.response.offsets, reading)
+        return self._predicted(frame, scale, interval, level)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, for `flexlogit.load`. No row of the data goes into it."""
@@ -95,12 +94,23 @@ class Model(Result):
             check_expression(parse_expression(source.source))
         self.summary()
         self.to_json()
-        self._linear(self._typical(1, {}), np.zeros(1), True)
+        self.link_along(None, np.zeros(1), errors=True)
 
     def wanted(self, more: Iterable[Input] = (), everything: bool = False) -> Wanted:
         """The columns that prediction reads."""
         inputs = [*(each.source for each in self._variables), *self.response.offsets, *more]
         return wanted_columns(inputs, self._factors, everything)
+
+    def link_along(
+        self, variable: Variable | None, grid: np.ndarray, errors: bool = False, **options: Any
+    ) -> Linear:
+        """For plots: the linear predictor along a variable, the rest typical, with no offset."""
+        values = self._typical(grid.size, {variable.source: grid} if variable else {})
+        return self._linear(values, np.zeros(grid.size), errors, **options)
+
+    def link_at(self, frame: Frame) -> np.ndarray:
+        """For plots: the linear predictor of checked rows, offset included."""
+        return self._link(frame)[0]
 
     @property
     def _variables(self) -> tuple[Variable, ...]:
@@ -134,12 +144,10 @@ class Model(Result):
         if error is None:
             values = family.mean(eta) if family else eta
             return pd.Series(frame.spread(values), index=frame.index, name="estimate")
-        columns = interval_columns(
-            eta, error, self.estimates.multiplier(self._level(level)), family
-        )
-        return pd.DataFrame(
-            {name: frame.spread(each) for name, each in columns.items()}, frame.index
-        )
+        multiplier = self.estimates.multiplier(self._level(level))
+        columns = interval_columns(eta, error, multiplier, family)
+        spread = {name: frame.spread(each) for name, each in columns.items()}
+        return pd.DataFrame(spread, frame.index)
 
     def _link(self, frame: Frame, errors: bool = False, **options: Any) -> Linear:
         """The linear predictor, offset included, a chunk at a time."""
@@ -164,14 +172,11 @@ class Model(Result):
 
     def _typical(self, count: int, given: dict[Input, np.ndarray | float]) -> list[np.ndarray]:
         """Rows in which every variable that is not `given` has its typical value."""
-        return [
-            np.full(
-                count,
-                given.get(each.source, each.typical),
-                dtype=np.int32 if each.levels else float,
-            )
-            for each in self._variables
-        ]
+        columns = []
+        for each in self._variables:
+            value = given.get(each.source, each.typical)
+            columns.append(np.full(count, value, dtype=np.int32 if each.levels else float))
+        return columns
 
     def _coefficient_table(self) -> pd.DataFrame:
         raise NotImplementedError
@@ -192,17 +197,11 @@ class Model(Result):
         if frame is None:
             return {}
 
-        def panels(make: Callable[..., Panel]) -> Callable[[], list[Panel]]:
-            return lambda: [
-                make(
-                    self.family,
-                    self.response.read(frame),
-                    self._link(frame)[0],
-                    self.response.label,
-                )
-            ]
+        def panels(make: Callable[..., Panel]) -> list[Panel]:
+            outcome = self.response.read(frame)
+            return [make(self.family, outcome, self.link_at(frame), self.response.label)]
 
         return {
-            "calibration": panels(diagnostics.calibration),
-            "residuals": panels(diagnostics.residuals),
+            "calibration": lambda: panels(diagnostics.calibration),
+            "residuals": lambda: panels(diagnostics.residuals),
         }

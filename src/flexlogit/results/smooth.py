@@ -72,10 +72,8 @@ class SmoothModel(Model):
     def __post_init__(self) -> None:
         super().__post_init__()
         width = self.encoding.width
-        require(
-            self.band_covariance.shape == (width, width) == self.estimates.covariance.shape,
-            "arrays differ in size",
-        )
+        shapes = {self.band_covariance.shape, self.estimates.covariance.shape}
+        require(shapes == {(width, width)}, "arrays differ in size")
 
     @cached_property
     def smooths(self) -> pd.DataFrame:
@@ -138,17 +136,15 @@ class SmoothModel(Model):
 
         # The band must hold between the reported points too, and most of all between close knots.
         knots = found.curve.spline.knots
-        fine = np.interp(
-            np.linspace(0, knots.size - 1, min(6 * knots.size, 1200)), np.arange(knots.size), knots
-        )
+        places = np.linspace(0, knots.size - 1, min(6 * knots.size, 1200))
+        fine = np.interp(places, np.arange(knots.size), knots)
         if scale == "response":
-            (link, rows), path = (
-                self._adjusted(found, grid, data),
-                self._adjusted(found, fine, None)[1],
-            )
+            link, rows = self._adjusted(found, grid, data)
+            _, path = self._adjusted(found, fine, None)
             family: Family | None = self.family
         else:
-            rows, path = (self._contrasts(found, each, anchor, derivative) for each in (grid, fine))
+            rows = self._contrasts(found, grid, anchor, derivative)
+            path = self._contrasts(found, fine, anchor, derivative)
             link = rows @ self.estimates.values
             is_ratio = scale == "ratio" and not derivative and self.family.ratio_name
             family = FAMILIES["poisson"] if is_ratio else None  # Its mean is the exponential.
@@ -158,9 +154,8 @@ class SmoothModel(Model):
         band = interval_columns(link, error, wide, family)
         columns = interval_columns(link, error, estimates.multiplier(level), family)
         table = pd.DataFrame(columns | {"band_low": band["ci_low"], "band_high": band["ci_high"]})
-        table.insert(
-            0, variable.source.label, on_axis(grid, variable.is_date), allow_duplicates=True
-        )
+        x = on_axis(grid, variable.is_date)
+        table.insert(0, variable.source.label, x, allow_duplicates=True)
         return table
 
     def curves(self) -> pd.DataFrame:
@@ -172,20 +167,18 @@ class SmoothModel(Model):
         }
         return pd.concat(renamed, names=["term"]).reset_index("term").reset_index(drop=True)
 
+    def curve_terms(self, name: str | None = None) -> list[CurveTerm]:
+        """For plots: every smooth term, or the one that `name` means."""
+        return list(self._terms) if name is None else [self._term(name)]
+
     @cached_property
     def _terms(self) -> list[CurveTerm]:
         variables = self.encoding.variables
-        return [
-            CurveTerm(
-                curve,
-                level,
-                label,
-                columns,
-                variables[curve.covariate],
-                None if curve.by is None else variables[curve.by],
-            )
-            for curve, level, label, columns in self.encoding.splines()
-        ]
+        terms = []
+        for curve, level, label, columns in self.encoding.splines():
+            by = None if curve.by is None else variables[curve.by]
+            terms.append(CurveTerm(curve, level, label, columns, variables[curve.covariate], by))
+        return terms
 
     def _term(self, name: str | None) -> CurveTerm:
         found = [term for term in self._terms if name == term.label]
@@ -194,18 +187,18 @@ class SmoothModel(Model):
             for term in self._terms
             if name in (None, term.covariate.source.label, f"s({term.covariate.source.label})")
         ]
+        if not self._terms:
+            raise OptionError("The model has no s() term, so it has no curve.")
         if len(found) != 1:
             labels = [term.label for term in self._terms]
-            raise OptionError(
-                f"Name one of the model's curves, not {name!r}: {quoted(labels)}." if labels
-                else "The model has no s() term, so it has no curve."
-            )  # fmt: skip
+            raise OptionError(f"Name one of the model's curves, not {name!r}: {quoted(labels)}.")
         return found[0]
 
     def _contrasts(
         self, term: CurveTerm, grid: np.ndarray, anchor: float | None, slope: bool
     ) -> np.ndarray:
-        spline, rows = term.curve.spline, np.zeros((grid.size, self.encoding.width))
+        spline = term.curve.spline
+        rows = np.zeros((grid.size, self.encoding.width))
         rows[:, term.columns] = spline.basis(grid, slope)
         if slope:
             return rows
@@ -226,7 +219,8 @@ class SmoothModel(Model):
         if data is None:
             rows = self._matrix(self._typical(grid.size, given), grid.size).to_dense().T
             return rows @ self.estimates.values, rows
-        frame, family = self._frame(data, self.response.offsets, {}), self.family
+        family = self.family
+        frame = self._frame(data, self.response.offsets, {})
         if not len(frame):
             raise OptionError("data has no complete row to average over.")
         offset, values = self.response.offset(frame), self.encoding.read(frame)
@@ -236,9 +230,8 @@ class SmoothModel(Model):
         for place, value in enumerate(grid):
             values[term.curve.covariate] = np.full(len(frame), value)
             matrix = self._matrix(values, len(frame))
-            mean = family.mean(
-                matrix.times(self.estimates.values) + (0 if offset is None else offset)
-            )
+            eta = matrix.times(self.estimates.values)
+            mean = family.mean(eta if offset is None else eta + offset)
             slope = family.unit_variance(mean) / len(frame)
             means[place], rows[place] = mean.mean(), matrix.cross(slope, slope)[1]
         return family.link(means), rows / family.unit_variance(means)[:, None]
@@ -281,10 +274,10 @@ class SmoothModel(Model):
         return sentences
 
     def _sections(self) -> list[Section]:
-        curves = section(
-            "Curves (edf 1 is a straight line)",
-            self.smooths.drop(columns="lam").astype({"knots": int}),
-        )
+        sections = []
+        if self._terms:
+            curves = self.smooths.drop(columns="lam").astype({"knots": int})
+            sections.append(section("Curves (edf 1 is a straight line)", curves))
         fit = [
             f"{self.loglik:.2f}",
             number(self.deviance, 5),
@@ -293,30 +286,32 @@ class SmoothModel(Model):
         ]
         scale = "variance" if self.family.name == "gaussian" else "dispersion"
         closing = Section("Fit", ["log-likelihood", "deviance", "edf", scale], [fit], labels=0)
-        return [*[curves] * bool(self._terms), self._coefficient_section(), closing]
+        return [*sections, self._coefficient_section(), closing]
 
     def _method(self) -> str:
         text = f"We fitted a {self.family.name} regression with its canonical link"
         if self._terms:
             text += (
-                ", with penalised B-splines for the smooth terms. "
-                "Unless fixed in the formula, their "
-                "smoothing was chosen by restricted maximum likelihood, and each was tested by its "
-                "restricted likelihood ratio, whose null distribution allows for that choice"
+                ", with penalised B-splines for the smooth terms. Unless fixed in the formula, "
+                "their smoothing was chosen by restricted maximum likelihood, and each was tested "
+                "by its restricted likelihood ratio, whose null distribution allows for that choice"
             )
         text += ", using Firth's penalty." if self.firth else "."
         if self.cov_type != "model":
-            return f"{text} Standard errors are {'cluster-' * (self.cov_type == 'cluster')}robust."
+            kind = "cluster-robust" if self.cov_type == "cluster" else "robust"
+            return f"{text} Standard errors are {kind}."
         if self.dispersion != 1 and self.family.name != "gaussian":
             return f"{text} Standard errors allow for a dispersion of {number(self.dispersion)}."
         return text
 
     def _fields(self) -> dict[str, Any]:
-        names = ("loglik", "deviance", "edf", "dispersion", "event", "coefficients", "smooths")
-        return {name: getattr(self, name) for name in names}
+        fit = self._attributes("loglik", "deviance", "edf", "dispersion", "event")
+        return fit | self._attributes("coefficients", "smooths")
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
-        return ({"curve": partial(panels.curves, self)} if self._terms else {}) | self._checks()
+        if not self._terms:
+            return self._checks()
+        return {"curve": partial(panels.curves, self), **self._checks()}
 
 
 def _warn_beyond(variable: Variable, values: np.ndarray, what: str) -> None:

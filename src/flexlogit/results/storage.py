@@ -19,19 +19,16 @@ FORMAT_VERSION = 1
 
 
 def checksum(model: Any) -> str:
-    return hashlib.sha256(
-        json.dumps(model, sort_keys=True, separators=(",", ":")).encode()
-    ).hexdigest()
+    canonical = json.dumps(model, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
 
 
 def write(result: Result, path: str | os.PathLike[str]) -> None:
     model = codec.encode(result)
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "kind": result.about.verb}
+    text = json.dumps({**header, "sha256": checksum(model), "model": model}, allow_nan=False)
     with replacing(path) as stream:
-        stream.write(
-            json.dumps({**header, "sha256": checksum(model), "model": model}, allow_nan=False)
-            + "\n"
-        )
+        stream.write(text + "\n")
 
 
 def read(path: str | os.PathLike[str]) -> tuple[str, Any]:

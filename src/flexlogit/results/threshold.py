@@ -55,9 +55,8 @@ class ThresholdModel(Model):
         size = self.encoding.width + SHAPES[self.shape].changes
         fits = (self.estimates, *(rival.estimates for rival in self.rivals))
         require(all(each.values.size == size for each in fits), "arrays differ in size")
-        require(
-            self.stops.ndim == 1 and self.stops.shape == self.heights.shape, "arrays differ in size"
-        )
+        require(self.stops.ndim == 1, "arrays differ in size")
+        require(self.stops.shape == self.heights.shape, "arrays differ in size")
         require(self.stops.size and not self.variable.levels, "the threshold has no candidates")
 
     @property
@@ -87,9 +86,8 @@ class ThresholdModel(Model):
     @cached_property
     def profile(self) -> pd.DataFrame:
         """The highest `loglik` with the threshold held at each `location`."""
-        return pd.DataFrame(
-            {"location": on_axis(self.stops, self.variable.is_date), "loglik": self.heights}
-        )
+        locations = on_axis(self.stops, self.variable.is_date)
+        return pd.DataFrame({"location": locations, "loglik": self.heights})
 
     @cached_property
     def single_line(self) -> pd.Series:
@@ -105,9 +103,8 @@ class ThresholdModel(Model):
         shape, size = SHAPES[self.shape], self.estimates.values.size
         change, below = np.eye(size)[shape.changes - 1], np.zeros(size)
         if not shape.bends:
-            below = self._matrix(self._typical(1, {self.variable.source: self.best}), 1).to_dense()[
-                :, 0
-            ]
+            typical = self._typical(1, {self.variable.source: self.best})
+            below = self._matrix(typical, 1).to_dense()[:, 0]
         else:
             change = change / self.unit
             if shape.mirrored:
@@ -116,16 +113,12 @@ class ThresholdModel(Model):
                 place = self.encoding.names.index(self.variable.source.label)
                 below[shape.changes + place] = 1 / self.encoding.scale[place]
         index = pd.Index(["below", "above", "difference"], name="effect")
-        table = self._table(
-            np.array([below, below + change, change]),
-            index,
-            [2] if shape.has_trend or not shape.bends else [0, 1, 2],
-        )
+        searched = [2] if shape.has_trend or not shape.bends else [0, 1, 2]
+        table = self._table(np.array([below, below + change, change]), index, searched)
         if self.family.ratio_name is not None:
+            logs = table[["estimate", "ci_low", "ci_high"]].to_numpy()
             with np.errstate(over="ignore"):
-                table[["ratio", "ratio_low", "ratio_high"]] = np.exp(
-                    table[["estimate", "ci_low", "ci_high"]].to_numpy()
-                )
+                table[["ratio", "ratio_low", "ratio_high"]] = np.exp(logs)
         return table
 
     def _table(self, contrasts: np.ndarray, index: pd.Index, searched: list[int]) -> pd.DataFrame:
@@ -152,13 +145,10 @@ class ThresholdModel(Model):
         linear, names = self._linear_contrasts()
         contrasts = np.zeros((len(names) + shape.changes,) * 2)
         contrasts[: len(names), shape.changes :] = linear
-        contrasts[len(names) :, : shape.changes] = np.diag(
-            [1.0] * shape.jumps + [1 / self.unit] * shape.bends
-        )
-        own = [
-            name + "_at_threshold" * (name in names)
-            for name in ("change", "slope_change")[: shape.changes]
-        ]
+        per_unit = [1.0] * shape.jumps + [1 / self.unit] * shape.bends
+        contrasts[len(names) :, : shape.changes] = np.diag(per_unit)
+        own = ["change", "slope_change"][: shape.changes]
+        own = [f"{name}_at_threshold" if name in names else name for name in own]
         index = pd.Index([*names, *own], name="term")
         return self._table(contrasts, index, list(range(len(names), len(index))))
 
@@ -188,10 +178,8 @@ class ThresholdModel(Model):
             means = [number(each) for each in family.mean(np.array([below, above]))]
             second = f"The {family.mean_name} is {means[0]} up to there, and {means[1]} beyond."
         elif family.ratio_name:
-            ratios = [number(each) for each in self.effects["ratio"]]
-            second = (
-                f"The {family.ratio_name} per {per} is {ratios[0]} below it, and {ratios[1]} above."
-            )
+            before, after, _ = map(number, self.effects["ratio"])
+            second = f"The {family.ratio_name} per {per} is {before} below it, and {after} above."
         else:
             second = f"The slope per {per} is {number(below)} below it, and {number(above)} above."
         return [f"{first} {second}", self.calibration.sentence]
@@ -216,14 +204,14 @@ class ThresholdModel(Model):
         )
 
     def _fields(self) -> dict[str, Any]:
-        names = (
-            *("shape", "location", "interval", "on_edge", "p_value", "statistic", "method"),
-            *("loglik", "loglik_null", "event", "single_line", "effects", "coefficients"),
-        )
-        return {name: getattr(self, name) for name in names}
+        place = self._attributes("shape", "location", "interval", "on_edge")
+        test = self._attributes("p_value", "statistic", "method", "loglik", "loglik_null")
+        effects = self._attributes("event", "single_line", "effects", "coefficients")
+        return place | test | effects
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
         return {
             "fit": partial(panels.fit, self),
             "profile": partial(panels.profile, self),
-        } | self._checks()
+            **self._checks(),
+        }

@@ -1,11 +1,11 @@
 """The plots of a cluster model."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from flexlogit.design.encoding import Variable
+from flexlogit.design.frame import Frame
 from flexlogit.errors import OptionError, suggestion
 from flexlogit.report.document import Layer, Panel
 from flexlogit.results.axes import on_axis, thinned
@@ -25,15 +25,10 @@ def selection(model: "ClusterModel") -> list[Panel]:
     if not usable.all():
         layers.append(Layer("points", k[~usable], values[~usable], "Not identified", None))
     layers.append(Layer("mark", np.array([model.k]), label="Chosen", color=1))
-    return [
-        Panel(
-            "Choosing the number of clusters",
-            "Number of clusters",
-            f"{column.upper().replace('LGC', 'LG-C')} (lower is better)",
-            layers,
-            whole_x=True,
-        )
-    ]
+    criterion = column.upper().replace("LGC", "LG-C")
+    title = "Choosing the number of clusters"
+    y_label = f"{criterion} (lower is better)"
+    return [Panel(title, "Number of clusters", y_label, layers, whole_x=True)]
 
 
 def _plotted_variable(model: "ClusterModel", name: str | None) -> Variable | None:
@@ -51,47 +46,43 @@ def _plotted_variable(model: "ClusterModel", name: str | None) -> Variable | Non
 
 def clusters(model: "ClusterModel", x: str | None = None) -> list[Panel]:
     variable = _plotted_variable(model, x)
-    names = () if variable is None else variable.levels
-    is_date = variable is not None and variable.is_date
-    grid = np.linspace(*(variable.extent if variable else (-0.4, 0.4)), len(names) or 100)
-    values = model._typical(grid.size, {variable.source: grid} if variable else {})
-    layers, frame = [], model.training
-    if frame is not None:
-        rows = thinned(len(frame))
-        outcome, labels = (
-            model.response.read(frame).take(rows),
-            model.labels.dropna().to_numpy(int)[rows],
-        )
-        where = variable.read(frame)[rows] if variable else np.zeros(rows.size)
-        if variable is None or names:
-            where = where + np.random.default_rng(0).uniform(-0.2, 0.2, rows.size)
-        observed = outcome.y / outcome.trials
-        if model.family.name != "binomial":  # At an offset of zero, like the curves.
-            observed = (
-                observed - outcome.offset
-                if model.sigma is not None
-                else observed / np.exp(outcome.offset)
-            )
-        layers = [
-            Layer(
-                "points",
-                on_axis(where[labels == c], is_date),
-                observed[labels == c],
-                color=c,
-                faint=rows.size > 400,
-            )
-            for c in range(model.k)
-        ]
-    for c, share in enumerate(model.proportions):
-        mean = model.family.mean(model._linear(values, np.zeros(grid.size), False, c)[0])
-        layers.append(Layer("line", on_axis(grid, is_date), mean, f"Cluster {c} ({share:.0%})", c))
+    if variable is None:
+        grid = np.linspace(-0.4, 0.4, 100)
+    else:
+        grid = np.linspace(*variable.extent, len(variable.levels) or 100)
+    along = on_axis(grid, variable is not None and variable.is_date)
+    layers = [] if model.training is None else _data_layers(model, model.training, variable)
+    for cluster, share in enumerate(model.proportions):
+        eta, _ = model.link_along(variable, grid, cluster=cluster)
+        label = f"Cluster {cluster} ({share:.0%})"
+        layers.append(Layer("line", along, model.family.mean(eta), label, cluster))
     others = ", other terms typical" if len(model.encoding.variables) > 1 else ""
-    label = variable.source.label if variable else ""
-    panel = Panel(f"Each cluster's regression{others}", label, model.response.label, layers)
+    panel = Panel(
+        title=f"Each cluster's regression{others}",
+        x_label=variable.source.label if variable else "",
+        y_label=model.response.label,
+        layers=layers,
+        x_names=variable.levels if variable else ("",),
+        whole_x=variable is not None and variable.extent == (0, 1),
+    )
+    return [panel]
+
+
+def _data_layers(model: "ClusterModel", frame: Frame, variable: Variable | None) -> list[Layer]:
+    """Each cluster's rows. They are shown at an offset of zero, like the curves."""
+    rows = thinned(len(frame))
+    outcome = model.response.read(frame).take(rows)
+    labels = model.labels.dropna().to_numpy(int)[rows]
+    where = variable.read(frame)[rows] if variable else np.zeros(rows.size)
+    if variable is None or variable.levels:
+        where = where + np.random.default_rng(0).uniform(-0.2, 0.2, rows.size)
+    x = on_axis(where, variable is not None and variable.is_date)
+    y = outcome.y / outcome.trials
+    if model.family.name == "gaussian":
+        y = y - outcome.offset
+    elif model.family.name == "poisson":
+        y = y / np.exp(outcome.offset)
     return [
-        replace(
-            panel,
-            x_names=names if variable else ("",),
-            whole_x=variable is not None and variable.extent == (0, 1),
-        )
+        Layer("points", x[labels == c], y[labels == c], color=c, faint=rows.size > 400)
+        for c in range(model.k)
     ]

@@ -31,20 +31,15 @@ def _binned(
     variance = outcome.trials * family.unit_variance(mean)
     if family.name != "binomial" or outcome.trials.max() > 1:  # Pearson's dispersion.
         variance *= np.average(errors**2 / np.maximum(variance, 1e-12), weights=outcome.counts)
-    return (
-        total(outcome.trials * mean) / size,
-        total(outcome.y) / size,
-        np.sqrt(total(variance)) / size,
-    )
+    fitted = total(outcome.trials * mean) / size
+    observed = total(outcome.y) / size
+    return fitted, observed, np.sqrt(total(variance)) / size
 
 
 def _axis_labels(label: str) -> tuple[str, str]:
-    name = (
-        label.replace("Probability", "probability", 1)
-        if label.startswith("Probability of ")
-        else label
-    )
-    return f"Fitted {name}", f"Observed {name}"
+    if label.startswith("Probability of "):
+        label = label.replace("Probability", "probability", 1)
+    return f"Fitted {label}", f"Observed {label}"
 
 
 def calibration(family: Family, outcome: Outcome, eta: np.ndarray, label: str) -> Panel:
