@@ -30,10 +30,8 @@ class _Estimator(BaseEstimator):
     def _fit(self, x: np.ndarray, y: np.ndarray, sample_weight: Any, groups: Any) -> Self:
         table = self._table(x).assign(**{_OUTCOME: y})
         options = {"family": self.family}
-        for option, name, values in (
-            ("freq_weights", _WEIGHTS, sample_weight),
-            ("groups", _GROUPS, groups),
-        ):
+        extras = [("freq_weights", _WEIGHTS, sample_weight), ("groups", _GROUPS, groups)]
+        for option, name, values in extras:
             if values is not None:
                 values = check_array(values, ensure_2d=False, dtype=None, input_name=option)
                 if values.shape != y.shape:
@@ -152,15 +150,10 @@ class _Smooths(_Estimator):
             curved = [name for name in columns if table[name].nunique() >= _FEWEST_CURVED_VALUES]
         else:
             curved = [self._named(table, each) for each in self.smooth]
-        settings = "".join(
-            f", {name}={value}"
-            for name in ("k", "order", "lam")
-            if (value := getattr(self, name)) is not None
-        )
-        formula = _formula(
-            [name for name in columns if name not in curved],
-            [f"s({quote(name)}{settings})" for name in curved],
-        )
+        given = {"k": self.k, "order": self.order, "lam": self.lam}
+        settings = "".join(f", {key}={value}" for key, value in given.items() if value is not None)
+        linear = [name for name in columns if name not in curved]
+        formula = _formula(linear, [f"s({quote(name)}{settings})" for name in curved])
         return api.smooth(formula, table, firth=getattr(self, "firth", False), **options)
 
 
@@ -195,7 +188,9 @@ class ClusterClassifier(_Clusters, _Classifier):
         criterion: str = "bic",
         random_state: int | None = 0,
     ) -> None:
-        self.k, self.criterion, self.random_state = k, criterion, random_state
+        self.k = k
+        self.criterion = criterion
+        self.random_state = random_state
 
 
 class ClusterRegressor(_Clusters, _Regressor):
@@ -208,7 +203,10 @@ class ClusterRegressor(_Clusters, _Regressor):
         family: str = "gaussian",
         random_state: int | None = 0,
     ) -> None:
-        self.k, self.criterion, self.family, self.random_state = k, criterion, family, random_state
+        self.k = k
+        self.criterion = criterion
+        self.family = family
+        self.random_state = random_state
 
 
 class SmoothClassifier(_Smooths, _Classifier):
@@ -225,7 +223,11 @@ class SmoothClassifier(_Smooths, _Classifier):
         lam: float | None = None,
         firth: bool = False,
     ) -> None:
-        self.smooth, self.k, self.order, self.lam, self.firth = smooth, k, order, lam, firth
+        self.smooth = smooth
+        self.k = k
+        self.order = order
+        self.lam = lam
+        self.firth = firth
 
 
 class SmoothRegressor(_Smooths, _Regressor):
@@ -239,7 +241,11 @@ class SmoothRegressor(_Smooths, _Regressor):
         lam: float | None = None,
         family: str = "gaussian",
     ) -> None:
-        self.smooth, self.k, self.order, self.lam, self.family = smooth, k, order, lam, family
+        self.smooth = smooth
+        self.k = k
+        self.order = order
+        self.lam = lam
+        self.family = family
 
 
 class ThresholdClassifier(_Thresholds, _Classifier):
@@ -252,7 +258,10 @@ class ThresholdClassifier(_Thresholds, _Classifier):
         trim: float = 0.1,
         random_state: int | None = 0,
     ) -> None:
-        self.at, self.shape, self.trim, self.random_state = at, shape, trim, random_state
+        self.at = at
+        self.shape = shape
+        self.trim = trim
+        self.random_state = random_state
 
 
 class ThresholdRegressor(_Thresholds, _Regressor):
@@ -266,10 +275,8 @@ class ThresholdRegressor(_Thresholds, _Regressor):
         family: str = "gaussian",
         random_state: int | None = 0,
     ) -> None:
-        self.at, self.shape, self.trim, self.family, self.random_state = (
-            at,
-            shape,
-            trim,
-            family,
-            random_state,
-        )
+        self.at = at
+        self.shape = shape
+        self.trim = trim
+        self.family = family
+        self.random_state = random_state

@@ -50,10 +50,14 @@ def run(
     with _stopping_at_once(), progress_bar():
         result = getattr(api, verb)(formula, source, **vars(common or Common()), **options, **own)
         page = result.report() if outputs.report else ""
-        tables = {outputs.output: _output_table(result, source, options)} if outputs.output else {}
-        tables |= {curves: result.curves()} if curves else {}
+        tables = {}
+        if outputs.output:
+            tables[outputs.output] = _output_table(result, source, options)
+        if curves:
+            tables[curves] = result.curves()
     if outputs.save:
-        (result.best if isinstance(result, Exploration) else result).save(outputs.save)
+        model = result.best if isinstance(result, Exploration) else result
+        model.save(outputs.save)
     if outputs.report:
         with replacing(outputs.report) as stream:
             stream.write(page)
@@ -87,10 +91,8 @@ def predict(
 
 
 def _given(reading: Reading | None) -> ReadOptions:
-    return cast(
-        ReadOptions,
-        {name: value for name, value in vars(reading or Reading()).items() if value is not None},
-    )
+    given = {name: value for name, value in vars(reading or Reading()).items() if value is not None}
+    return cast(ReadOptions, given)
 
 
 def _source(data: str) -> Any:
@@ -128,15 +130,15 @@ def _check_tables(*paths: Path | None) -> None:
             raise OptionError(f"Tables are written as CSV. Name the file {path.stem + '.csv'!r}.")
 
 
+def _input_path(given: str) -> Path:
+    if given.startswith("example:"):
+        return example_path(given.removeprefix("example:"))
+    return Path("/dev/stdin" if given == "-" else given).expanduser()
+
+
 def _check_targets(inputs: Sequence[str], targets: Sequence[Path | None]) -> None:
     """Before any work is done, so that none is lost."""
-    taken = [
-        example_path(each[8:])
-        if each.startswith("example:")
-        else Path("/dev/stdin" if each == "-" else each)
-        for each in inputs
-    ]
-    taken = [each.expanduser() for each in taken]
+    taken = [_input_path(each) for each in inputs]
     for target in (each.expanduser() for each in targets if each is not None):
         if target.exists() and not target.is_file() and not target.is_dir():
             continue  # A pipe or a terminal has no contents to lose.
@@ -144,13 +146,13 @@ def _check_targets(inputs: Sequence[str], targets: Sequence[Path | None]) -> Non
             is_same = target.exists() and other.exists() and target.samefile(other)
             if is_same or other.resolve() in (target.resolve(), *target.resolve().parents):
                 raise OptionError(
-                    f"{str(target)!r} is an input or another output of "
-                    "this command. Choose another name."
+                    f"{str(target)!r} is an input or another output of this command. "
+                    "Choose another name."
                 )
         if target.is_dir() or not os.access(target.resolve().parent, os.W_OK):
             raise OptionError(
-                f"Cannot write {str(target)!r}. Name a file in a "
-                "folder that exists and is writable."
+                f"Cannot write {str(target)!r}. "
+                "Name a file in a folder that exists and is writable."
             )
         taken.append(target)
 

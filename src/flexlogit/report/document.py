@@ -72,8 +72,10 @@ def printable(text: str) -> str:
 
 
 def number(value: float, digits: int = 3) -> str:
-    if not math.isfinite(value):
-        return "" if math.isnan(value) else "+∞" if value > 0 else "-∞"
+    if math.isnan(value):
+        return ""
+    if math.isinf(value):
+        return "+∞" if value > 0 else "-∞"
     if value == 0:
         return "0"
     if not 1e-4 <= abs(value) < 1e9:
@@ -118,8 +120,7 @@ def section(title: str, table: pd.DataFrame, level: float = 0.95) -> Section:
                 "" if math.isnan(low) else f"{number(low)} to {number(high)}" for low, high in ends
             ]
         elif name != "ci_high":
-            columns[_HEADINGS.get(name, name.replace("_", " "))] = [
-                _cell(name, each) for each in table[name]
-            ]
+            heading = _HEADINGS.get(name, name.replace("_", " "))
+            columns[heading] = [_cell(name, each) for each in table[name]]
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
     return Section(title, list(columns), rows, table.index.nlevels)

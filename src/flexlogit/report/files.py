@@ -59,7 +59,6 @@ def write_csv(table: pd.DataFrame, stream: TextIO, for_terminal: bool = False) -
             runs = (texts.str.match(f"(?:{_RUNS})") & ~texts.str.fullmatch(_NUMBER)).fillna(False)
             table.isetitem(place, texts.mask(runs, "'" + texts))
     if for_terminal:
-        table = table.rename(columns=printable).map(
-            lambda c: printable(c) if isinstance(c, str) else c
-        )
+        table = table.rename(columns=printable)
+        table = table.map(lambda cell: printable(cell) if isinstance(cell, str) else cell)
     table.to_csv(stream, index=False, lineterminator="\n")

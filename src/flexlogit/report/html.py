@@ -27,11 +27,8 @@ def render_fragment(document: Document) -> str:
 def render_page(document: Document, panels: Sequence[Panel]) -> str:
     from flexlogit.report.plots import png
 
-    figures = [
-        (
-            f"{each.title}: {each.y_label} against {each.x_label}",
-            base64.b64encode(png(each)).decode(),
-        )
-        for each in panels
-    ]
+    figures = []
+    for panel in panels:
+        description = f"{panel.title}: {panel.y_label} against {panel.x_label}"
+        figures.append((description, base64.b64encode(png(panel)).decode()))
     return _templates().get_template("page.html").render(document=document, figures=figures)

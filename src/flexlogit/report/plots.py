@@ -37,19 +37,18 @@ def _draw_layer(ax: Axes, layer: Layer) -> Any:
             width = 1.1 if layer.faint else 1.9
             return ax.plot(x, y, color=color, ls=_DASHES[place % 4], lw=width, drawstyle=style)[0]
         case "band":
-            return ax.fill_between(
-                x, y[0], y[1], color=color, alpha=0.11 if layer.faint else 0.22, lw=0
-            )
+            alpha = 0.11 if layer.faint else 0.22
+            return ax.fill_between(x, y[0], y[1], color=color, alpha=alpha, lw=0)
         case "points":
             many = len(x) > 400 or layer.faint
+            size, alpha = (7, 0.4) if many else (24, 0.8)
+            marker = _MARKERS[place % 5]
             return ax.scatter(
-                x, y, s=7 if many else 24, alpha=0.4 if many else 0.8, color=color, lw=0,
-                marker=_MARKERS[place % 5], rasterized=many,
-            )  # fmt: skip
-        case "rug":
-            return ax.vlines(
-                x, 0, 0.025, transform=ax.get_xaxis_transform(), color=color, lw=0.5, alpha=0.5
+                x, y, s=size, alpha=alpha, color=color, lw=0, marker=marker, rasterized=many
             )
+        case "rug":
+            along_x = ax.get_xaxis_transform()
+            return ax.vlines(x, 0, 0.025, transform=along_x, color=color, lw=0.5, alpha=0.5)
         case "level":
             return ax.axhline(y[0], color=color, ls=":" if layer.faint else "--", lw=1)
         case "mark":
@@ -91,9 +90,14 @@ def _draw_panel(ax: Axes, panel: Panel) -> None:
     named = [(artist, _literal(label, 30)) for artist, label in drawn if label]
     if named:  # Below the axes, where it can hide no data.
         ax.legend(
-            *zip(*named, strict=True), loc="upper center", bbox_to_anchor=(0.5, -0.17),
-            ncols=2 if len(named) == 4 else 3, frameon=False, fontsize="small", columnspacing=1.2,
-        )  # fmt: skip
+            *zip(*named, strict=True),
+            loc="upper center",
+            bbox_to_anchor=(0.5, -0.17),
+            ncols=2 if len(named) == 4 else 3,
+            frameon=False,
+            fontsize="small",
+            columnspacing=1.2,
+        )
 
 
 def draw(panels: Sequence[Panel], ax: Any = None) -> Any:

@@ -1,6 +1,7 @@
 """A document as plain text."""
 
 import textwrap
+from itertools import starmap
 
 from flexlogit.report.document import Document, Section, printable
 
@@ -13,23 +14,24 @@ def _wrapped(text: str, bullet: str = "") -> str:
         return f"  {printable(text)}"
     indent = " " * len(bullet)
     return textwrap.fill(
-        printable(text), _WIDTH, initial_indent=bullet, subsequent_indent=indent,
-        break_long_words=False, break_on_hyphens=False,
-    )  # fmt: skip
+        printable(text),
+        _WIDTH,
+        initial_indent=bullet,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _table(section: Section) -> str:
-    rows = [
-        [printable(cell) for cell in row] for row in (section.headings, *section.rows[:_MOST_ROWS])
-    ]
+    shown = [section.headings, *section.rows[:_MOST_ROWS]]
+    rows = [[printable(cell) for cell in row] for row in shown]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.ljust(width) if place < section.labels else cell.rjust(width)
-            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
+
+    def aligned(place: int, cell: str) -> str:
+        return cell.ljust(widths[place]) if place < section.labels else cell.rjust(widths[place])
+
+    lines = ["  ".join(starmap(aligned, enumerate(row))).rstrip() for row in rows]
     if len(section.rows) > _MOST_ROWS:
         lines.append(f"... and {len(section.rows) - _MOST_ROWS:,} more rows")
     return "\n".join([printable(section.title), *(f"  {line}" for line in lines)])

@@ -14,9 +14,8 @@ from flexlogit.tables.table import Table, tidy
 
 # "None" is absent on purpose: it is a common level of a factor.
 MISSING_MARKS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N", ".")
-_MISSING_AMONG_NUMBERS = {mark.casefold() for mark in MISSING_MARKS} | {
-    *("-", "--", "–", "—", "?", "..", "none", "missing", "n.a.", "nat"),
-}
+_PLACEHOLDERS = ("-", "--", "–", "—", "?", "..", "none", "missing", "n.a.", "nat")
+_MISSING_AMONG_NUMBERS = {mark.casefold() for mark in MISSING_MARKS + _PLACEHOLDERS}
 
 
 @dataclass(frozen=True)
@@ -94,12 +93,10 @@ def read_column(table: Table, name: str, *, numeric: bool = False) -> Column:
     if labels.declared and not numeric:
         return labels
     # Cells that are already numbers were spelled by `label_of`, with a decimal point.
-    has_numbers = series.dtype == object and any(
-        type(cell) is float and cell % 1 > 0 for cell in series
-    )
-    return _interpret(
-        table, name, labels, numeric, "." if has_numbers else table.options.get("decimal")
-    )
+    cells = series if series.dtype == object else ()
+    has_numbers = any(type(cell) is float and cell % 1 > 0 for cell in cells)
+    mark = "." if has_numbers else table.options.get("decimal")
+    return _interpret(table, name, labels, numeric, mark)
 
 
 def _interpret(table: Table, name: str, labels: Labels, numeric: bool, mark: str | None) -> Column:

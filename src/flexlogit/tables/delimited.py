@@ -36,9 +36,10 @@ def read_delimited(
     except (csv.Error, pd.errors.ParserError, pd.errors.ParserWarning) as error:
         ragged = re.search(r"Expected \d+ fields in line (\d+)", str(error))
         if ragged or isinstance(error, pd.errors.ParserWarning):
+            line = f"line {ragged[1]}" if ragged else "a line"
             raise DataError(
-                f"In {name}, {f'line {ragged[1]}' if ragged else 'a line'} has more cells than "
-                "the header. Put quotes around values that contain the separator."
+                f"In {name}, {line} has more cells than the header. "
+                "Put quotes around values that contain the separator."
             ) from None
         raise DataError(f"{name} cannot be read; look for an unclosed quote. {error}") from None
 
@@ -53,16 +54,12 @@ def _read(
     separator, rows, position = _layout(lines[: header.SEARCHED_ROWS + _SAMPLE_ROWS], wanted)
     names = [tidy(cell) for cell in rows[position]]
     as_text = [i for i, each in enumerate(names) if matching(wanted.labels, [each])]
-    used = [
-        i for i, each in enumerate(names) if wanted.everything or matching(wanted.names, [each])
-    ]
+    used = list(range(len(names)))
+    if not wanted.everything:
+        used = [i for i in used if matching(wanted.names, [names[i]])]
     sample = rows[position + 1 : position + _SAMPLE_ROWS]
-    decimal = options.get("decimal") or numbers.evident_mark(
-        numbers.readings(row[i])
-        for row in sample
-        for i in used
-        if i < len(row) and i not in as_text
-    )
+    cells = (row[i] for row in sample for i in used if i < len(row) and i not in as_text)
+    decimal = options.get("decimal") or numbers.evident_mark(map(numbers.readings, cells))
     if decimal is None and separator == ";":
         as_text = used  # Here 1.234 may be a thousand and more, so the columns must be examined.
     # One spare column takes a trailing separator, and shows a line that overflows.
@@ -91,8 +88,10 @@ def _read(
         raise pd.errors.ParserError(f"Expected {width} fields in line {row_numbers[spare][0]}")
     frame.columns = names
     described = [f"{len(frame):,} rows", f"separated by {_SEPARATORS[separator]}", encoding]
-    described += ["decimal commas"] * (decimal == ",")
-    described += [f"header on line {position + 1}"] * (position > 0)
+    if decimal == ",":
+        described.append("decimal commas")
+    if position > 0:
+        described.append(f"header on line {position + 1}")
     reading = f"Read {name}: {', '.join(described)}."
     return Table(frame, options, reading, "line", row_numbers, decimal)
 

@@ -165,19 +165,12 @@ def _read_workbook(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     frame = pd.DataFrame(rows[position + 1 :], columns=range(len(rows[position])), dtype=object)
     frame, row_numbers = header.without_blank_rows(frame.mask(frame == ""), position + 2)
     frame = frame.infer_objects().set_axis([label_of(cell) for cell in rows[position]], axis=1)
-    reading = (
-        f"Read {path.name}: {len(frame):,} rows, sheet {name!r}, header in row {position + 1}."
-    )
+    where = f"sheet {name!r}, header in row {position + 1}"
+    reading = f"Read {path.name}: {len(frame):,} rows, {where}."
     used = frame if wanted.everything else frame[matching(wanted.names, frame.columns)]
     texts = (cell for cell in used[:200].to_numpy(object).flat if isinstance(cell, str))
-    return Table(
-        frame,
-        options,
-        reading,
-        "row",
-        row_numbers,
-        numbers.evident_mark(map(numbers.readings, texts)),
-    )
+    decimal = numbers.evident_mark(map(numbers.readings, texts))
+    return Table(frame, options, reading, "row", row_numbers, decimal)
 
 
 def _read_parquet(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
@@ -211,6 +204,5 @@ def _read_stat_file(path: Path, _wanted: Wanted, options: ReadOptions) -> Table:
 
 def _typed_table(frame: pd.DataFrame, path: Path, options: ReadOptions) -> Table:
     reading = f"Read {path.name}: {len(frame):,} rows."
-    return Table(
-        frame.reset_index(drop=True), options, reading, "row", np.arange(1, len(frame) + 1)
-    )
+    row_numbers = np.arange(1, len(frame) + 1)
+    return Table(frame.reset_index(drop=True), options, reading, "row", row_numbers)

@@ -67,18 +67,18 @@ class Table:
 
     @property
     def index(self) -> pd.Index:
-        return (
-            self.frame.index if isinstance(self.frame, pd.DataFrame) else pd.RangeIndex(len(self))
-        )
+        if isinstance(self.frame, pd.DataFrame):
+            return self.frame.index
+        return pd.RangeIndex(len(self))
 
     def where(self, row: int) -> str:
         number = self.index[row] if self.row_numbers is None else self.row_numbers[row]
         return f"{self.row_word} {number}"
 
     def has(self, name: str) -> bool:
-        return name in self.names or (
-            self.reading is not None and bool(matching([name], self.names))
-        )
+        if name in self.names:
+            return True
+        return self.reading is not None and bool(matching([name], self.names))
 
     def position(self, name: str) -> int:
         names = self.names
