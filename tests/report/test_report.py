@@ -43,14 +43,11 @@ def test_every_plot_draws_on_given_axes(models, data):
 def test_the_drawn_curve_is_the_table(data):
     model = fl.smooth("y ~ x + s(u)", data)
     ax = model.plot(reference=0.25)
-    np.testing.assert_allclose(
-        ax.lines[0].get_xydata(), model.curve(reference=0.25)[["u", "estimate"]]
-    )
-    assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_yscale()) == (
-        "u",
-        "Odds ratio against u = 0.25",
-        "log",
-    )
+    curve = model.curve(reference=0.25)
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), curve[["u", "estimate"]])
+    assert ax.get_xlabel() == "u"
+    assert ax.get_ylabel() == "Odds ratio against u = 0.25"
+    assert ax.get_yscale() == "log"
 
 
 def test_names_stay_text_in_plots_and_summaries(hostile):
@@ -63,29 +60,21 @@ def test_names_stay_text_in_plots_and_summaries(hostile):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 def test_the_report_in_a_browser(hostile, tmp_path):
-    hostile.report(tmp_path / "report.html")
+    path = tmp_path / "report.html"
+    hostile.report(path)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, requests = browser.new_page(), []
         page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "report.html").as_uri())
+        page.goto(path.as_uri())
         text = page.inner_text("body")
-        assert all(
-            each in text
-            for each in (
-                *NAMES.values(),
-                LEVELS["a"],
-                LEVELS["c"],
-                f"flexlogit {fl.__version__} with seed 0",
-            )
-        )
+        version = f"flexlogit {fl.__version__} with seed 0"
+        for expected in (*NAMES.values(), LEVELS["a"], LEVELS["c"], version):
+            assert expected in text
         assert page.locator("script").count() == 0
-        assert (
-            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
-        )
-        assert [url for url in requests if not url.startswith("data:")] == [
-            (tmp_path / "report.html").as_uri()
-        ]
+        loaded = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
+        assert loaded == [True] * 6
+        assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
         for width in (1280, 375):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -1,5 +1,6 @@
 import io
 import unicodedata
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -68,23 +69,43 @@ def test_standard_input(table, monkeypatch):
     assert "separated by semicolons" in model.summary()
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "dta", "sav", "xpt"])
+def ods_cell(value):
+    if isinstance(value, str):
+        text = f"<text:p>{value}</text:p>"
+        return f'<table:table-cell office:value-type="string">{text}</table:table-cell>'
+    return f'<table:table-cell office:value-type="float" office:value="{value}"/>'
+
+
+def write_ods(table, path):
+    """The least that a reader needs, since pandas would want another library for this."""
+    rows = [table.columns, *table.itertuples(index=False)]
+    xml = "".join(f"<table:table-row>{''.join(map(ods_cell, r))}</table:table-row>" for r in rows)
+    xml = f'<table:table table:name="data">{xml}</table:table>'
+    for tag in ("spreadsheet", "body", "document-content"):
+        xml = f"<office:{tag}>{xml}</office:{tag}>"
+    with zipfile.ZipFile(path, "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", xml)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "ods", "dta", "sav", "por", "xpt"])
 def test_other_formats(table, tmp_path, suffix):
     table, path = table.rename(columns={"größe": "size"}), tmp_path / f"f.{suffix}"
+    labels = {"ill": {0: "well", 1: "sick"}}
     writers = {
         "parquet": table.to_parquet,
         "xlsx": lambda p: table.to_excel(p, index=False, startrow=2, startcol=1),
-        "dta": lambda p: pyreadstat.write_dta(
-            table, p, variable_value_labels={"ill": {0: "well", 1: "sick"}}
-        ),
+        "ods": lambda p: write_ods(table, p),
+        "dta": lambda p: pyreadstat.write_dta(table, p, variable_value_labels=labels),
+        "por": lambda p: pyreadstat.write_por(table, p),
         "sav": lambda p: pyreadstat.write_sav(table, p),
         "xpt": lambda p: pyreadstat.write_xport(table, p),
     }
     writers[suffix](path)
     formula = "ill ~ size + dose + smoker"
-    samples.assert_same_table(
-        fl.smooth(formula, path).coefficients, fl.smooth(formula, table).coefficients
-    )
+    expected = fl.smooth(formula, table).coefficients
+    samples.assert_same_table(fl.smooth(formula, path).coefficients, expected)
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(fl.DataError, match="damaged"):
         fl.smooth(formula, path)
@@ -135,21 +156,20 @@ def test_ambiguous_numbers_need_an_option(tmp_path):
     (tmp_path / "f.csv").write_text("y;x\n1;1.200\n4;2.100\n2;950\n5;3.500\n")
     with pytest.raises(fl.DataError, match=r"1.2 or 1200.*decimal="):
         fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian")
-    slope = fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian", decimal=",").coefficients.loc[
-        "x", "estimate"
-    ]
+    model = fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian", decimal=",")
+    slope = model.coefficients.loc["x", "estimate"]
     assert slope == pytest.approx(np.polyfit([1200, 2100, 950, 3500], [1, 4, 2, 5], 1)[0])
 
 
 def dated(tmp_path, days, spelling):
-    table = pd.DataFrame(
-        {
-            "day": days.strftime(spelling),
-            "y": 5.0 * (np.arange(len(days)) > 6) + np.sin(np.arange(len(days))),
-        }
-    )
+    steps = np.arange(len(days))
+    table = pd.DataFrame({"day": days.strftime(spelling), "y": 5.0 * (steps > 6) + np.sin(steps)})
     table.to_csv(tmp_path / "f.csv", index=False)
     return tmp_path / "f.csv"
+
+
+def day_of_change(data, **options):
+    return fl.change_test("y ~ 1", data, at="day", family="gaussian", **options).location
 
 
 @pytest.mark.parametrize(
@@ -158,18 +178,14 @@ def dated(tmp_path, days, spelling):
 )
 def test_date_spellings(tmp_path, spelling):
     path = dated(tmp_path, pd.date_range("2021-03-01", periods=20), spelling)
-    assert fl.change_test("y ~ 1", path, at="day", family="gaussian").location == pd.Timestamp(
-        "2021-03-07"
-    )
+    assert day_of_change(path) == pd.Timestamp("2021-03-07")
 
 
 def test_ambiguous_dates_need_an_option(tmp_path):
     path = dated(tmp_path, pd.date_range("2021-01-01", periods=20, freq="MS"), "%d/%m/%Y")
     with pytest.raises(fl.DataError, match=r"line 3.*dayfirst"):
-        fl.change_test("y ~ 1", path, at="day", family="gaussian")
-    assert fl.change_test(
-        "y ~ 1", path, at="day", family="gaussian", dayfirst=True
-    ).location == pd.Timestamp("2021-07-01")
+        day_of_change(path)
+    assert day_of_change(path, dayfirst=True) == pd.Timestamp("2021-07-01")
 
 
 @pytest.mark.parametrize(
@@ -193,15 +209,12 @@ def test_codes_compared_with_text_or_named_as_factors_stay_text(table, tmp_path)
     for formula in ("ill ~ dose + I(code == '01')", "ill ~ dose + C(code)"):
         model = fl.smooth(formula, table)
         np.testing.assert_allclose(model.predict(tmp_path / "f.csv"), model.predict(table))
-        samples.assert_same_table(
-            fl.smooth(formula, tmp_path / "f.csv").coefficients, model.coefficients
-        )
+        from_file = fl.smooth(formula, tmp_path / "f.csv")
+        samples.assert_same_table(from_file.coefficients, model.coefficients)
 
 
 def test_time_zones_keep_the_local_clock(tmp_path):
     hours = pd.date_range("2021-03-01", periods=20, freq="h", tz="Asia/Tokyo")
     path = dated(tmp_path, hours, "%Y-%m-%d %H:%M:%S%z")
     for data in (path, pd.read_csv(path).assign(day=hours)):
-        assert fl.change_test("y ~ 1", data, at="day", family="gaussian").location == pd.Timestamp(
-            "2021-03-01 06:00"
-        )
+        assert day_of_change(data) == pd.Timestamp("2021-03-01 06:00")
