@@ -213,3 +213,48 @@ def test_a_cluster_too_many_is_kept_and_named():
 def test_refusals(data, formula, options, message):
     with pytest.raises(fl.FlexlogitError, match=message):
         fl.cluster(formula, data[:20], **options)
+
+
+@pytest.mark.parametrize(("rows", "value", "words"), [(1, 999, "far from"), (340, 0, "spike")])
+def test_stray_outcomes_never_pass_for_an_absence_of_clusters(rows, value, words):
+    rng = np.random.default_rng(0)
+    x, hidden = rng.normal(size=600), rng.integers(3, size=600)
+    data = pd.DataFrame(
+        {"x": x, "y": rng.normal(np.choose(hidden, [x - 1, 1 - x / 2, 3 + x]), 0.3)}
+    )
+    assert fl.cluster("y ~ x", data, family="gaussian").k == 3
+    data.loc[: rows - 1, "y"] = value
+    with pytest.raises(fl.DataError, match=f"is {value} in row 0, .*{words}.*k = 3 without"):
+        fl.cluster("y ~ x", data, family="gaussian")
+
+
+def test_a_far_outcome_that_the_regression_explains_is_no_stray(data):
+    data.loc[0, "x"] = 500
+    model = fl.cluster("y ~ x", data.assign(y=data.x + data.o), family="gaussian")
+    assert not any("far from" in note for note in model.notes)
+
+
+def test_the_bootstrap_takes_no_gaps_in_k(data):
+    with pytest.raises(fl.OptionError, match="no gaps"):
+        fl.cluster("split ~ x", data, trials="m", k=[1, 3], criterion="bootstrap")
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": "pair"}])
+def test_a_large_shared_factor_has_the_written_out_likelihood(options):
+    data = samples.mixed(1500)
+    data = data.assign(
+        f=(data.index // 50).map("f{:02}".format), pair=data.index // 2 * 2 + data.hidden
+    )
+    model = fl.cluster("split ~ x", data, trials="m", shared="f", k=2, **options)
+    units = data[options["groups"]] if options else data.index
+    logs = [
+        pd.Series(stats.binom.logpmf(data.split, data.m, model.predict(cluster=c)))
+        .groupby(units)
+        .sum()
+        for c in range(2)
+    ]
+    expected = special.logsumexp(logs, b=model.proportions[:, None], axis=0).sum()
+    assert model.loglik == pytest.approx(expected, abs=1e-5)
+    assert model.coefficients.xs("x", level="term")["estimate"].abs().tolist() == pytest.approx(
+        [1, 1], abs=0.08
+    )

@@ -116,9 +116,10 @@ class ThresholdModel(Model):
         searched = [2] if shape.has_trend or not shape.bends else [0, 1, 2]
         table = self._table(np.array([below, below + change, change]), index, searched)
         if self.family.ratio_name is not None:
-            logs = table[["estimate", "ci_low", "ci_high"]].to_numpy()
+            cells = table.to_numpy()
             with np.errstate(over="ignore"):
-                table[["ratio", "ratio_low", "ratio_high"]] = np.exp(logs)
+                cells = np.hstack([cells, np.exp(cells[:, [0, 2, 3]])])
+            return pd.DataFrame(cells, index, [*COLUMNS, "ratio", "ratio_low", "ratio_high"])
         return table
 
     def _table(self, contrasts: np.ndarray, index: pd.Index, searched: list[int]) -> pd.DataFrame:

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from flexlogit.analyses.cluster.choosing import by_mixture, by_partition
+from flexlogit.analyses.cluster.choosing import by_mixture
 from flexlogit.analyses.cluster.options import ClusterOptions, read_terms, shared_terms
+from flexlogit.analyses.cluster.partitioning import by_partition
 from flexlogit.analyses.cluster.problem import Problem
+from flexlogit.analyses.cluster.strays import check_strays
 from flexlogit.analyses.job import Job, separation_note, training_rows
 from flexlogit.errors import FormulaError
 from flexlogit.results.cluster import ClusterModel
@@ -23,9 +25,10 @@ def analyse(job: Job, options: ClusterOptions) -> ClusterModel:
         mixtures = problem.mixtures(job.seed, options.effort, max(options.ks or [2]))
         chooser = by_partition if options.criterion == "lgc" else by_mixture
         choice = chooser(problem, mixtures, options)
+        strays = check_strays(problem, mixtures, options.ks, choice.mixture_k)
         model = ClusterModel(
             about=job.about("cluster", dataset, options.settings()),
-            notes=[*dataset.notes, *choice.notes],
+            notes=[*dataset.notes, *strays, *choice.notes],
             response=dataset.response,
             encoding=problem.encoding,
             estimates=choice.estimates,

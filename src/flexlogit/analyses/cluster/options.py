@@ -44,6 +44,11 @@ class ClusterOptions:
             return self
         given = list(islice(self.k, 1000)) if isinstance(self.k, Iterable) else [self.k]
         counts = {check_whole("k", each, 1, limits.CLUSTERS) for each in given or [0]}
+        if self.criterion == "bootstrap" and len(counts) <= max(counts) - min(counts):
+            raise OptionError(
+                "The bootstrap tests each k against the next, so k can have no gaps. "
+                f"Give all of {min(counts)} to {max(counts)}."
+            )
         return replace(self, k=sorted(counts))
 
     @property

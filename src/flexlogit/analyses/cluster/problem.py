@@ -1,5 +1,7 @@
 """A formula and its data as a mixture's layout and units."""
 
+import copy
+
 import numpy as np
 
 from flexlogit import limits
@@ -60,6 +62,12 @@ class Problem:
                 "Every term is shared, so clusters could not differ. Leave one out of shared."
             )
         self.layout = Layout(dataset.family, is_shared, self.membership.width)
+
+    def on(self, dataset: Dataset) -> "Problem":
+        """The same model, for some of the rows."""
+        other = copy.copy(self)
+        other.dataset = dataset
+        return other
 
     def units(self) -> Chunks[Units]:
         dataset = self.dataset

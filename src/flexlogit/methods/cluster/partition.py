@@ -1,14 +1,17 @@
 """Criterion LG-C (Qian, Rao, Wu and Shao): hard partitions with a regression in each part."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 
-from flexlogit import progress
+from flexlogit import limits, progress
+from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks
 from flexlogit.methods.cluster import mixture
+from flexlogit.methods.cluster.selection import Mixtures
 from flexlogit.methods.cluster.starts import Proposer
 from flexlogit.methods.cluster.units import Units
 
@@ -87,12 +90,9 @@ class PartitionSearch:
         self, labels: np.ndarray, own: np.ndarray, steps: int = 100
     ) -> tuple[np.ndarray, np.ndarray]:
         layout = self.layout.with_k(own.shape[1])
-        if (
-            not layout.has_sigma
-        ):  # A separated part's coefficients are a hopeless start for other rows.
-            own = np.where(
-                np.abs(own - self.pooled).max(axis=2, keepdims=True) > 12, self.pooled, own
-            )
+        if not layout.has_sigma:  # A separated part's fit is a hopeless start for other rows.
+            is_far = np.abs(own - self.pooled).max(axis=2, keepdims=True) > 12
+            own = np.where(is_far, self.pooled, own)
         chunks = Chunks([self.units])
         ascent = mixture.climb(
             chunks, layout, layout.pack(own), labels=labels, tolerance=1e-9, max_steps=steps
@@ -153,9 +153,8 @@ class PartitionSearch:
             logliks = self._logliks(best.own[None])[0]
             losses = logliks[best.labels, units] - logliks
             losses[best.labels, units] = np.inf
-            cheapest = np.argsort(losses, axis=None, kind="stable")[
-                : min(count, losses.size - units.size)
-            ]
+            possible = losses.size - units.size
+            cheapest = np.argsort(losses, axis=None, kind="stable")[: min(count, possible)]
             moves = list(zip(*np.unravel_index(cheapest, losses.shape), strict=True))
             pairs = [
                 (a, b) for a, b in combinations(moves[:30], 2) if a[1] != b[1] and a[0] != b[0]
@@ -172,3 +171,30 @@ class PartitionSearch:
                 break
             best = found
         return best
+
+
+class BestPartitions:
+    """The best hard partition for each k, and its criterion D_n."""
+
+    def __init__(
+        self, mixtures: Mixtures, units: Units, min_size: int, penalty: Callable[[int], float]
+    ) -> None:
+        self.mixtures, self.penalty = mixtures, penalty
+        self.search = PartitionSearch(units, mixtures.search.proposer, min_size)
+        self._partitions = [self.search.single()]
+
+    def has_room(self, k: int) -> bool:
+        units = self.search.units
+        return (
+            k <= min(len(units), limits.CLUSTERS) and k * self.search.min_size <= units.sizes.sum()
+        )
+
+    def __getitem__(self, k: int) -> Partition:
+        while (size := len(self._partitions)) < k:
+            rng = parallel.generator(self.mixtures.seed, size + 1, 3)
+            hint = self.mixtures[size + 1].found.own
+            self._partitions.append(self.search.grow(self._partitions[-1], hint, rng))
+        return self._partitions[k - 1]
+
+    def criterion(self, k: int) -> float:
+        return self.penalty(k) - self[k].value

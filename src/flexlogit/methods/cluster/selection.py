@@ -12,7 +12,6 @@ from flexlogit.errors import FitError, LimitError
 from flexlogit.methods.cluster import bootstrap, inference
 from flexlogit.methods.cluster.inference import Appraisal
 from flexlogit.methods.cluster.mixture import Layout
-from flexlogit.methods.cluster.partition import Partition, PartitionSearch
 from flexlogit.methods.cluster.search import SAME_FIT, Found, Search
 from flexlogit.methods.cluster.units import Units
 
@@ -66,6 +65,11 @@ class Mixtures:
         self.capacity = inference.capacity(self.search.proposer.units, layout)
         self._candidates: list[Candidate] = []
 
+    @property
+    def log_sigma(self) -> float:
+        """Of the single gaussian regression."""
+        return float(self.search.pooled[self.layout.columns])
+
     def obstacle(self, k: int) -> FitError | LimitError | None:
         """Why k clusters cannot even be tried."""
         size, search = self.layout.with_k(k).size, self.search
@@ -91,10 +95,8 @@ class Mixtures:
                 smaller = self._candidates[-1]
                 rng = parallel.generator(self.seed, smaller.k + 1)
                 found = self.search.grow(smaller.found, rng, self.effort)
-                rise, extra = (
-                    found.pool.best - smaller.found.pool.best,
-                    found.layout.size - smaller.found.layout.size,
-                )
+                rise = found.pool.best - smaller.found.pool.best
+                extra = found.layout.size - smaller.found.layout.size
                 found = self.search.polish(found, 1e-9, has_prospects=rise > extra)
                 gains = found.pool.best > smaller.found.pool.best + 1e-3
             else:
@@ -170,30 +172,3 @@ def by_bootstrap(
             break
         chosen = larger
     return order if ks else tried, chosen
-
-
-class Partitions:
-    """The best hard partition for each k, and its criterion D_n."""
-
-    def __init__(
-        self, mixtures: Mixtures, units: Units, min_size: int, penalty: Callable[[int], float]
-    ) -> None:
-        self.mixtures, self.penalty = mixtures, penalty
-        self.search = PartitionSearch(units, mixtures.search.proposer, min_size)
-        self._partitions = [self.search.single()]
-
-    def has_room(self, k: int) -> bool:
-        units = self.search.units
-        return (
-            k <= min(len(units), limits.CLUSTERS) and k * self.search.min_size <= units.sizes.sum()
-        )
-
-    def __getitem__(self, k: int) -> Partition:
-        while (size := len(self._partitions)) < k:
-            rng = parallel.generator(self.mixtures.seed, size + 1, 3)
-            hint = self.mixtures[size + 1].found.own
-            self._partitions.append(self.search.grow(self._partitions[-1], hint, rng))
-        return self._partitions[k - 1]
-
-    def criterion(self, k: int) -> float:
-        return self.penalty(k) - self[k].value
