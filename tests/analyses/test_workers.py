@@ -160,6 +160,7 @@ def test_clusters_in_rows_too_many_to_keep(client, monkeypatch):
 def test_a_worker_paused_for_good_is_an_error(table, monkeypatch):
     monkeypatch.setattr(partitions, "_STALLED_SECONDS", 2)
     options = {"n_workers": 1, "processes": False, "protocol": "tcp://", "dashboard_address": None}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(**options, memory_limit="10MB", host="127.0.0.1") as cluster,
         Client(cluster, set_as_default=False) as starved,

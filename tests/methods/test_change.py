@@ -6,7 +6,8 @@ import pytest
 from scipy import optimize, special, stats
 
 import flexlogit as fl
-from flexlogit.analyses.change import ChangeOptions, Problem
+from flexlogit.analyses.change import ChangeOptions
+from flexlogit.analyses.change.problem import Problem
 from flexlogit.analyses.job import Job
 from flexlogit.design.dataset import Request
 from flexlogit.design.formula import Input
