@@ -125,6 +125,7 @@ class Spline:
         """The coefficients of the straight line from 0 to 1."""
         return np.append(0.0, np.cumsum(_spans(self._unit_knots, 2 * self.order - 1)))
 
+    @cached_property
     def directions(self) -> tuple[np.ndarray, np.ndarray]:
         """Coefficients of the polynomials that cost nothing, and of curves that cost one each.
 

@@ -33,10 +33,8 @@ def _shapes(family: Family, outcome: Outcome, weight: np.ndarray) -> np.ndarray:
     if family.name == "poisson":
         return np.array([weight >= SATURATED_WEIGHT, np.zeros(weight.size), weight])
     several = (outcome.trials > 1) & (weight >= SATURATED_WEIGHT)
-    return (
-        np.array([np.ones(weight.size), outcome.trials - 1, weight * (1 - 1 / outcome.trials)])
-        * several
-    )
+    shapes = [np.ones(weight.size), outcome.trials - 1, weight * (1 - 1 / outcome.trials)]
+    return np.array(shapes) * several
 
 
 def _sums(
@@ -62,13 +60,23 @@ def estimate_dispersion(
     """`inverse` is the fit's inverse information, from which leverages follow."""
     gram, moments, tested, totals = chunks.total(_sums, family, coefficients, inverse)
     evidence = float(np.max(moments / np.sqrt(np.maximum(tested, 1e-300))))
-    slopes, best = np.zeros(3), 0.0
-    # Least squares with no negative slope, by trying each subset. Later ones must earn a place.
-    for subset in (list(each) for size in (1, 2) for each in combinations(range(3), size)):
-        part = gram[np.ix_(subset, subset)]
-        if np.linalg.det(part) > 1e-9 * np.prod(np.diag(part)):
-            solution = np.linalg.solve(part, moments[subset])
-            if (solution > 0).all() and solution @ moments[subset] > best * (1 + 1e-9):
-                slopes, best = np.zeros(3), solution @ moments[subset]
-                slopes[subset] = solution
+    slopes = _nonnegative_fit(gram.tolist(), moments.tolist())
     return Dispersion(slopes, float(1 + slopes @ totals[:3] / totals[3]), evidence)
+
+
+def _nonnegative_fit(gram: list[list[float]], moments: list[float]) -> np.ndarray:
+    """Least squares with one or two positive slopes. Later subsets must earn their place."""
+    candidates = [{i: moments[i] / gram[i][i]} for i in range(3) if gram[i][i] > 0]
+    for i, j in combinations(range(3), 2):
+        determinant = gram[i][i] * gram[j][j] - gram[i][j] * gram[i][j]
+        if determinant > 1e-9 * gram[i][i] * gram[j][j]:
+            first = gram[j][j] * moments[i] - gram[i][j] * moments[j]
+            second = gram[i][i] * moments[j] - gram[i][j] * moments[i]
+            candidates.append({i: first / determinant, j: second / determinant})
+    best: dict[int, float] = {}
+    most = 0.0
+    for slopes in candidates:
+        explained = sum(slope * moments[i] for i, slope in slopes.items())
+        if min(slopes.values()) > 0 and explained > most * (1 + 1e-9):
+            best, most = slopes, explained
+    return np.array([best.get(i, 0.0) for i in range(3)])

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import linalg
 
 from flexlogit.engine import newton
+from flexlogit.engine.basis import Basis
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.families import Family, Outcome, RowTerms
 from flexlogit.engine.matrix import Matrix
@@ -72,36 +73,23 @@ def _volume_slope(
     return rows.matrix.cross(leverage, 0.5 * leverage * family.skew(eta))[1]
 
 
-def _congruent(matrix: np.ndarray, change: np.ndarray, unchanged: int) -> np.ndarray:
-    """change' @ matrix @ change, where `change` starts with an identity of the given size."""
-    if not unchanged:
-        return change.T @ matrix @ change
-    rest = change[unchanged:, unchanged:]
-    half = np.hstack([matrix[:, :unchanged], matrix[:, unchanged:] @ rest])
-    return np.vstack([half[:unchanged], rest.T @ half[unchanged:]])
-
-
 class Likelihood:
     """A likelihood in parameters that `basis` takes to the matrix's coefficients."""
 
-    def __init__(
-        self, chunks: Chunks[Rows], family: Family, basis: np.ndarray | None = None, linear: int = 0
-    ) -> None:
-        """The first `linear` parameters are coefficients as they stand."""
-        self._unchanged = linear if linear > 30 else 0  # Fewer are not worth the bookkeeping.
+    def __init__(self, chunks: Chunks[Rows], family: Family, basis: Basis | None = None) -> None:
         self.chunks, self.family, self.basis = chunks, family, basis
         self._last: tuple[bytes, Sweep] | None = None
 
     def coefficients(self, parameters: np.ndarray) -> np.ndarray:
-        return parameters if self.basis is None else self.basis @ parameters
+        return parameters if self.basis is None else self.basis.matrix @ parameters
 
     def in_parameters(self, gram: np.ndarray) -> np.ndarray:
-        return gram if self.basis is None else _congruent(gram, self.basis, self._unchanged)
+        return gram if self.basis is None else self.basis.congruent(gram)
 
     def in_coefficients(self, covariance: np.ndarray) -> np.ndarray:
         if self.basis is None:
             return covariance
-        return _congruent(covariance, self.basis.T, self._unchanged)
+        return self.basis.congruent(covariance, transposed=True)
 
     def at(self, parameters: np.ndarray) -> Sweep:
         """The latest pass is remembered, since a solver starts where the last one stopped."""
@@ -116,7 +104,7 @@ class Likelihood:
 
     def remember(self, parameters: np.ndarray, sweep: Sweep) -> None:
         """Take a pass, in the matrix's own coefficients, as the one at `parameters`."""
-        gradient = sweep.gradient if self.basis is None else sweep.gradient @ self.basis
+        gradient = sweep.gradient if self.basis is None else sweep.gradient @ self.basis.matrix
         moved = sweep._replace(gradient=gradient, information=self.in_parameters(sweep.information))
         self._last = parameters.tobytes(), moved
 
@@ -140,7 +128,7 @@ class Likelihood:
         """The gradient of half the log determinant of the information that has this `inverse`."""
         coefficients, inverse = self.coefficients(parameters), self.in_coefficients(inverse)
         slope = self.chunks.total(_volume_slope, self.family, coefficients, inverse)
-        return slope if self.basis is None else slope @ self.basis
+        return slope if self.basis is None else slope @ self.basis.matrix
 
     def climb(
         self,

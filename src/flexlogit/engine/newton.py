@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flexlogit.engine.jit import helper, kernel
+from flexlogit.engine.jit import helper, kernel, summing
 from flexlogit.engine.rowmath import dot
 
 
@@ -64,6 +64,18 @@ def maximize(
     return Ascent(points, reached, status == _CONVERGED, steps)
 
 
+@summing
+def _four_products(lower: np.ndarray, first: int, other: int) -> tuple[float, float, float, float]:
+    """Of four rows with another, up to that one's diagonal."""
+    a = b = c = d = 0.0
+    for i in range(other):
+        a += lower[first, i] * lower[other, i]
+        b += lower[first + 1, i] * lower[other, i]
+        c += lower[first + 2, i] * lower[other, i]
+        d += lower[first + 3, i] * lower[other, i]
+    return a, b, c, d
+
+
 @helper
 def _solve(
     information: np.ndarray,
@@ -75,18 +87,19 @@ def _solve(
 ) -> bool:
     """Cholesky solve that leaves flat directions alone; False if the matrix is indefinite."""
     size = gradient.size
-    for a in range(size):
-        for b in range(a + 1):
-            rest = information[a, b] + damping * metric[a, b] - dot(lower[a], lower[b], b)
-            if b < a:
-                lower[a, b] = rest * lower[b, b]
-            elif rest > 1e-14 * (1.0 + damping) * metric[a, a] + 1e-200:
-                lower[a, a] = 1.0 / np.sqrt(rest)  # The diagonal is kept inverted.
-            elif rest >= -1e-9 * (1.0 + damping) * metric[a, a] - 1e-200:
-                lower[a, a] = 0.0
-            else:
-                return False
-        step[a] = (gradient[a] - dot(lower[a], step, a)) * lower[a, a]
+    for b in range(size):
+        for a in range(b, size, 4):
+            known = _four_products(lower, a, b)
+            for row in range(a, min(a + 4, size)):
+                lower[row, b] = information[b, row] + damping * metric[b, row] - known[row - a]
+        rest, usual = lower[b, b], (1.0 + damping) * metric[b, b]
+        if not rest >= -1e-9 * usual - 1e-200:
+            return False
+        # The diagonal is kept inverted.
+        lower[b, b] = 1.0 / np.sqrt(rest) if rest > 1e-14 * usual + 1e-200 else 0.0
+        for row in range(b + 1, size):
+            lower[row, b] *= lower[b, b]
+        step[b] = (gradient[b] - dot(lower[b], step, b)) * lower[b, b]
     for a in range(size - 1, -1, -1):
         step[a] *= lower[a, a]
         for b in range(a):
@@ -113,7 +126,7 @@ def _advance(
 ) -> None:
     """Accept or refuse each trial point, adjust the damping, and propose the next step."""
     size = points.shape[1]
-    lower = np.empty((size, size))
+    lower = np.zeros((size + 3, size))  # Rows are read four at a time.
     for trial in range(active.size):
         run = active[trial]
         damping = control[run, _DAMPING]

@@ -4,9 +4,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 4
+WIDE = 32
 
 
 @intrinsic
@@ -25,31 +27,62 @@ def bits_of_float(_typing: Any, _value: Any) -> Any:
     return types.int64(types.float64), generate
 
 
-def scaled_adder(lanes: int) -> Any:
-    """target.flat[at : at + lanes] += factor * source.flat[start : start + lanes], unchecked."""
+def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, of: Any) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [at]), of.as_pointer())
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.DoubleType(), lanes)
 
-        def address(position: int) -> Any:
-            array = context.make_array(signature.args[position])
-            data = array(context, builder, arguments[position]).data
-            element = builder.gep(data, [arguments[position + 1]])
-            return builder.bitcast(element, vector.as_pointer())
+def _plus_multiple(builder: Any, total: Any, factor: Any, source: Any) -> Any:
+    """total + factor * the vector at `source`."""
+    spread = ir.Constant(total.type, ir.Undefined)
+    for lane in range(total.type.count):
+        spread = builder.insert_element(spread, factor, ir.IntType(32)(lane))
+    term = builder.fmul(spread, builder.load(source, align=8), flags=["contract"])
+    return builder.fadd(total, term, flags=["contract"])
 
-        factor = ir.Constant(vector, ir.Undefined)
-        for lane in range(lanes):
-            factor = builder.insert_element(factor, arguments[2], ir.IntType(32)(lane))
-        into = address(0)
-        term = builder.fmul(factor, builder.load(address(3), align=8), flags=["contract"])
-        total = builder.fadd(builder.load(into, align=8), term, flags=["contract"])
+
+@intrinsic
+def add_scaled(_typing: Any, target: Any, _at: Any, _factor: Any, source: Any, _start: Any) -> Any:
+    """target.flat[at : at + LANES] += factor * source.flat[start : start + LANES], unchecked."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(ir.DoubleType(), LANES)
+        into = _address(context, builder, target, arguments[0], arguments[1], vector)
+        origin = _address(context, builder, source, arguments[3], arguments[4], vector)
+        total = _plus_multiple(builder, builder.load(into, align=8), arguments[2], origin)
         builder.store(total, into, align=8)
 
-    @intrinsic
-    def add(_typing: Any, target: Any, _at: Any, _factor: Any, source: Any, _start: Any) -> Any:
-        return types.void(target, types.int64, types.float64, source, types.int64), generate
-
-    return add
+    return types.void(target, types.int64, types.float64, source, types.int64), generate
 
 
-add_scaled = scaled_adder(LANES)
+@intrinsic
+def add_rows(
+    _typing: Any,
+    target: Any,
+    _row: Any,
+    factors: Any,
+    _start: Any,
+    source: Any,
+    _first: Any,
+    _count: Any,
+) -> Any:
+    """target[row] += factors.flat[start : start + count] @ source[first : first + count].
+
+    Unchecked. Target and source are taken as rows of WIDE values, and the sum stays in registers.
+    """
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        vector, width = ir.VectorType(ir.DoubleType(), WIDE), ir.IntType(64)(WIDE)
+        into, row, weights, start, rows, first, count = arguments
+        into = _address(context, builder, target, into, builder.mul(row, width), vector)
+        total = cgutils.alloca_once_value(builder, builder.load(into, align=8))
+        with cgutils.for_range(builder, count) as loop:
+            at = builder.add(start, loop.index)
+            factor = builder.load(_address(context, builder, factors, weights, at, vector.element))
+            at = builder.mul(builder.add(first, loop.index), width)
+            origin = _address(context, builder, source, rows, at, vector)
+            builder.store(_plus_multiple(builder, builder.load(total), factor, origin), total)
+        builder.store(builder.load(total), into, align=8)
+
+    whole = types.int64
+    return types.void(target, whole, factors, whole, source, whole, whole), generate

@@ -8,15 +8,14 @@ import numpy as np
 
 from flexlogit.engine.families import packed
 from flexlogit.engine.jit import kernel
-from flexlogit.engine.simd import scaled_adder
+from flexlogit.engine.simd import WIDE, add_rows
 from flexlogit.methods.change.contrasts import Contrasts, Moments, Scores
 from flexlogit.methods.change.resampling import spelled_out
 from flexlogit.methods.change.spread import spreads
 
 # This many shuffles lie side by side in a deck, and each reordering of the deck's rows gives as
 # many new ones. Any three of those are independent, so p-values are as precise as usual.
-_DECK = 32
-_add_row = scaled_adder(_DECK)
+_DECK = WIDE
 
 
 class Shuffling:
@@ -36,8 +35,9 @@ class Shuffling:
         rows = spelled_out(series, null.residual, null.eta, null.terms.weight)
         x, residual = contrasts.null_columns(rows), null.residual[rows]
         self.contrasts, self.cuts = contrasts, contrasts.below.astype(np.int64)
-        self.x, self.z = packed(x.T), series.z[rows]
-        self.fitted = packed((null.inverse @ x * null.terms.weight[rows]).T)
+        self.x, self.z = x, series.z[rows]
+        self.powers = np.array([np.ones(rows.size), self.z])
+        self.unfit = packed((-null.inverse @ x * null.terms.weight[rows]).T)
         if model is None:
             self.spread = spreads(residual, self.cuts)
             self.above, self.overall, features = _studentising(contrasts, x, self.z)
@@ -48,7 +48,7 @@ class Shuffling:
             self.above = np.zeros((len(self.overall) // self.cuts.size, self.cuts.size, 0))
             features = 1 / (rows.size * self.spread[None] ** 2)
             self.observed_scale = max(float(np.sqrt(features[0] @ residual**2)), 1e-300)
-        self.features = packed(features.T)
+        self.features = packed(features)
         standard = residual / self.spread
         standard = np.broadcast_to(standard - standard.mean(), (_DECK, rows.size))
         self.deck = packed(rng.permuted(standard, axis=1).T)
@@ -58,9 +58,9 @@ class Shuffling:
         orders = np.array([rng.permutation(self.z.size) for _ in range(rounds)])
         lines = np.empty((2, stops, rounds * _DECK))
         moments = np.zeros((len(self.above), stops, rounds * _DECK))
-        totals = np.empty((self.features.shape[1], rounds * _DECK))
+        totals = np.empty((len(self.features), rounds * _DECK))
         _shuffled_sums(
-            self.deck, orders, self.spread, self.x, self.fitted, self.z, self.features,
+            self.deck, orders, self.spread, self.x, self.unfit, self.powers, self.features,
             self.cuts, self.above, lines, moments, totals,
         )  # fmt: skip
         level, slope = lines[:, contrasts.stop_of, :count]
@@ -101,8 +101,8 @@ def _shuffled_sums(
     orders: np.ndarray,
     spread: np.ndarray,
     x: np.ndarray,
-    fitted: np.ndarray,
-    z: np.ndarray,
+    unfit: np.ndarray,
+    powers: np.ndarray,
     features: np.ndarray,
     cuts: np.ndarray,
     above: np.ndarray,
@@ -112,39 +112,41 @@ def _shuffled_sums(
 ) -> None:
     """Shuffle, refit the null, and sum what is left. Draws run along the outputs' last axis.
 
-    `lines` gets the sums above each cut of the errors, and of them times z. Squared errors times
-    `features` are summed too: `moments` gets the sums above each cut, combined by `above`, and
-    `totals` those over all rows.
+    Adding `unfit` times x'errors takes the null's fit out. `lines` gets the sums above each cut of
+    the errors times `powers` of z. Squared errors times `features` are summed too: `moments` gets
+    the sums above each cut, combined by `above`, and `totals` those over all rows.
     """
-    rows, width = x.shape
-    for number in range(orders.shape[0]):
-        order, first, cut = orders[number], number * _DECK, cuts.size - 1
-        slopes, errors = np.zeros((width, _DECK)), np.zeros(_DECK)
-        line, squares = np.zeros((2, _DECK)), np.zeros((features.shape[1], _DECK))
+    (width, rows), rounds, kinds = x.shape, orders.shape[0], above.shape[0]
+    errors = np.empty((rows, _DECK))
+    for number in range(rounds):
         for i in range(rows):
-            for column in range(width):
-                _add_row(slopes, column * _DECK, x[i, column] * spread[i], deck, order[i] * _DECK)
-        for i in range(rows - 1, -1, -1):
+            shuffled = np.uint64(orders[number, i])
             for lane in range(_DECK):
-                errors[lane] = 0.0
-            _add_row(errors, 0, spread[i], deck, order[i] * _DECK)
-            for column in range(width):
-                _add_row(errors, 0, -fitted[i, column], slopes, column * _DECK)
-            _add_row(line, 0, 1.0, errors, 0)
-            _add_row(line, _DECK, z[i], errors, 0)
-            for lane in range(_DECK):
-                errors[lane] *= errors[lane]
-            for feature in range(features.shape[1]):
-                _add_row(squares, feature * _DECK, features[i, feature], errors, 0)
-            if cut >= 0 and cuts[cut] == i:
+                errors[i, lane] = deck[shuffled, lane] * spread[i]
+        slopes, line = np.zeros((width, _DECK)), np.zeros((2, _DECK))
+        squares, end = np.zeros((features.shape[0], _DECK)), rows
+        for column in range(width):
+            add_rows(slopes, column, x, column * rows, errors, 0, rows)
+        for cut in range(cuts.size - 1, -2, -1):
+            start = cuts[cut] if cut >= 0 else 0
+            for i in range(start, end):
+                add_rows(errors, i, unfit, i * width, slopes, 0, width)
+            for power in range(2):
+                add_rows(line, power, powers, power * rows + start, errors, start, end - start)
+            cell = errors[start:end].reshape(-1)
+            for i in range(cell.size):
+                cell[i] *= cell[i]
+            for each in range(features.shape[0]):
+                add_rows(squares, each, features, each * rows + start, errors, start, end - start)
+            if cut < 0:
+                break
+            for power in range(2):
                 for lane in range(_DECK):
-                    lines[0, cut, first + lane] = line[0, lane]
-                    lines[1, cut, first + lane] = line[1, lane]
-                for kind in range(above.shape[0]):
-                    at = (kind * cuts.size + cut) * moments.shape[2] + first
-                    for feature in range(above.shape[2]):
-                        _add_row(moments, at, above[kind, cut, feature], squares, feature * _DECK)
-                cut -= 1
-        for feature in range(features.shape[1]):
+                    lines[power, cut, number * _DECK + lane] = line[power, lane]
+            for kind in range(kinds):
+                at, count = kind * cuts.size + cut, above.shape[2]
+                add_rows(moments, at * rounds + number, above, at * count, squares, 0, count)
+            end = start
+        for each in range(features.shape[0]):
             for lane in range(_DECK):
-                totals[feature, first + lane] = squares[feature, lane]
+                totals[each, number * _DECK + lane] = squares[each, lane]

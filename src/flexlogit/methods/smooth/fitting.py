@@ -70,7 +70,7 @@ class Fitter:
             else first.information
         )
         basis, self.spans = parameterise(len(names), terms, gram)
-        self.likelihood = Likelihood(chunks, family, basis, len(names))
+        self.likelihood = Likelihood(chunks, family, basis)
         self.start = flat[: self.spans[-1].stop if terms else None]
         self.likelihood.remember(self.start, first)
         # Where it was last computed, and its value.
@@ -158,7 +158,7 @@ class Fitter:
         scores, penalty = gradient + information @ parameters, penalty.copy()
         for span in spans:
             part = span.penalised
-            adjust = profile_out(information + np.diag(penalty), part)
+            adjust = profile_out(information, part, penalty)
             spectrum = Spectrum.of(adjust @ information[:, part], information[part, part].trace())
             if spectrum.values.size:
                 z, pull = (adjust @ each @ spectrum.vectors for each in (scores, drift))

@@ -64,14 +64,14 @@ class Hypotheses:
         return term_p_value(working, variance, floor, assumed, tested, rough, self.residual_df)
 
     def _working(self, span: Span, information: np.ndarray, scores: np.ndarray) -> Working:
-        adjust = profile_out(information + np.diag(self.fit.penalty), span.whole)
+        adjust = profile_out(information, span.whole, self.fit.penalty)
         return Working(adjust, adjust @ information[:, span.whole], adjust @ scores)
 
     def _variance(self, span: Span, working: Working, meat: np.ndarray) -> np.ndarray:
         """Other terms' penalties stand for their unknown roughness, which is noise here."""
         prior = self.fit.scale * self.fit.penalty
         prior[span.whole] = 0.0
-        return working.adjust @ (meat + np.diag(prior)) @ working.adjust.T
+        return (working.adjust @ meat + working.adjust * prior) @ working.adjust.T
 
     def _way_to_null(self, span: Span, working: Working, assumed: np.ndarray) -> np.ndarray:
         move = -self.fit.parameters[span.whole]

@@ -33,8 +33,9 @@ def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
     meat, residual_df = score_variance(fitter, fit, cov_type)
     hypotheses = Hypotheses(fitter, fit, cov_type, meat, residual_df)
     diverging, scores = hypotheses.diverging, hypotheses.scores
-    penalised = fit.information + np.diag(fit.penalty)
-    inverse = separation.bounded_inverse(penalised, diverging) if diverging.size else fit.inverse
+    inverse = fit.inverse
+    if diverging.size:
+        inverse = separation.bounded_inverse(fit.information + np.diag(fit.penalty), diverging)
     blind = np.zeros((len(meat), 0))
     if cov_type == "model" and fit.dispersion is None:
         covariance = fit.scale * inverse
@@ -52,7 +53,7 @@ def infer(fitter: Fitter, fit: Fit, cov_type: str) -> Inference:
         able = [each for each in testers if each.is_bounded(span)]
         p_value, p_nonlinear = able[0].p_values(span) if able else (np.nan, np.nan)
         part, penalty = span.penalised, fit.penalty[span.stop - 1]
-        adjust = profile_out(penalised, part)
+        adjust = profile_out(fit.information, part, fit.penalty)
         spectrum = Spectrum.of(
             adjust @ fit.information[:, part], fit.information[part, part].trace()
         )

@@ -17,15 +17,18 @@ _ROUGHEST = 40.0
 _NEARBY = np.linspace(-_GRID_STEP, _GRID_STEP, 33)
 
 
-def profile_out(matrix: np.ndarray, kept: slice) -> np.ndarray:
-    """The map from all scores to the kept ones, adjusted for the rest."""
-    size = len(matrix)
-    rest = np.concatenate([np.arange(kept.start), np.arange(kept.stop, size)])
-    adjust = np.eye(kept.stop - kept.start, size, kept.start)
-    if rest.size:
-        others, across = matrix[rest[:, None], rest], matrix[rest, kept]
-        _, solved, failed = linalg.lapack.dposv(others, across)
-        adjust[:, rest] = -(invert(others) @ across if failed else solved).T
+def profile_out(matrix: np.ndarray, kept: slice, penalty: np.ndarray | None = None) -> np.ndarray:
+    """The map from all scores to the kept ones, adjusted for the rest under any `penalty`."""
+    size, start, stop = len(matrix), kept.start, kept.stop
+    adjust = np.eye(stop - start, size, start)
+    if start or stop < size:
+        rows = np.concatenate([matrix[:start], matrix[stop:]])
+        others, across = np.concatenate([rows[:, :start], rows[:, stop:]], axis=1), rows[:, kept]
+        if penalty is not None:
+            others.flat[:: len(others) + 1] += np.concatenate([penalty[:start], penalty[stop:]])
+        _, solved, failed = linalg.lapack.dposv(others.T, across, lower=True)
+        solved = -(invert(others) @ across if failed else solved).T
+        adjust[:, :start], adjust[:, stop:] = solved[:, :start], solved[:, start:]
     return adjust
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flexlogit.design.splines import Spline
+from flexlogit.engine.basis import Basis
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,13 @@ class Span:
 
 def parameterise(
     linear: int, terms: Sequence[SmoothTerm], gram: np.ndarray
-) -> tuple[np.ndarray | None, list[Span]]:
-    """The matrix from parameters to coefficients, and each term's span. `gram` is X'X."""
+) -> tuple[Basis | None, list[Span]]:
+    """The map from parameters to coefficients, and each term's span. `gram` is X'X."""
     if not terms:
         return None, []
-    width = terms[-1].columns.stop
-    basis = np.zeros((width, width - sum(term.centred for term in terms)))
-    basis[:linear, :linear] = np.eye(linear)
-    spans, start = [], linear
+    spans, blocks, start = [], [], linear
     for term in terms:
-        free, costly = term.spline.directions()
+        free, costly = term.spline.directions
         own = np.hstack([free, costly])
         line = np.zeros(own.shape[1])
         if term.spline.order > 1:
@@ -58,7 +56,7 @@ def parameterise(
             totals = gram[term.columns, term.columns].sum(axis=0)
             own, line = (own - totals @ own / (totals.sum() or 1.0))[:, 1:], line[1:]
         stop = start + own.shape[1]
-        basis[term.columns, start:stop] = own
+        blocks.append(own)
         spans.append(Span(start, stop - start - costly.shape[1], stop, not term.centred, line))
         start = stop
-    return basis, spans
+    return Basis(linear, blocks), spans

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, special
 
+from flexlogit.engine.jit import kernel
+from flexlogit.engine.rowmath import exp
 from flexlogit.methods.smooth.reml import Spectrum, profile_out
 
 _DRAWS = 2048
@@ -106,16 +108,12 @@ def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
     useful = np.flatnonzero(ratios.sum(axis=1) - costs < 20 * statistic + 20)
     each = _DRAWS // useful.size
     squares = _chi_squares()[: ratios.shape[1], : each * useful.size].reshape(-1, useful.size, each)
-    by_draw = np.empty((len(ratios), useful.size, each))
-    np.matmul(
-        shrinkage * (1 + ratios[useful, None]), squares.swapaxes(0, 1), out=by_draw.swapaxes(0, 1)
-    )
-    evidence = by_draw.reshape(len(ratios), -1)
-    evidence -= costs[:, None]
-    largest = evidence.max(axis=0)
+    evidence = shrinkage @ (squares * (1 + ratios[useful].T[..., None])).reshape(len(squares), -1)
+    largest, weights = np.full(evidence.shape[1], -np.inf), np.zeros(evidence.shape[1])
+    _weigh(evidence, costs, useful, largest, weights)
     near = largest < statistic + 40
-    evidence, largest = evidence.compress(near, axis=1)[useful], largest[near]
-    weights = 1 / (each * np.exp(np.minimum(evidence, 1400) / 2).sum(axis=0))
+    largest = largest[near]
+    weights = np.exp(-largest / 2) / (each * weights[near])
     short = np.maximum(statistic - np.maximum(largest, 0.0), 0.0)
     if tested == 1:  # Far quicker than the general function.
         chance = special.erfc(np.sqrt(short / 2))
@@ -126,3 +124,18 @@ def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
         return p_value / float(weights.sum())
     # If no draw lands near a huge statistic, the exponential rate of the tail is all there is.
     return p_value or max(float(np.exp(-statistic / 2)), 1e-300)
+
+
+@kernel
+def _weigh(
+    gains: np.ndarray, costs: np.ndarray, useful: np.ndarray, largest: np.ndarray, sums: np.ndarray
+) -> None:
+    """Each draw's largest evidence, and the useful likelihood ratios' sum relative to that."""
+    for point in range(costs.size):
+        for draw in range(largest.size):
+            evidence = gains[point, draw] - costs[point]
+            largest[draw] = evidence if evidence > largest[draw] else largest[draw]
+    for point in useful:
+        row, cost = gains[point], costs[point]
+        for draw in range(largest.size):
+            sums[draw] += exp(0.5 * (row[draw] - cost - largest[draw]))
