@@ -11,25 +11,25 @@ _R_PACKAGES = ["mgcv", "flexmix", "segmented", "maxstat", "data.table"]
 _PYTHON_PACKAGES = ["pygam", "mgcv-rust", "pandas"]
 PATIENCE = 60  # Seconds after which a peer is stopped, unless it is a headline's.
 
-# Both programs repeat a quick call for about a second, and print the median time and its value.
+# Both programs repeat a quick call for half a second, and print the shortest time and its value.
 _R = """
 suppressMessages({{ {libraries} }}); set.seed(1)
 d <- as.data.frame(fread("{file}", stringsAsFactors = TRUE)); {setup}
 times <- c()
-while (sum(times) < 1 && length(times) < 50) {{
+while (sum(times) < 0.5 && length(times) < 50) {{
   started <- Sys.time(); value <- suppressWarnings({{ {code} }})
   times <- c(times, as.numeric(Sys.time() - started, units = "secs"))
 }}
 value <- if (is.numeric(value) && length(value) == 1) sprintf("%.4f", value) else "null"
-cat("\\n[", median(times), ",", value, "]\\n")
+cat("\\n[", min(times), ",", value, "]\\n")
 """
 _PYTHON = """
-import json, statistics, time, pandas as pd, mgcv_rust, pygam
+import json, time, pandas as pd, mgcv_rust, pygam
 d, times = pd.read_csv("{file}"), []
-while sum(times) < 1 and len(times) < 50:
+while sum(times) < 0.5 and len(times) < 50:
     started = time.perf_counter(); {code}
     times.append(time.perf_counter() - started)
-print(json.dumps([statistics.median(times), None]))
+print(json.dumps([min(times), None]))
 """
 
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import time
@@ -40,7 +39,7 @@ def seconds(command, repeats=3, **environment):
         started = time.perf_counter()
         subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
         times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    return min(times)
 
 
 def commands(folder, seed):

@@ -7,11 +7,10 @@ import os
 import platform
 import pstats
 import re
-import statistics
 import sys
 import tempfile
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,100 +20,93 @@ from flexlogit.report.document import number
 from studies.runner import markdown
 
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
-_ROW_KERNELS = {
-    "mixture_pass",
-    "_cross",
-    "_times",
-    "_row_terms",
-    "_locate",
-    "_entries",
-    "_quadratic",
-    "scan_chunk",
-    "_shuffled_maxima",
-}
+_ROUNDS = 3
+_LONG = 5  # Seconds in which a call averages out the machine's drift by itself.
+_PASSES = re.compile(
+    "mixture_pass|_cross|_times|_row_terms|_locate|_entries|_quadratic|scan_chunk|_step_maxima"
+    "|.*(sort|cumsum)' of.*"
+)
 
 
-def median_seconds(call):
-    call()  # Loads the compiled code.
+def best_seconds(call):
+    """By the peers' rule. Other work on the machine can only add time, so the least is kept."""
     times = []
-    while len(times) < 3 or (sum(times) < 0.5 and len(times) < 50):
+    while sum(times) < 0.5 and len(times) < 50:
         started = time.perf_counter()
         call()
         times.append(time.perf_counter() - started)
-        if times[0] > 3:
-            break
-    return statistics.median(times)
+    return min(times)
 
 
 def share_in_passes(call):
     """The share of one thread's time that goes to sorting and to compiled passes over the rows."""
-    whole, profile = median_seconds(call), cProfile.Profile()
-    profile.runcall(call)
-    own = pstats.Stats(profile).stats.items()
-    return (
-        sum(
-            times[2]
-            for (_, _, name), times in own
-            if name in _ROW_KERNELS or "sort' of" in name or "cumsum' of" in name
-        )
-        / whole
-    )
+    whole, shares = best_seconds(call), []
+    for _ in range(3):
+        profile = cProfile.Profile()
+        profile.runcall(call)
+        own = pstats.Stats(profile).stats.items()
+        shares.append(sum(times[2] for (*_, name), times in own if _PASSES.fullmatch(name)) / whole)
+    return min(shares)
 
 
 def shown(seconds):
-    return (
-        f"over {peers.PATIENCE}"
-        if math.isinf(seconds)
-        else "failed"
-        if math.isnan(seconds)
-        else number(seconds, 2)
-    )
+    if math.isinf(seconds):
+        return f"over {peers.PATIENCE}"
+    return "failed" if math.isnan(seconds) else number(seconds, 2)
+
+
+def race(job, table, file):
+    """Our seconds, and each peer's seconds and value. The sides take turns, in case of drift."""
+    call = partial(job.ours, table, *([job.prepare(table)] if job.prepare else []))
+    call()  # Loads the compiled code.
+    ours, theirs = math.inf, {}
+    patience = 900 if job.is_headline else peers.PATIENCE
+    running = job.peers
+    for _ in range(_ROUNDS):
+        ours = min(ours, best_seconds(call))
+        for name, code in running.items():
+            found = peers.time_peer(name, code, file, job.setup, patience)
+            theirs[name] = min(theirs.get(name, found), found, key=lambda each: each[0])
+        counted = (seconds for name, (seconds, _) in theirs.items() if name != jobs.ROUNDED)
+        fastest = min(counted, default=ours)
+        running = {name: job.peers[name] for name in running if theirs[name][0] < 2 * fastest}
+        if fastest > _LONG:
+            break
+    return ours, theirs
+
+
+def comparison(job, table, ours, theirs):
+    row, remarks = {"job": job.name, "rows": f"{job.rows:,}", "ours (s)": shown(ours)}, []
+    if theirs:
+        fastest, *others = sorted(
+            theirs,
+            key=lambda name: (math.isnan(theirs[name][0]) or name == jobs.ROUNDED, theirs[name][0]),
+        )
+        (seconds, value), peer = theirs[fastest], fastest.split(",")[0]
+        ratio = f"over {number(peers.PATIENCE / ours, 2)}"
+        row["fastest peer (s)"] = f"{peer}: {shown(seconds)}"
+        row["ratio"] = ratio if math.isinf(seconds) else number(seconds / ours, 2)
+        others = [name for name in others if name.split(",")[0] != peer]
+        remarks = [f"{name} {shown(theirs[name][0])}" for name in others]
+        if job.is_headline and peer == "flexmix":
+            remarks.append(f"our log-likelihood {job.ours(table)[1] - value:+.3f}")
+    if job.is_headline:
+        remarks.append(f"passes {share_in_passes(partial(job.ours, table, n_jobs=1)):.0%}")
+    return row | {"remarks": "; ".join(remarks)}
 
 
 def compare(folder, seed, pattern):
     @cache
     def data_for(make, rows):
-        table, file = (
-            make(np.random.default_rng(seed), rows),
-            folder / f"{make.__name__}-{rows}.csv",
-        )
+        table = make(np.random.default_rng(seed), rows)
+        file = folder / f"{make.__name__}-{rows}.csv"
         table.to_csv(file, index=False)
         return table, file
 
-    for job in (each for each in jobs.all_jobs() if re.search(pattern, f"{each.name} {each.rows}")):
-        table, file = data_for(job.make, job.rows)
-        arguments = (table, job.prepare(table)) if job.prepare else (table,)
-        ours = median_seconds(lambda: job.ours(*arguments))  # noqa: B023
-        patience = 900 if job.is_headline else peers.PATIENCE
-        theirs = {
-            name: peers.time_peer(name, code, file, job.setup, patience)
-            for name, code in job.peers.items()
-        }
-        row, remarks = {"job": job.name, "rows": f"{job.rows:,}", "ours (s)": shown(ours)}, []
-        if theirs:
-            fastest, *others = sorted(
-                theirs,
-                key=lambda name: (
-                    math.isnan(theirs[name][0]) or name == jobs.ROUNDED,
-                    theirs[name][0],
-                ),
-            )
-            seconds, value = theirs[fastest]
-            ratio = "over " * math.isinf(seconds) + number(min(seconds, patience) / ours, 2)
-            row |= {
-                "fastest peer (s)": f"{fastest.split(',')[0]}: {shown(seconds)}",
-                "ratio": ratio,
-            }
-            remarks = [
-                f"{name} {shown(theirs[name][0])}"
-                for name in others
-                if name.split(",")[0] != fastest.split(",")[0]
-            ]
-            if job.is_headline and fastest == "flexmix":
-                remarks.append(f"our log-likelihood {job.ours(table)[1] - value:+.3f}")
-        if job.is_headline:
-            remarks.append(f"passes {share_in_passes(lambda: job.ours(table, n_jobs=1)):.0%}")  # noqa: B023
-        yield row | {"remarks": "; ".join(remarks)}
+    for job in jobs.all_jobs():
+        if re.search(pattern, f"{job.name} {job.rows}"):
+            table, file = data_for(job.make, job.rows)
+            yield comparison(job, table, *race(job, table, file))
 
 
 def commands(folder, seed):
@@ -136,11 +128,12 @@ def growth(seed):
 
 
 def on_dask(folder, seed):
-    for name, rows, excess, gap in beyond_memory.run(folder, seed):
+    for name, rows, excess, seconds, gap in beyond_memory.run(folder, seed):
         yield {
             "job": name,
             "rows": f"{rows:,}",
             "data / workers' memory": f"{excess:.1f}",
+            "seconds": shown(seconds),
             "gap to the in-memory fit (SE)": f"{gap:.1g}",
         }
 

@@ -28,6 +28,12 @@ def cluster(rng, n):
     return designs.generate("three, 2 covariates", n, 20, rng).drop(columns="cluster")
 
 
+def wide_clusters(rng, n):
+    table = pd.DataFrame(rng.normal(size=(n, 12))).add_prefix("x")
+    eta = np.where(rng.random(n) < 0.6, 1 - table.x0, table.x0 - 1) + 0.3 * table.x1
+    return table.assign(m=20, y=rng.binomial(20, expit(eta)))
+
+
 def step(rng, n):
     z = rng.uniform(size=n)
     return pd.DataFrame({"z": z, "y": rng.normal(size=n) + 8 / np.sqrt(n) * (z > 0.6)})

@@ -14,6 +14,7 @@ from flexlogit.design.formula import Input
 from flexlogit.design.syntax import Name
 from flexlogit.methods.change.bridge import Bridge, bridge_times
 from flexlogit.methods.change.contrasts import Contrasts
+from flexlogit.methods.change.permutations import random_orders
 from flexlogit.methods.change.shuffling import Shuffling
 from tests import samples
 
@@ -309,10 +310,17 @@ def test_shuffled_scores_equal_those_of_written_out_columns(data, formula, shape
     x = contrasts.null_columns(rows).T
     leftover = np.eye(len(data)) - x @ np.linalg.pinv(x)
     columns = contrasts.raw_columns(rows) @ leftover
-    order = np.random.default_rng(1).permutation(len(data))
+    order = random_orders(np.random.default_rng(1), 1, len(data))[0]
     errors = (shuffling.deck[order, :5].T * shuffling.spread) @ leftover
     np.testing.assert_allclose(scores, errors @ columns.T, atol=1e-9)
     np.testing.assert_allclose(variances, errors**2 @ columns.T**2, rtol=1e-8)
     if shape == "step_slope":
         expected = errors**2 @ np.multiply(*np.split(columns, 2)).T
         np.testing.assert_allclose(pairs, expected, atol=1e-9)
+
+
+def test_every_order_is_equally_likely():
+    orders = random_orders(np.random.default_rng(0), 24_000, 4)
+    distinct, counts = np.unique(orders, axis=0, return_counts=True)
+    assert distinct.tolist() == [list(each) for each in itertools.permutations(range(4))]
+    assert stats.chisquare(counts).pvalue > 0.01

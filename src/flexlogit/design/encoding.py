@@ -238,11 +238,8 @@ class Encoding:
         """All cells, and the first cell of each band."""
         powers = max((2 * curve.spline.order for curve in self.curves), default=1)
         lanes = -(-powers // LANES) * LANES
-        firsts, polynomials, starts = (
-            [np.zeros(0, dtype=np.int64)],
-            [np.zeros((0, powers, lanes))],
-            [],
-        )
+        firsts, polynomials = [np.zeros(0, dtype=np.int64)], [np.zeros((0, powers, lanes))]
+        starts = []
 
         def add(first: np.ndarray, pieces: np.ndarray, new_band: bool) -> None:
             if new_band:

@@ -17,6 +17,10 @@ from flexlogit.tables.table import Table
 _KINDS = {"plain": "any", "labels": "labels"}
 
 
+def _mixed_kinds(source: Input) -> DataError:
+    return DataError(f"{source.label!r} holds text in some parts of the data, and not in others.")
+
+
 @dataclass(frozen=True)
 class Frame:
     columns: dict[Input, Column]
@@ -68,9 +72,7 @@ class Frame:
         column = self.columns[source]
         if isinstance(column, Numbers):
             return column.values
-        raise DataError(
-            f"{source.label!r} holds text in some parts of the data, and not in others."
-        )
+        raise _mixed_kinds(source)
 
     def labels(self, source: Input) -> Labels:
         column = self.columns[source]
@@ -78,9 +80,7 @@ class Frame:
             return column
         if not self.size:
             return Labels(np.zeros(0, dtype=np.int32), ())
-        raise DataError(
-            f"{source.label!r} holds text in some parts of the data, and not in others."
-        )
+        raise _mixed_kinds(source)
 
     def require(self, good: np.ndarray, source: Input, problem: str) -> None:
         """Stop at the first row that is not `good`."""

@@ -69,6 +69,11 @@ def _row_terms(
     rowmath.family_rows(code, eta, y, trials, precision, out[0], out[1], out[2])
 
 
+def _times_log(factor: np.ndarray, value: np.ndarray) -> np.ndarray:
+    """Zero where both are. NumPy's log is vectorised, and SciPy's xlogy is not."""
+    return factor * np.log(np.maximum(value, 1e-300))
+
+
 class Family:
     name: str
     code: int
@@ -141,7 +146,7 @@ class Binomial(Family):
         return float(outcome.counts[several] @ (ways - special.gammaln(trials - y + 1)))
 
     def saturated(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
-        return special.xlogy(y, y / trials) + special.xlogy(trials - y, 1 - y / trials)
+        return _times_log(y, y / trials) + _times_log(trials - y, 1 - y / trials)
 
     def shrunk_mean(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
         return (y + 0.5) / (trials + 1)
@@ -170,7 +175,7 @@ class Poisson(Family):
         return -float(np.sum(outcome.counts * special.gammaln(outcome.y + 1)))
 
     def saturated(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
-        return special.xlogy(y, y / trials) - y
+        return _times_log(y, y / trials) - y
 
     def shrunk_mean(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
         return (y + 0.5) / trials

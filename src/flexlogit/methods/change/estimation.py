@@ -39,10 +39,8 @@ def estimate(
     elif dispersion is None:
         excess = estimate_dispersion(chunks, family, coefficients, inverse)
         if excess.is_evident:
-            meat, scale = (
-                sandwich.modelled_meat(chunks, family, coefficients, excess),
-                excess.average,
-            )
+            meat = sandwich.modelled_meat(chunks, family, coefficients, excess)
+            scale = excess.average
     if meat is None:
         return Estimates(coefficients, scale * inverse, diverging), scale
     return Estimates(coefficients, inverse @ meat @ inverse, diverging, residual_df), scale
@@ -101,11 +99,8 @@ def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> T
     profile.sharpen(cutoff)
     falls = np.maximum(profile.value - profile.values, 0.0)
     near, rivals = np.flatnonzero(falls < 0.8 * cutoff), []
-    for stop in (
-        np.unique(near[np.linspace(0, near.size - 1, _RIVALS).astype(np.int64)])
-        if near.size
-        else ()
-    ):
+    picks = np.linspace(0, near.size - 1, _RIVALS if near.size else 0).astype(np.int64)
+    for stop in np.unique(near[picks]):
         other = profile.fit(float(profile.stops[stop]))
         if other.location != anchor.location:
             fitted, _ = estimate(series, other.likelihood, other.coefficients, dispersion)
@@ -121,16 +116,13 @@ def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> T
 
 def _ratio_cutoff(jumps: bool, level: float, residual_df: float) -> float:
     """Hansen's (2000) limit for a jump, which the usual chi-square badly undercuts."""
-    ratio = (
-        -2 * math.log1p(-math.sqrt(level))
-        if jumps
-        else _KINK_MARGIN * float(special.chdtri(1, 1 - level))
-    )
-    return (
-        ratio
-        if math.isinf(residual_df)
-        else residual_df * math.expm1(ratio / max(residual_df - 0.5, 1.0))
-    )
+    if jumps:
+        ratio = -2 * math.log1p(-math.sqrt(level))
+    else:
+        ratio = _KINK_MARGIN * float(special.chdtri(1, 1 - level))
+    if math.isinf(residual_df):
+        return ratio
+    return residual_df * math.expm1(ratio / max(residual_df - 0.5, 1.0))
 
 
 def _side_inflation(series: Series, anchor: Anchor, held: Estimates) -> float:

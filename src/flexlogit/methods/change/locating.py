@@ -19,6 +19,7 @@ from flexlogit.methods.change.series import Series, Shape
 
 _FEWEST_STOPS = 200  # A kink's profile is drawn on at least this many points.
 _MOST_VISITS = 30
+_MANY_ROWS = 200_000
 _MOST_REFINEMENTS = 60
 
 
@@ -70,18 +71,15 @@ class Profile:
         self.is_closed_form = null.is_constant and not shape.bends
         if self.is_closed_form:
             self.values = null.loglik + null.two_means_gain
-            self.location = float(
-                self.stops[np.argmax(self.values > self.values.max() - self._slack)]
-            )
             self.value = float(self.values.max())
+            self.location = float(self.stops[np.argmax(self.values > self.value - self._slack)])
             return
         series = self.series
         self._is_quadratic = series.family.name == "gaussian"
         self._roughness = 0.0
         if not self._is_quadratic:
-            self._roughness = (
-                np.sqrt(series.chunks.total(_leverage_sum, null) / series.width) + 1e-12
-            )
+            leverages = series.chunks.total(_leverage_sum, null)
+            self._roughness = np.sqrt(leverages / series.width) + 1e-12
         self._known = self._scan(null.coefficients, 0.0, 0.0, 0)
         self._visits = np.zeros(self._known[0].shape, dtype=np.int8)
         self.values = self._known[scan.ESTIMATE, :, 0]
@@ -90,9 +88,8 @@ class Profile:
     @property
     def _slack(self) -> float:
         """Differences in value that are mere rounding; among such ties the lowest location wins."""
-        return 1e-13 * abs(self.null.loglik) + (
-            0 if self.series.family.name == "gaussian" else 1e-8
-        )
+        unconverged = 0 if self.series.family.name == "gaussian" else 1e-8
+        return 1e-13 * abs(self.null.loglik) + unconverged
 
     def fit(self, location: float) -> Anchor:
         near = min(self.anchors, key=lambda each: abs(each.location - location), default=None)
@@ -105,9 +102,7 @@ class Profile:
         if self.is_closed_form or self._is_quadratic:
             return
         allowances = self._known[scan.ALLOWANCE, :, 0]
-        care = (
-            0.3 if self.series.observations <= 500 else 1.0
-        )  # The allowance is tighter on few rows.
+        care = 0.3 if self.series.observations <= 500 else 1.0  # Allowances err on few rows.
         for _ in range(_MOST_REFINEMENTS):
             falls = np.maximum(self.value - self.values, 0.0)
             inside = np.flatnonzero(falls < drop)
@@ -125,18 +120,13 @@ class Profile:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Locations and values: the picked stops, a close view of the interval, and the maximum."""
         low, high = np.searchsorted(self.stops, interval)
-        close = (
-            np.linspace(max(low - 1, 0), min(high, self.stops.size - 1), 200)
-            .round()
-            .astype(np.int64)
-        )
-        picks = np.union1d(picks, close)
+        close = np.linspace(max(low - 1, 0), min(high, self.stops.size - 1), 200)
+        picks = np.union1d(picks, close.round().astype(np.int64))
         picks = picks[self.stops[picks] != self.location]
         place = np.searchsorted(self.stops[picks], self.location)
         values = np.minimum(self.values[picks], self.value)
-        return np.insert(self.stops[picks], place, self.location), np.insert(
-            values, place, self.value
-        )
+        locations = np.insert(self.stops[picks], place, self.location)
+        return locations, np.insert(values, place, self.value)
 
     def _maximise(self) -> None:
         ceiling = self.series.family.ceiling(self.series.outcome)
@@ -163,11 +153,9 @@ class Profile:
     def _visit(self, stop: int, inside: int) -> Anchor:
         location = float(self._known[scan.LOCATION, stop, inside])
         anchor = self.fit(location)
-        self.anchors = (
-            [*self.anchors[-2:], anchor]
-            if len(self.series.z) > 200_000
-            else [*self.anchors, anchor]
-        )
+        self.anchors.append(anchor)
+        if len(self.series.z) > _MANY_ROWS:  # Each holds a copy of the columns.
+            del self.anchors[:-3]
         change, rest = np.split(anchor.coefficients, [self.shape.changes])
         slope = change[-1] if self.shape.bends else 0.0
         jump = (change[0] if self.shape.jumps else 0.0) - location * slope
@@ -196,14 +184,8 @@ class Profile:
             )
             cut = min(max(anchor_end - where.start, 0), len(rows))
             weight = np.append(lower[2, :cut], upper[2, cut:])
-            totals = np.array(
-                [
-                    lower[0].sum(),
-                    weight.sum(),
-                    np.abs(lower[2, cut:] - upper[2, cut:]).sum(),
-                    np.count_nonzero(weight < 0.01),
-                ]
-            )
+            mismatch = np.abs(lower[2, cut:] - upper[2, cut:]).sum()
+            totals = np.array([lower[0].sum(), weight.sum(), mismatch, (weight < 0.01).sum()])
             return lower, upper, totals, *rows.matrix.cross(weight, lower[1])
 
         computed = list(parallel.in_order(regimes, parts))
@@ -214,16 +196,8 @@ class Profile:
         whitening = packed(np.linalg.inv(np.linalg.cholesky(information + np.diag(ridge))).T)
         sums, vectors = np.zeros(7), np.zeros((3, width))
         sums[scan.VALUE], vectors[scan.GRADIENT] = value, gradient @ whitening
-        anchor = np.array(
-            [
-                jump,
-                slope,
-                self._roughness,
-                weight,
-                mismatch,
-                saturated > 0 and weight < 50 and not self._is_quadratic,
-            ]
-        )
+        is_saturated = saturated > 0 and weight < 50 and not self._is_quadratic
+        anchor = np.array([jump, slope, self._roughness, weight, mismatch, is_saturated])
         out = np.zeros((3, self.stops.size, 2))
         for (rows, where), (lower, upper, *_) in zip(parts[::-1], computed[::-1], strict=True):
             highest = int(np.searchsorted(self.ends, where.stop)) - 1

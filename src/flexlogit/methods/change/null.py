@@ -46,8 +46,9 @@ class Null:
 
     @cached_property
     def residual(self) -> np.ndarray:
-        if self.is_constant and self.series.family.name == "gaussian":
-            return self.series.outcome.y - self.coefficients[0]
+        family, outcome = self.series.family, self.series.outcome
+        if self.is_constant:
+            return outcome.y - outcome.trials * family.mean(self.coefficients[0])
         return self.terms.residual
 
     @cached_property

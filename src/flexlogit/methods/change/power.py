@@ -34,7 +34,6 @@ def sample_size(wanted: float, jump: float, fraction: float, trim: float, alpha:
             )
     while high - low > max(1, 1e-5 * high):
         middle = (low + high) // 2
-        low, high = (
-            (middle, high) if power(middle, jump, fraction, trim, alpha) < wanted else (low, middle)
-        )
+        falls_short = power(middle, jump, fraction, trim, alpha) < wanted
+        low, high = (middle, high) if falls_short else (low, middle)
     return high

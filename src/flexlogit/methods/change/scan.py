@@ -97,32 +97,23 @@ def scan_chunk(
             # A column that the others span, to within rounding, can add nothing.
             tiny = 1e-11 * (sums[WEIGHT] + sums[WEIGHT_ZZ]) + 1e-200
             side = max(min(sums[WEIGHT], anchor[TOTAL_WEIGHT] - sums[WEIGHT]), 1e-200)
-            reach = (
-                anchor[ROUGHNESS] + (2.0 if bends else 1.0) / np.sqrt(side)
-                if anchor[ROUGHNESS]
-                else 0.0
-            )
+            reach = anchor[ROUGHNESS]
+            if reach:  # Zero for a gaussian fit, whose one step is exact.
+                reach += (2.0 if bends else 1.0) / np.sqrt(side)
             mismatch = abs(sums[MISMATCH] - anchor[MISMATCH_ABOVE])
             left_over = bb - ab * ab / aa if aa > tiny else bb
-            free_b = (
-                (tb - ab * ta / aa if aa > tiny else tb) / left_over
-                if bends and left_over > tiny
-                else 0.0
-            )
+            free_b = 0.0
+            if bends and left_over > tiny:
+                free_b = (tb - ab * ta / aa if aa > tiny else tb) / left_over
             free_a = (ta - ab * free_b) / aa if aa > tiny else 0.0
             for inside in range(2):
                 a, b, location = free_a, free_b, stops[stop]
                 if inside:  # Between two stops, the best kink is where the free lines cross.
                     location = -free_a / free_b if free_b else location
-                    if (
-                        jumps
-                        or stop + 1 == stops.size
-                        or not stops[stop] < location < stops[stop + 1]
-                    ):
-                        out[ESTIMATE, stop, 1], out[ALLOWANCE, stop, 1] = (
-                            -np.inf,
-                            out[ALLOWANCE, stop, 0],
-                        )
+                    has_gap = not jumps and stop + 1 < stops.size
+                    if not (has_gap and stops[stop] < location < stops[stop + 1]):
+                        out[ESTIMATE, stop, 1] = -np.inf
+                        out[ALLOWANCE, stop, 1] = out[ALLOWANCE, stop, 0]
                         break
                 elif not jumps:
                     information = bb - 2.0 * location * ab + location * location * aa

@@ -71,7 +71,7 @@ class Series:
     @cached_property
     def below(self) -> np.ndarray:
         """For each candidate, the observations at or below it."""
-        return self.cumulative(None)
+        return self.cumulative(np.broadcast_to(1.0, len(self.values)))
 
     @cached_property
     def observations(self) -> float:
@@ -81,12 +81,14 @@ class Series:
     def width(self) -> int:
         return self.chunks.items[0].matrix.pieces.width
 
-    def cumulative(self, values: np.ndarray | None) -> np.ndarray:
+    def cumulative(self, values: np.ndarray) -> np.ndarray:
         """For each candidate, the sum over the observations at or below it."""
         counts = self.outcome.counts
-        if counts.strides == (0,):
-            return self.ends.astype(float) if values is None else np.cumsum(values)[self.ends - 1]
-        return np.cumsum(counts if values is None else counts * values)[self.ends - 1]
+        if counts.strides != (0,):
+            values = counts * values
+        elif values.strides == (0,):
+            return self.ends * values[0]
+        return np.cumsum(values)[self.ends - 1]
 
     def means_around(self, location: float) -> list[float]:
         """Per trial, at or below the location and above it."""
@@ -139,9 +141,8 @@ class Series:
         unit = (last - first) / 2 or (ordered[-1] - ordered[0]) / 2 or 1.0
         if mirrored:
             ends = len(order) - np.searchsorted(ordered, ordered[ends - 1][::-1])
-            ends = ends[
-                ends < len(order)
-            ]  # Nothing lies before a plateau that starts at the lowest value.
+            # Nothing lies before a plateau that starts at the lowest value.
+            ends = ends[ends < len(order)]
             order, ordered, unit = order[::-1].copy(), ordered[::-1], -unit
         outcome = outcome.take(order)
 

@@ -10,6 +10,7 @@ from flexlogit.engine.families import packed
 from flexlogit.engine.jit import kernel
 from flexlogit.engine.simd import WIDE, add_rows
 from flexlogit.methods.change.contrasts import Contrasts, Moments, Scores
+from flexlogit.methods.change.permutations import random_orders
 from flexlogit.methods.change.resampling import spelled_out
 from flexlogit.methods.change.spread import spreads
 
@@ -50,12 +51,11 @@ class Shuffling:
             self.observed_scale = max(float(np.sqrt(features[0] @ residual**2)), 1e-300)
         self.features = packed(features)
         standard = residual / self.spread
-        standard = np.broadcast_to(standard - standard.mean(), (_DECK, rows.size))
-        self.deck = packed(rng.permuted(standard, axis=1).T)
+        self.deck = packed((standard - standard.mean())[random_orders(rng, _DECK, rows.size)].T)
 
     def scores(self, rng: np.random.Generator, count: int) -> Scores:
         contrasts, rounds, stops = self.contrasts, -(-count // _DECK), self.cuts.size
-        orders = np.array([rng.permutation(self.z.size) for _ in range(rounds)])
+        orders = random_orders(rng, rounds, self.z.size)
         lines = np.empty((2, stops, rounds * _DECK))
         moments = np.zeros((len(self.above), stops, rounds * _DECK))
         totals = np.empty((len(self.features), rounds * _DECK))

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from flexlogit.engine.jit import helper, kernel
 from flexlogit.methods.change import lattice
 from flexlogit.methods.change.bridge import Bridge, bridge_times
 from flexlogit.methods.change.null import Null
+from flexlogit.methods.change.permutations import step_maxima
 from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict, batch_size, spelled_out
 from flexlogit.methods.change.series import Series
 from flexlogit.methods.change.spread import spreads
@@ -109,50 +109,8 @@ def continuous(null: Null, sampling: Sampling) -> Verdict:
     standard = values / spread - np.mean(values / spread)
 
     def sample(rng: np.random.Generator, count: int) -> np.ndarray:
-        maxima = np.empty(count)
-        _shuffled_maxima(
-            standard.copy(), spread, cuts, rng.integers(2**63, dtype=np.uint64), maxima
-        )
-        return maxima
+        return step_maxima(rng, count, standard, spread, cuts)
 
     statistic = float(np.abs(process).max())
     p_value, critical, draws = sampling.run(sample, statistic, batch_size(values.size), 9_999)
     return Verdict("permutation", statistic, p_value, critical, series.ends, process, draws)
-
-
-@helper
-def _split_mix(state: np.uint64) -> np.uint64:
-    """Steele, Lea and Flood's generator, several times quicker here than a call to NumPy's."""
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
-
-
-@kernel
-def _shuffled_maxima(
-    values: np.ndarray, spread: np.ndarray, cuts: np.ndarray, state: np.uint64, maxima: np.ndarray
-) -> None:
-    count = values.size
-    sums, squares = np.zeros(count), np.zeros(count)
-    for draw in range(maxima.size):
-        total = total_squares = 0.0
-        for i in range(count):
-            state += np.uint64(0x9E3779B97F4A7C15)
-            other = np.uint64(i) + (
-                ((_split_mix(state) >> np.uint64(20)) * np.uint64(count - i)) >> np.uint64(44)
-            )
-            values[i], values[other] = values[other], values[i]
-            value = values[i] * spread[i]
-            total += value
-            total_squares += value * value
-            sums[i], squares[i] = total, total_squares
-        mean, largest = total / count, 0.0
-        for cut in cuts:
-            last, share = np.uint64(cut - 1), cut * (1.0 / count)
-            excess = sums[last] - cut * mean
-            lower = squares[last] - mean * (sums[last] + excess)
-            upper = total_squares - total * mean - lower
-            variance = (1.0 - share) ** 2 * lower + share**2 * upper
-            if excess * excess > largest * variance:
-                largest = excess * excess / variance
-        maxima[draw] = np.sqrt(largest)

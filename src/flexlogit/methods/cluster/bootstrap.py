@@ -49,9 +49,8 @@ def _simulated_gain(
 ) -> float:
     rng = parallel.generator(seed, layout.k, draw, 2)
     cumulative = np.cumsum(mixture.prior(units.z, layout, point), axis=0)
-    own = layout.unpack(point)[
-        units.per_row((rng.random(len(units)) > cumulative[:-1]).sum(axis=0))
-    ]
+    clusters = (rng.random(len(units)) > cumulative[:-1]).sum(axis=0)
+    own = layout.unpack(point)[units.per_row(clusters)]
     eta = np.einsum("ij,ji->i", own[:, : layout.columns], units.x) + units.outcome.offset
     y = layout.family.draw(
         rng, eta, units.outcome.trials, np.exp(own[:, layout.columns] * layout.has_sigma)

@@ -43,10 +43,8 @@ def rivals(units: Units, family: Family, pooled: np.ndarray, varying: np.ndarray
         found.append(_conjugate(units, family, pooled))
         if not units.is_grouped and varying.size > 1:
             # For a single row, independent random slopes add up to one effect of varying size.
-            centred = (
-                units.x[varying[1:]]
-                - (units.x[varying[1:]] @ units.counts / units.counts.sum())[:, None]
-            )
+            x = units.x[varying[1:]]
+            centred = x - np.average(x, axis=1, weights=units.counts, keepdims=True)
             found.append(
                 _normal(units, family, pooled, np.vstack([np.ones(len(units)), centred**2]))
             )
@@ -82,10 +80,8 @@ def _normal(units: Units, family: Family, pooled: np.ndarray, shapes: np.ndarray
 
     def scorer(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         eta, sizes = point[:columns] @ units.x + outcome.offset, point[pooled.size :]
-        variance, log_sigma = (
-            sizes**2 @ shapes + 1e-12 * scale**2,
-            point[columns] if is_gaussian else 0.0,
-        )
+        variance = sizes**2 @ shapes + 1e-12 * scale**2
+        log_sigma = point[columns] if is_gaussian else 0.0
 
         def rows(effect: np.ndarray) -> tuple[np.ndarray, ...]:
             return family.rows(eta + units.per_row(effect), outcome, np.exp(2 * log_sigma))
@@ -158,10 +154,8 @@ def _conjugate(units: Units, family: Family, pooled: np.ndarray) -> Rival:
     point, value = _by_differences(
         units, density, [units.x, np.ones((1, units.rows))], np.append(pooled, 2.5)
     )
-    size, mean = (
-        np.exp(min(point[-1], _LARGEST_LOG_SIZE)),
-        family.mean(np.median(point[:-1] @ units.x + outcome.offset)),
-    )
+    size = np.exp(min(point[-1], _LARGEST_LOG_SIZE))
+    mean = family.mean(np.median(point[:-1] @ units.x + outcome.offset))
     shapes = [size] if family.name == "poisson" else [size * mean, size * (1 - mean)]
     name = "negative binomial counts" if family.name == "poisson" else "beta-binomial counts"
     return Rival(
@@ -176,9 +170,8 @@ def _sinh_arcsinh(z: np.ndarray, skew: np.ndarray, log_tail: np.ndarray) -> np.n
     """Jones and Pewsey's (2009) density. Lighter tails than allowed here would give two peaks."""
     tail = np.exp(np.minimum(log_tail, 0.3))
     normal = np.sinh(tail * np.arcsinh(z) - skew)
-    return 0.5 * (np.log1p(normal**2) - np.log1p(z**2) - normal**2 - np.log(2 * np.pi)) + np.log(
-        tail
-    )
+    stretch = np.log(tail) + 0.5 * (np.log1p(normal**2) - np.log1p(z**2))
+    return stretch - 0.5 * (normal**2 + np.log(2 * np.pi))
 
 
 def _skewed_t(z: np.ndarray, skew: np.ndarray, log_tail: np.ndarray) -> np.ndarray:

@@ -55,9 +55,8 @@ class Proposer:
         layout, runs = self.layout, np.arange(which.size)
         grown = np.concatenate([np.tile(own, (which.size, 1, 1)), own[which, None]], axis=1)
         apart = np.zeros((which.size, own.shape[1]))
-        apart[:, layout.varying] = self._shaken(rng, which.shape) * rng.uniform(
-            0.2, 0.9, (which.size, 1)
-        )
+        directions = self._shaken(rng, which.shape)
+        apart[:, layout.varying] = directions * rng.uniform(0.2, 0.9, (which.size, 1))
         if layout.has_sigma:
             apart *= np.exp(own[which, layout.columns, None])
             apart[:, layout.columns] = rng.normal(scale=0.4, size=which.size)
@@ -119,22 +118,16 @@ class Proposer:
         cumulative = np.cumsum(units.counts)
         chosen = np.searchsorted(cumulative, rng.random((count, most)) * cumulative[-1])
         lengths = np.diff(units.starts)[chosen, None]
-        within = ((np.arange(per_unit) + rng.random((count, most, 1))) * lengths / per_unit).astype(
-            np.int64
-        )
+        marks = np.arange(per_unit) + rng.random((count, most, 1))
+        within = (marks * lengths / per_unit).astype(np.int64)
         rows = (units.starts[chosen, None] + within).reshape(count, most * per_unit)
         used = np.arange(most) < rng.integers(-(-most // 2), most + 1, (count, 1))
         weights = self.weights[rows] * np.repeat(used, per_unit, axis=1)
         x = self.x.T[rows]
         weighted = np.swapaxes(x * weights[..., None], 1, 2)
-        ridge = (
-            (1e-4 if self.layout.has_sigma else 0.03)
-            * self.gram
-            * weights.max(axis=1)[:, None, None]
-        )
-        return np.linalg.solve(weighted @ x + ridge, weighted @ self.errors[rows][..., None])[
-            ..., 0
-        ]
+        strength = (1e-4 if self.layout.has_sigma else 0.03) * weights.max(axis=1)
+        information = weighted @ x + strength[:, None, None] * self.gram
+        return np.linalg.solve(information, weighted @ self.errors[rows][..., None])[..., 0]
 
 
 def _log_uniform(
