@@ -248,6 +248,13 @@ def thresholds():
             ("0/1, weak", "faint ~ c0 + z", {}),
         ):
             yield threshold(f"threshold, {name}", workloads.varied, rows, formula, **options)
+    yield threshold(  # The most rows that are ever permuted.
+        "threshold, gaussian, weak",
+        workloads.varied,
+        5_000,
+        "faint_level ~ c0 + z",
+        family="gaussian",
+    )
     yield threshold("threshold, 40 columns", workloads.varied, 20_000, f"y ~ {FORTY} + z")
     yield threshold("threshold, 200 levels", workloads.varied, 5_000, "y ~ f + z")
     yield step("step test, 0/1", workloads.varied, 2_000, "y", "condMC")

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -162,12 +163,8 @@ def main():
         if options.only:
             print(markdown(echoed(parts.get(options.only) or compare(folder, seed, options.only))))
             return
-        speed = markdown([*echoed(compare(folder, seed, "")), *echoed(parts["commands"])])
-        tables = {
-            "speed": speed,
-            "growth": markdown(echoed(parts["growth"])),
-            "dask": markdown(echoed(parts["dask"])),
-        }
+        tables = {name: markdown(echoed(parts[name])) for name in ("dask", "growth")}
+        tables["speed"] = markdown(echoed(chain(compare(folder, seed, ""), parts["commands"])))
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = (
         f"{os.cpu_count()} cores "

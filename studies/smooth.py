@@ -96,6 +96,24 @@ def options_hold(rng, case, n):
     }
 
 
+def thin_tail(rng, outcome, covariance):
+    """A lognormal u, so that a few rows decide the curve over most of its range."""
+    u, site = rng.lognormal(size=400), np.arange(400) % 40
+    columns, options = outcomes.draw(rng, outcome, u - 1, u / u.max())
+    options |= {
+        "model": {},
+        "firth": {"firth": True},
+        "robust": {"cov_type": "robust"},
+        "cluster-robust": {"groups": "site"},
+    }[covariance]
+    data = pd.DataFrame({"u": u, "site": site, "unrelated": rng.permutation(u), **columns})
+    tests = fl.smooth("y ~ s(u) + s(unrelated)", data, n_jobs=1, **options).smooths
+    return {
+        "any effect": tests.loc["s(unrelated)", "p_value"] <= 0.05,
+        "non-linear": tests.loc["s(u)", "p_nonlinear"] <= 0.05,
+    }
+
+
 SIZES = (250, 1_000, 4_000, 16_000)
 
 
@@ -152,6 +170,19 @@ TABLES = [
             )
         ],
         2_000,
+    ),
+    Table(
+        "Skewed covariates",
+        "Rejections (%) of true nulls in 400 rows. Both covariates are lognormal, and the line is "
+        "steep enough to fit the highest 0/1 rows at 1. There are 40 groups.",
+        thin_tail,
+        [{"outcome": "0/1 common", "covariance": each} for each in ("model", "firth")]
+        + [
+            {"outcome": outcome, "covariance": each}
+            for outcome in ("0/1 common", "normal")
+            for each in ("robust", "cluster-robust")
+        ],
+        1_000,
     ),
     Table(
         "Rate of convergence",

@@ -117,7 +117,9 @@ def _shuffled_sums(
     the sums above each cut, combined by `above`, and `totals` those over all rows.
     """
     (width, rows), rounds, kinds = x.shape, orders.shape[0], above.shape[0]
-    errors = np.empty((rows, _DECK))
+    room = np.empty(rows * _DECK + 8)
+    skipped = (8 - np.int64(room.ctypes.data) // 8 % 8) % 8  # Rows start on lines of the cache.
+    errors = room[skipped : skipped + rows * _DECK].reshape(rows, _DECK)
     for number in range(rounds):
         for i in range(rows):
             shuffled = np.uint64(orders[number, i])

@@ -14,9 +14,8 @@ def spreads(residual: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     count = residual.size
     distances = np.abs(residual - np.median(residual))
     distances = np.round(distances / (distances.max() or 1.0), 9)
-    ordered = np.sort(distances)
-    less, up_to = np.searchsorted(ordered, distances), np.searchsorted(ordered, distances, "right")
-    ranks = (less + up_to) / (2 * count)
+    _, places, ties = np.unique(distances, return_inverse=True, return_counts=True)
+    ranks = ((np.cumsum(ties) - ties / 2) / count)[places]
     scores = ranks**2 - np.mean(ranks**2)
     sums = np.cumsum(scores)[cuts - 1] ** 2 * count / (cuts * (count - cuts))
     result = np.ones(count)
