@@ -1,6 +1,6 @@
 """Rows in chunks, and map-reduce over them.
 
-A method sees its data only through `map`, `total` and `derive`, so the same chunk computations
+A method sees its data only through the methods of `Chunks`, so the same chunk computations
 run on threads or on a cluster's partitions. Chunk boundaries depend on the data alone and sums
 are taken in chunk order, so no result depends on the number of threads.
 """
