@@ -41,7 +41,7 @@ class Shuffling:
         self.unfit = packed((-null.inverse @ x * null.terms.weight[rows]).T)
         if model is None:
             self.spread = spreads(residual, self.cuts)
-            self.above, self.overall, features = _studentising(contrasts, x, self.z)
+            self.above, self.overall, features = _studentising(contrasts, x, self.powers)
             self.observed_scale = 1.0
         else:  # The model's moments, times each draw's own mean square.
             self.spread = np.sqrt(model[0][rows])
@@ -65,7 +65,7 @@ class Shuffling:
         )  # fmt: skip
         level, slope = lines[:, contrasts.stop_of, :count]
         scores = contrasts.a[:, None] * level + contrasts.b[:, None] * slope
-        overall = self.overall @ totals[self.above.shape[2] :, :count]
+        overall = self.overall @ totals[-self.overall.shape[1] :, :count]
         moments = moments.reshape(len(overall), -1)[:, :count] + overall
         # The two parts nearly cancel where a column has no residuals to see.
         variances = np.maximum(moments, 1e-12 * overall)[: len(scores)]
@@ -74,25 +74,40 @@ class Shuffling:
 
 
 def _studentising(
-    contrasts: Contrasts, x: np.ndarray, z: np.ndarray
+    contrasts: Contrasts, x: np.ndarray, powers: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Products of columns, as multiples of features above the stop and of others over all rows."""
-    count, stops = contrasts.a.size, contrasts.ends.size
-    left = right = np.arange(count)
+    """Products of columns: the multiples of features above the stop, those of the last features
+    over all rows, and the features.
+    """
+    stops = contrasts.ends.size
+    left = right = np.arange(contrasts.a.size)
     if contrasts.shape.changes == 2:
         left, right = np.append(left, left[:stops]), np.append(right, right[stops:])
-    a, b, p = contrasts.a[left, None], contrasts.b[left, None], contrasts.projection[left]
-    c, d, q = contrasts.a[right, None], contrasts.b[right, None], contrasts.projection[right]
-    above = np.hstack([a * c, a * d + b * c, b * d, -a * q - c * p, -b * q - d * p])
-    features = [np.ones(z.size), z, z * z, x, x * z]
-    i, j = np.triu_indices(len(x))
-    if i.size < left.size:  # Whichever of two equal ways takes fewer features.
-        overall = p[:, i] * q[:, j] + p[:, j] * q[:, i] * (i != j)
-        features.append(x[i] * x[j])
-    else:
+    # In this basis a column is `line - taken` above its stop, and `-taken` below.
+    within = np.linalg.solve(x @ x.T, x @ powers.T).T
+    is_new = np.abs(powers - within @ x).max(axis=1) > 1e-11
+    basis = np.vstack([powers[is_new], x])
+    placed = np.hstack([np.eye(2)[:, is_new], within * ~is_new[:, None]])
+    line = np.column_stack([contrasts.a, contrasts.b]) @ placed
+    taken = np.hstack([np.zeros((len(line), is_new.sum())), contrasts.projection])
+    i, j = np.triu_indices(len(basis))
+
+    def products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        first, second = first[left], second[right]
+        return first[:, i] * second[:, j] + first[:, j] * second[:, i] * (i != j)
+
+    if i.size < left.size:
+        above = products(line, line - taken) - products(taken, line)
+        overall, features = products(taken, taken), basis[i] * basis[j]
+    else:  # With many columns, writing out what is taken needs fewer features.
+        a, b = contrasts.a[:, None], contrasts.b[:, None]
+        above = np.hstack(
+            [c[left] * (line - taken)[right] - c[right] * taken[left] for c in (a, b)]
+        )
+        written = taken @ basis
         overall = np.eye(left.size)
-        features.append((p @ x) * (q @ x))
-    return packed(above.reshape(-1, stops, above.shape[1])), overall, np.vstack(features)
+        features = np.vstack([basis, basis * powers[1], written[left] * written[right]])
+    return packed(above.reshape(-1, stops, above.shape[1])), overall, features
 
 
 @kernel
