@@ -76,7 +76,9 @@ def _fit_losing_a_worker(fit, stage):
 
     options = {"n_workers": _WORKERS, "threads_per_worker": 1, "memory_limit": _LIMIT}
     with (
-        LocalCluster(**options, host="127.0.0.1", dashboard_address=None) as cluster,
+        LocalCluster(
+            **options, host="127.0.0.1", dashboard_address=None, silence_logs="ERROR"
+        ) as cluster,
         Client(cluster) as client,
         progress.listening(kill_one),
     ):

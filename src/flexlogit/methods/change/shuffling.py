@@ -17,6 +17,7 @@ from flexlogit.methods.change.spread import spreads
 # This many shuffles lie side by side in a deck, and each reordering of the deck's rows gives as
 # many new ones. Any three of those are independent, so p-values are as precise as usual.
 _DECK = WIDE
+_TILE = 64  # Rows whose errors stay in the fastest cache.
 
 
 class Shuffling:
@@ -76,8 +77,9 @@ class Shuffling:
 def _studentising(
     contrasts: Contrasts, x: np.ndarray, powers: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Products of columns: the multiples of features above the stop, those of the last features
-    over all rows, and the features.
+    """Products of columns, as sums of multiples of some features of the rows.
+
+    Gives the multiples above the stop, those of the last features over all rows, and the features.
     """
     stops = contrasts.ends.size
     left = right = np.arange(contrasts.a.size)
@@ -132,29 +134,31 @@ def _shuffled_sums(
     the sums above each cut, combined by `above`, and `totals` those over all rows.
     """
     (width, rows), rounds, kinds = x.shape, orders.shape[0], above.shape[0]
-    room = np.empty(rows * _DECK + 8)
-    skipped = (8 - np.int64(room.ctypes.data) // 8 % 8) % 8  # Rows start on lines of the cache.
-    errors = room[skipped : skipped + rows * _DECK].reshape(rows, _DECK)
+    errors, moved = np.empty((_TILE, _DECK)), np.empty(rows)
+    flat = errors.reshape(-1)
     for number in range(rounds):
-        for i in range(rows):
-            shuffled = np.uint64(orders[number, i])
-            for lane in range(_DECK):
-                errors[i, lane] = deck[shuffled, lane] * spread[i]
+        order = orders[number]
         slopes, line = np.zeros((width, _DECK)), np.zeros((2, _DECK))
         squares, end = np.zeros((features.shape[0], _DECK)), rows
         for column in range(width):
-            add_rows(slopes, column, x, column * rows, errors, 0, rows)
+            for i in range(rows):
+                moved[np.uint64(order[i])] = x[column, i] * spread[i]
+            add_rows(slopes, column, moved, 0, deck, 0, rows)
         for cut in range(cuts.size - 1, -2, -1):
             start = cuts[cut] if cut >= 0 else 0
-            for i in range(start, end):
-                add_rows(errors, i, unfit, i * width, slopes, 0, width)
-            for power in range(2):
-                add_rows(line, power, powers, power * rows + start, errors, start, end - start)
-            cell = errors[start:end].reshape(-1)
-            for i in range(cell.size):
-                cell[i] *= cell[i]
-            for each in range(features.shape[0]):
-                add_rows(squares, each, features, each * rows + start, errors, start, end - start)
+            for first in range(start, end, _TILE):
+                count = min(_TILE, end - first)
+                for i in range(count * _DECK):
+                    flat[i] = 0.0
+                for i in range(first, first + count):
+                    add_rows(errors, i - first, spread, i, deck, order[i], 1)
+                    add_rows(errors, i - first, unfit, i * width, slopes, 0, width)
+                for power in range(2):
+                    add_rows(line, power, powers, power * rows + first, errors, 0, count)
+                for i in range(count * _DECK):
+                    flat[i] *= flat[i]
+                for each in range(features.shape[0]):
+                    add_rows(squares, each, features, each * rows + first, errors, 0, count)
             if cut < 0:
                 break
             for power in range(2):
