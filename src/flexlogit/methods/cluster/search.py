@@ -135,7 +135,7 @@ class Search:
             leaders, is_settled = pool.leaders(4), False
         else:
             below = self.ladder[rung - 1]
-            clear = _CLEAR_GAP * self.rows / below.rows  # Each sampled row counts for many.
+            clear = _CLEAR_GAP * self.observations / below.rows  # A sampled row counts for many.
             before = mixture.climb(below.chunks, smaller.layout, smaller.point[None], max_steps=0)
             leaders = pool.leaders(2, within=clear)
             is_settled = pool.best > before.reached.value[0] + clear * (2 + layout.size / 10)
