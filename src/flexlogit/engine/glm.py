@@ -170,7 +170,9 @@ class Likelihood:
         self, start: np.ndarray, penalty: np.ndarray | None = None, *, firth: bool = False
     ) -> np.ndarray:
         """The maximiser, to full precision."""
-        ascent = self.climb(start, penalty, firth=firth, tolerance=1e-14 if firth else 1e-9)
+        # The steps leave out the curvature of Firth's term, and so close in only linearly.
+        tolerance, steps = (1e-14, 1_000) if firth else (1e-9, 200)
+        ascent = self.climb(start, penalty, firth=firth, tolerance=tolerance, max_steps=steps)
         if not ascent.converged[0] and not ascent.steps[0] @ ascent.reached.gradient[0] < 1e-6:
             raise FitError(
                 "The fit did not converge. Look for extreme values in the outcome, the offset "

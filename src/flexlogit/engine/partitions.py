@@ -117,8 +117,11 @@ class Partitions(Chunks[C]):
             try:
                 future.exception(timeout=1)
             except TimeoutError:
-                is_paused = any(each["status"] == "paused" for each in self._workers())
-                stalled = stalled + 1 if is_paused else 0
+                workers = self._workers()
+                is_paused = any(each["status"] == "paused" for each in workers)
+                counts = [each["metrics"].get("task_counts", {}) for each in workers]
+                is_busy = any(each.get("executing") for each in counts)
+                stalled = stalled + 1 if is_paused and not is_busy else 0
             else:
                 return
         raise LimitError(
