@@ -1,10 +1,12 @@
 """Whole processes: start-up, the command line, memory, and Ctrl-C."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -123,10 +125,10 @@ def _measure(name, rows, seed):
     job.ours(job.make(np.random.default_rng(seed), 40_000))
     data = job.make(np.random.default_rng(seed), rows).copy()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, started = _megabytes("VmRSS"), time.perf_counter()
-    job.ours(data)
+    before = _megabytes("VmRSS")
+    shortest = min(timeit.repeat(lambda: job.ours(data), gc.enable, number=1, repeat=2))
     peak = _megabytes("VmHWM")
-    return time.perf_counter() - started, data.memory_usage().sum() / 2**20, peak - before, peak
+    return shortest, data.memory_usage().sum() / 2**20, peak - before, peak
 
 
 def growth(seed):
