@@ -163,8 +163,10 @@ def main():
         if options.only:
             print(markdown(echoed(parts.get(options.only) or compare(folder, seed, options.only))))
             return
-        tables = {name: markdown(echoed(parts[name])) for name in ("dask", "growth")}
-        tables["speed"] = markdown(echoed(chain(compare(folder, seed, ""), parts["commands"])))
+        speed = markdown(echoed(chain(compare(folder, seed, ""), parts["commands"])))
+        tables = {"speed": speed, "growth": markdown(echoed(parts["growth"]))}
+        # Last, since Dask leaves settings in the environment that slow every later process.
+        tables["dask"] = markdown(echoed(parts["dask"]))
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = (
         f"{os.cpu_count()} cores "
