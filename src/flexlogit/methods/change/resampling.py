@@ -60,9 +60,12 @@ class Sampling:
             progress.report("Simulating the test", done, draws)
             if stop_early and exceeded >= _ENOUGH:
                 break
-        ranks = np.ceil((1 - np.array(LEVELS)) * (done - 1)).astype(np.int64)
-        critical = np.sort(np.concatenate(maxima))[ranks].tolist()
-        return (exceeded + 1) / (done + 1), lambda: critical, done
+
+        def critical() -> list[float]:
+            levels = 1 - np.array(LEVELS)
+            return np.quantile(np.concatenate(maxima), levels, method="higher").tolist()
+
+        return (exceeded + 1) / (done + 1), critical, done
 
 
 def spelled_out(series: Series, *keys: np.ndarray) -> np.ndarray:

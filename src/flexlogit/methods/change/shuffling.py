@@ -37,8 +37,8 @@ class Shuffling:
         rows = spelled_out(series, null.residual, null.eta, null.terms.weight)
         x, residual = contrasts.null_columns(rows), null.residual[rows]
         self.contrasts, self.cuts = contrasts, contrasts.below.astype(np.int64)
-        self.x, self.z = x, series.z[rows]
-        self.powers = np.array([np.ones(rows.size), self.z])
+        self.x = x
+        self.powers = np.array([np.ones(rows.size), series.z[rows]])
         self.unfit = packed((-null.inverse @ x * null.terms.weight[rows]).T)
         if model is None:
             self.spread = spreads(residual, self.cuts)
@@ -56,7 +56,7 @@ class Shuffling:
 
     def scores(self, rng: np.random.Generator, count: int) -> Scores:
         contrasts, rounds, stops = self.contrasts, -(-count // _DECK), self.cuts.size
-        orders = random_orders(rng, rounds, self.z.size)
+        orders = random_orders(rng, rounds, len(self.deck))
         lines = np.empty((2, stops, rounds * _DECK))
         moments = np.zeros((len(self.above), stops, rounds * _DECK))
         totals = np.empty((len(self.features), rounds * _DECK))

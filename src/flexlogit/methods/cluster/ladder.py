@@ -1,5 +1,6 @@
 """Ever larger samples of the units, on which a search is cheap before it meets all the data."""
 
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from flexlogit.engine.chunks import Chunks
 from flexlogit.methods.cluster.units import Units
 
 _GROWTH = 8
-_MOST_ROWS = 100_000
+MOST_SAMPLED_ROWS = 100_000
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -21,14 +22,14 @@ def ladder_of(chunks: Chunks[Units], rows: float, first_rows: float) -> tuple[li
     """The rungs up to all the data, and the lowest one's units. Only those leave the workers."""
     is_whole = 1.5 * first_rows >= rows
     sizes = [rows if is_whole else first_rows]
-    while sizes[-1] * _GROWTH < min(rows / 2, _MOST_ROWS):
+    while sizes[-1] * _GROWTH < min(rows / 2, MOST_SAMPLED_ROWS):
         sizes.append(sizes[-1] * _GROWTH)
     ladder = [] if is_whole else [Rung(chunks, rows)]
     for size in reversed(sizes):  # Each is drawn from the one above, so the data are read once.
         chunks, rows = chunks.derive(_systematic, size / rows).joined(Units.joined), size
         if size > sizes[0]:
             ladder.append(Rung(chunks.split(Units.chunked) if chunks.is_local else chunks, size))
-    (first,) = chunks.map(_systematic, 1.0)
+    (first,) = chunks.map(copy)  # Fetches it from the workers.
     return [Rung(Chunks([first]), rows), *reversed(ladder)], first
 
 

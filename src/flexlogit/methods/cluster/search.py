@@ -13,14 +13,13 @@ from flexlogit import progress
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.newton import Ascent
 from flexlogit.methods.cluster import mixture
-from flexlogit.methods.cluster.ladder import ladder_of
+from flexlogit.methods.cluster.ladder import MOST_SAMPLED_ROWS, ladder_of
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.starts import Proposer
 from flexlogit.methods.cluster.units import Units
 
 SAME_FIT = 0.01  # Log-likelihoods this close count as the same maximum.
 _FIRST_SAMPLE_ROWS = 1_500
-_MANY_ROWS = 100_000
 _CLEAR_GAP = 50.0  # In a sample's log-likelihood: five standard deviations of such a gap.
 _ROUND_WORK = 70_000  # Starts times rows times clusters in one round.
 
@@ -113,7 +112,7 @@ class Search:
 
     @property
     def _is_large(self) -> bool:
-        return bool(self.rows > _MANY_ROWS)
+        return bool(self.rows > MOST_SAMPLED_ROWS)
 
     def polish(self, found: Found, tolerance: float, has_prospects: bool = True) -> Found:
         """A surplus cluster creeps along a ridge, which on many rows is not worth following far."""
