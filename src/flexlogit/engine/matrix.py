@@ -7,7 +7,7 @@ import numpy as np
 
 from flexlogit.engine.families import packed
 from flexlogit.engine.jit import helper, kernel
-from flexlogit.engine.rowmath import BLOCK, add_gram, dot, tiled
+from flexlogit.engine.rowmath import BLOCK, add_gram, dot, scratch, tiled
 from flexlogit.engine.simd import LANES, add_scaled
 
 
@@ -222,7 +222,7 @@ def _cross(
 ) -> None:
     """Fills the upper triangle of `gram`."""
     count, bands, lanes = dense.shape[0], cells.shape[0], polynomials.shape[2]
-    plain, weighted = np.zeros((tiled(count), BLOCK)), np.zeros((tiled(count), BLOCK))
+    plain = scratch(tiled(count), BLOCK + 8)
     corner = np.zeros((tiled(count), tiled(count)))
     band_values = np.empty((bands, BLOCK, lanes))
     band_first = np.empty((bands, BLOCK), dtype=np.int64)
@@ -234,9 +234,8 @@ def _cross(
             source = dense[column][start:]
             for i in range(rows):
                 plain[column, i] = source[i]
-                weighted[column, i] = source[i] * block_weights[i]
             sums[column] += dot(source, block_values, rows)
-        add_gram(corner, weighted, plain, count, rows)
+        add_gram(corner, plain, block_weights, count, rows)
         for band in range(bands):
             here, at = band_values[band], band_first[band]
             _band_rows(cells, positions, factors, polynomials, band, start, rows, here)
@@ -248,7 +247,9 @@ def _cross(
                     add_scaled(sums, at[i] + lane, block_values[i], here, source_at)
                     for column in range(count):
                         target_at = column * sums.size + at[i] + lane
-                        add_scaled(gram, target_at, weighted[column, i], here, source_at)
+                        add_scaled(
+                            gram, target_at, plain[column, i] * block_weights[i], here, source_at
+                        )
             for other in range(band + 1):
                 _add_band_pair(gram, block_weights, band_values[other], band_first[other], here, at)
     for a in range(count):

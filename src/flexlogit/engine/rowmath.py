@@ -17,10 +17,19 @@ BLOCK = 512  # Rows whose working arrays stay in the fastest caches.
 _LN2 = math.log(2)
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
-_ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
+_ATANH_SERIES = tuple(2 / power for power in range(19, 0, -2))
 _ROUNDER = 1.5 * 2.0**52
 _MANTISSA = (1 << 52) - 1
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+
+
+@helper
+def _polynomial(series: tuple[float, ...], x: float) -> float:
+    """Highest power first. Horner's rule on pairs of terms halves the chain of waiting steps."""
+    square, total = x * x, series[0] * x + series[1]
+    for term in range(2, len(series), 2):
+        total = total * square + (series[term] * x + series[term + 1])
+    return total
 
 
 @helper
@@ -31,10 +40,7 @@ def exp(x: float) -> float:
     shifted = x * (1 / _LN2) + _ROUNDER
     twos = shifted - _ROUNDER
     rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
-    total = 0.0
-    for term in range(len(_EXP_SERIES)):
-        total = total * rest + _EXP_SERIES[term]
-    return total * float_from_bits((bits_of_float(shifted) + 1023) << 52)
+    return _polynomial(_EXP_SERIES, rest) * float_from_bits((bits_of_float(shifted) + 1023) << 52)
 
 
 @helper
@@ -44,11 +50,7 @@ def log1p(x: float) -> float:
     twos = bits >> 52
     rest = x if twos == 0 else float_from_bits((bits & _MANTISSA) + _SQRT_HALF_BITS) - 1.0
     ratio = rest / (2.0 + rest)
-    square = ratio * ratio
-    total = 0.0
-    for term in range(len(_ATANH_SERIES)):
-        total = total * square + _ATANH_SERIES[term]
-    return total * ratio + twos * _LN2
+    return _polynomial(_ATANH_SERIES, ratio * ratio) * ratio + twos * _LN2
 
 
 @helper
@@ -64,15 +66,20 @@ def family_rows(
 ) -> None:
     """Each row's log-likelihood less its constant, and its first two derivatives in eta."""
     if family == BINOMIAL:
+        # Three short loops overlap more of their rows' work than one long loop would.
         for i in range(y.size):
-            odds = exp(-abs(eta[i]))
+            weight[i] = exp(-abs(eta[i]))
+        for i in range(y.size):
+            loglik[i] = log1p(weight[i])
+        for i in range(y.size):
+            odds = weight[i]
             likelier = 1.0 / (1.0 + odds)
             rarer = odds * likelier
             # Counting the rarer outcome keeps every digit when probabilities near 0 or 1.
             high = eta[i] > 0.0
             surprises = trials[i] - y[i] if high else y[i]
             excess = surprises - trials[i] * rarer
-            loglik[i] = -surprises * abs(eta[i]) - trials[i] * log1p(odds)
+            loglik[i] = -surprises * abs(eta[i]) - trials[i] * loglik[i]
             residual[i] = -excess if high else excess
             weight[i] = trials[i] * likelier * rarer
     elif family == POISSON:
@@ -98,18 +105,18 @@ def dot(left: np.ndarray, right: np.ndarray, size: int) -> float:
 
 
 @summing
-def add_gram(into: np.ndarray, left: np.ndarray, right: np.ndarray, count: int, rows: int) -> None:
-    """into[a, b] += left[a, :rows] @ right[b, :rows] for a <= b < count.
+def add_gram(into: np.ndarray, x: np.ndarray, weights: np.ndarray, count: int, rows: int) -> None:
+    """into[a, b] += (x[a] * weights * x[b])[:rows].sum() for a <= b < count.
 
-    Works on tiles of 2 by 4, so all three arrays need room for `count` rounded up to 4.
+    Works on tiles of 2 by 4, so `into` and `x` need room for `count` rounded up to 4.
     Entries below the diagonal or past `count` are left as rubbish.
     """
     for a in range(0, count, 2):
         for b in range(a - a % 4, count, 4):
             s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = 0.0
             for i in range(rows):
-                first, second = left[a, i], left[a + 1, i]
-                r0, r1, r2, r3 = right[b, i], right[b + 1, i], right[b + 2, i], right[b + 3, i]
+                first, second = x[a, i] * weights[i], x[a + 1, i] * weights[i]
+                r0, r1, r2, r3 = x[b, i], x[b + 1, i], x[b + 2, i], x[b + 3, i]
                 s0 += first * r0
                 s1 += first * r1
                 s2 += first * r2
@@ -126,6 +133,14 @@ def add_gram(into: np.ndarray, left: np.ndarray, right: np.ndarray, count: int, 
             into[a + 1, b + 1] += t1
             into[a + 1, b + 2] += t2
             into[a + 1, b + 3] += t3
+
+
+@helper
+def scratch(rows: int, columns: int) -> np.ndarray:
+    """Zeros that start on a cache line, since a vector across two lines is twice as slow."""
+    spare = np.zeros(rows * columns + 8)
+    start = -(np.int64(spare.ctypes.data) // 8) % 8
+    return spare[start : start + rows * columns].reshape(rows, columns)
 
 
 @helper

@@ -8,7 +8,16 @@ where shared ones coincide, and -1 marks one that is fixed at zero.
 import numpy as np
 
 from flexlogit.engine.jit import helper, kernel
-from flexlogit.engine.rowmath import GAUSSIAN, add_gram, dot, exp, family_rows, log1p, tiled
+from flexlogit.engine.rowmath import (
+    GAUSSIAN,
+    add_gram,
+    dot,
+    exp,
+    family_rows,
+    log1p,
+    scratch,
+    tiled,
+)
 
 
 @helper
@@ -137,18 +146,18 @@ def mixture_pass(
     room = 0
     for block in range(blocks.size - 1):
         room = max(room, starts[blocks[block + 1]] - starts[blocks[block]])
-    room += 8  # Off a power of two, or the working arrays would evict each other from the cache.
-    joint = np.zeros((clusters, room))
-    residual = np.zeros((clusters, room))
-    weight = np.zeros((clusters, room))
-    eta = np.zeros(room)
-    share = np.zeros(room)
-    row_share = np.zeros(room)
-    plain = np.zeros((tiled(own), room))
-    scores = np.zeros((tiled(own), room))
-    weighted = np.zeros((tiled(own), room))
-    mean_scores = np.zeros((tiled(size), room))
-    counted_scores = np.zeros((tiled(size), room))
+    room = (
+        (room + 15) // 16 * 16 + 8
+    )  # Off a power of two, or the working arrays would evict each other from the cache.
+    joint = scratch(clusters, room)
+    residual = scratch(clusters, room)
+    weight = scratch(clusters, room)
+    eta = scratch(1, room)[0]
+    share = scratch(1, room)[0]
+    row_share = scratch(1, room)[0]
+    plain = scratch(tiled(own), room)
+    scores = scratch(tiled(own), room)
+    mean_scores = scratch(tiled(size), room)
     curvature = np.zeros((tiled(own), tiled(own)))
     outer = np.zeros((tiled(own), tiled(own)))
     whole = np.zeros((tiled(size), tiled(size)))
@@ -206,9 +215,8 @@ def mixture_pass(
                 _fill(curvature.reshape(-1), 0.0, curvature.size)
                 _multiply(eta, row_share, bend, rows)
                 for column in range(columns):
-                    _multiply(weighted[column], plain[column], eta, rows)
                     _multiply(scores[column], plain[column], slope, rows)
-                add_gram(curvature, weighted, plain, columns, rows)
+                add_gram(curvature, plain, eta, columns, rows)
                 if family == GAUSSIAN:
                     # Expected curvature, so that `complete` stays positive; the rest is `missing`.
                     for i in range(rows):
@@ -233,19 +241,16 @@ def mixture_pass(
                 if labels.shape[0]:
                     continue
                 for column in range(own):
-                    _multiply(weighted[column], scores[column], share, units)
                     if place[column] >= 0:
                         mean = mean_scores[rank[place[column]]]
                         for i in range(units):
                             mean[i] += joint[cluster, i] * scores[column, i]
                 _fill(outer.reshape(-1), 0.0, outer.size)
-                add_gram(outer, weighted, scores, own, units)
+                add_gram(outer, scores, share, own, units)
                 _scatter(missing[run], 1.0, outer, place, own)
             if not labels.shape[0]:
-                for slot in range(size):
-                    _multiply(counted_scores[slot], mean_scores[slot], copies, units)
                 _fill(whole.reshape(-1), 0.0, whole.size)
-                add_gram(whole, counted_scores, mean_scores, size, units)
+                add_gram(whole, mean_scores, copies, size, units)
                 _scatter(missing[run], -1.0, whole, used, size)
 
 
@@ -266,7 +271,6 @@ def membership_pass(
     top = np.zeros(room)
     total = np.zeros(room)
     plain = np.zeros((tiled(size), room))
-    weighted = np.zeros((tiled(size), room))
     gram = np.zeros((tiled(size), tiled(size)))
     for run in range(points.shape[0]):
         _fill(gram.reshape(-1), 0.0, gram.size)
@@ -282,11 +286,9 @@ def membership_pass(
                 for a in range(columns):
                     at, slot = cluster * columns + a, slots[cluster, a]
                     _multiply(plain[at], chances[cluster], z[a][first:], units)
-                    _multiply(weighted[at], plain[at], copies, units)
+                    _multiply(total, plain[at], copies, units)
                     gradient[run, slot] -= dot(plain[at], copies, units)
                     for b in range(columns):
-                        complete[run, slot, slots[cluster, b]] += dot(
-                            weighted[at], z[b][first:], units
-                        )
-            add_gram(gram, weighted, plain, size, units)
+                        complete[run, slot, slots[cluster, b]] += dot(total, z[b][first:], units)
+            add_gram(gram, plain, copies, size, units)
         _scatter(complete[run], -1.0, gram, slots.reshape(-1), size)
