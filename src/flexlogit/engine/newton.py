@@ -34,6 +34,14 @@ class Ascent:
     converged: np.ndarray
     steps: np.ndarray  # The step that would come next.
 
+    @classmethod
+    def joined(cls, parts: list["Ascent"]) -> "Ascent":
+        if len(parts) == 1:
+            return parts[0]
+        fields = ((each.points, each.converged, each.steps, *each.reached) for each in parts)
+        points, converged, steps, *reached = map(np.concatenate, zip(*fields, strict=True))
+        return cls(points, Evaluation(*reached), converged, steps)
+
 
 _RUNNING, _CONVERGED, _STUCK = range(3)
 _DAMPING, _GROWTH, _EXPECTED = range(3)

@@ -13,7 +13,8 @@ from flexlogit.methods.cluster.kernels import membership_pass, mixture_pass
 from flexlogit.methods.cluster.units import Units
 
 _NO_LABELS = np.zeros((0, 0), dtype=np.int8)
-_WORTH_A_THREAD = 40_000  # Rows times clusters times points.
+_NO_JOINTS = np.zeros((0, 0, 0))
+_WORTH_A_THREAD = 20_000  # Rows times clusters times points.
 _BATCH_ENTRIES = 4_000_000  # Of the information matrices held at once.
 
 
@@ -103,22 +104,6 @@ def _run(
     return value, gradient, complete - missing, complete
 
 
-def _derivatives(
-    units: Units, layout: Layout, points: np.ndarray, labels: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    def run(part: slice) -> tuple[np.ndarray, ...]:
-        return _run(units, layout, points[part], labels[part], np.zeros((0, 0, 0)))
-
-    count = len(points)
-    parts = min(
-        parallel.thread_count(), count, 1 + units.rows * layout.k * count // _WORTH_A_THREAD
-    )
-    if parts == 1:
-        return run(slice(None))
-    slices = [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
-    return tuple(map(np.concatenate, zip(*parallel.in_order(run, slices), strict=True)))
-
-
 def climb(
     chunks: Chunks[Units],
     layout: Layout,
@@ -132,17 +117,26 @@ def climb(
     """Maximise from each start. `labels`, a row per start, fix the partition of a single chunk."""
     membership = layout.membership_slots[1:].ravel()
 
-    def objective(points: np.ndarray, runs: np.ndarray) -> newton.Evaluation:
-        fixed = _NO_LABELS if labels is None else labels[runs]
-        found = newton.Evaluation(*chunks.total(_derivatives, layout, points, fixed))
-        # The value is a difference of two sums over these, and would be all rounding error.
-        logits = np.abs(points.take(membership, axis=1))
-        found.value[logits.max(axis=1, initial=0) > 1e4] = -np.inf
-        return found
+    def ascent(part: slice) -> newton.Ascent:
+        def objective(points: np.ndarray, runs: np.ndarray) -> newton.Evaluation:
+            fixed = _NO_LABELS if labels is None else labels[part][runs]
+            found = newton.Evaluation(*chunks.total(_run, layout, points, fixed, _NO_JOINTS))
+            # The value is a difference of two sums over these, and would be all rounding error.
+            logits = np.abs(points.take(membership, axis=1))
+            found.value[logits.max(axis=1, initial=0) > 1e4] = -np.inf
+            return found
 
-    return newton.maximize(
-        objective, starts, tolerance=tolerance, max_steps=max_steps, damping=damping
-    )
+        return newton.maximize(
+            objective, starts[part], tolerance=tolerance, max_steps=max_steps, damping=damping
+        )
+
+    # Threads share out the chunks if there are several, and otherwise the starts.
+    count, parts = len(starts), 1
+    if chunks.is_local and len(chunks.items) == 1:
+        work = chunks.items[0].rows * layout.k * count
+        parts = min(parallel.thread_count(), count, 1 + work // _WORTH_A_THREAD)
+    slices = [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+    return newton.Ascent.joined(list(parallel.in_order(ascent, slices)))
 
 
 def largest_batch(layout: Layout) -> int:
