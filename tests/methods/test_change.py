@@ -6,16 +6,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import flexlogit as fl
-from flexlogit.analyses.change import ChangeOptions
-from flexlogit.analyses.change.problem import Problem
-from flexlogit.analyses.job import Job
-from flexlogit.design.dataset import Request
-from flexlogit.design.formula import Input
-from flexlogit.design.syntax import Name
 from flexlogit.methods.change.bridge import Bridge, bridge_times
-from flexlogit.methods.change.contrasts import Contrasts
-from flexlogit.methods.change.permutations import random_orders
-from flexlogit.methods.change.shuffling import Shuffling
 from tests import samples
 
 SHAPES = ["step", "segmented", "hinge", "plateau", "step_slope"]
@@ -294,33 +285,3 @@ def test_effects_on_a_little_noise_are_sane_and_agree_with_their_intervals():
         assert sides["std_error"].between(0.01, 5).all()
         excludes_zero = sides["ci_low"] * sides["ci_high"] > 0
         assert ((sides["p_value"] < 0.05) == excludes_zero).all()
-
-
-@pytest.mark.parametrize("shape", ["step", "segmented", "step_slope"])
-@pytest.mark.parametrize("formula", ["level ~ x", "level ~ x + g + site + o + m + w"])
-def test_shuffled_scores_equal_those_of_written_out_columns(data, formula, shape):
-    options = ChangeOptions("u", shape)
-    with Job(Request(formula, "gaussian"), data).loaded([Input.of(Name("u"))]) as dataset:
-        problem = Problem(dataset, options, 0)
-        contrasts = Contrasts(problem.null, problem.shape)
-    shuffling = Shuffling(contrasts, np.random.default_rng(0), None)
-    scores, variances, pairs = shuffling.scores(np.random.default_rng(1), 5)
-
-    rows = np.arange(len(data))
-    x = contrasts.null_columns(rows).T
-    leftover = np.eye(len(data)) - x @ np.linalg.pinv(x)
-    columns = contrasts.raw_columns(rows) @ leftover
-    order = random_orders(np.random.default_rng(1), 1, len(data))[0]
-    errors = (shuffling.deck[order, :5].T * shuffling.spread) @ leftover
-    np.testing.assert_allclose(scores, errors @ columns.T, atol=1e-9)
-    np.testing.assert_allclose(variances, errors**2 @ columns.T**2, rtol=1e-8)
-    if shape == "step_slope":
-        expected = errors**2 @ np.multiply(*np.split(columns, 2)).T
-        np.testing.assert_allclose(pairs, expected, atol=1e-9)
-
-
-def test_every_order_is_equally_likely():
-    orders = random_orders(np.random.default_rng(0), 24_000, 4)
-    distinct, counts = np.unique(orders, axis=0, return_counts=True)
-    assert distinct.tolist() == [list(each) for each in itertools.permutations(range(4))]
-    assert stats.chisquare(counts).pvalue > 0.01

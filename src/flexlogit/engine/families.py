@@ -1,6 +1,7 @@
 """The three exponential families, with their canonical links."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,6 +22,14 @@ class Outcome:
 
     def __len__(self) -> int:
         return len(self.y)
+
+    @cached_property
+    def has_offset(self) -> bool:
+        return self.offset.strides != (0,) or bool(self.offset[:1].any())
+
+    @cached_property
+    def has_counts(self) -> bool:
+        return self.counts.strides != (0,) or bool((self.counts[:1] != 1).any())
 
     def take(self, rows: np.ndarray | slice) -> Self:
         return type(self)(*(_take(getattr(self, field.name), rows) for field in fields(self)))
@@ -154,7 +163,7 @@ class Binomial(Family):
     def draw(
         self, rng: np.random.Generator, eta: np.ndarray, trials: np.ndarray, sigma: np.ndarray
     ) -> np.ndarray:
-        return rng.binomial(trials.astype(np.int64), self.mean(eta)).astype(float)
+        return rng.binomial(trials.astype(np.int64, order="C"), self.mean(eta)).astype(float)
 
 
 class Poisson(Family):

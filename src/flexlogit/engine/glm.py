@@ -27,22 +27,16 @@ class Rows:
     def __len__(self) -> int:
         return len(self.outcome)
 
-    @property
-    def has_offset(self) -> bool:
-        offset = self.outcome.offset
-        return offset.strides != (0,) or bool(offset[:1].any())
-
     def eta(self, coefficients: np.ndarray) -> np.ndarray:
         eta = self.matrix.times(coefficients)
-        return eta + self.outcome.offset if self.has_offset else eta
+        return eta + self.outcome.offset if self.outcome.has_offset else eta
 
     def terms(self, family: Family, coefficients: np.ndarray) -> RowTerms:
         return family.rows(self.eta(coefficients), self.outcome)
 
     def counted(self, values: np.ndarray) -> np.ndarray:
         """Per-row values, times how often each row occurs."""
-        counts = self.outcome.counts
-        return values if counts.strides == (0,) and counts[:1].all() else values * counts
+        return values * self.outcome.counts if self.outcome.has_counts else values
 
 
 class Sweep(NamedTuple):

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from flexlogit.engine.jit import helper, summing
+from flexlogit.engine.jit import helper, kernel, summing
 from flexlogit.engine.simd import bits_of_float, float_from_bits
 
 BINOMIAL, GAUSSIAN, POISSON = range(3)
@@ -135,7 +135,7 @@ def add_gram(into: np.ndarray, x: np.ndarray, weights: np.ndarray, count: int, r
             into[a + 1, b + 3] += t3
 
 
-@helper
+@kernel
 def scratch(rows: int, columns: int) -> np.ndarray:
     """Zeros that start on a cache line, since a vector across two lines is twice as slow."""
     spare = np.zeros(rows * columns + 8)

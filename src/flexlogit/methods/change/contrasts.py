@@ -84,11 +84,6 @@ class Contrasts:
             x[:, here] = chunk.matrix.take(rows[here] - where.start).to_dense()
         return x
 
-    def raw_columns(self, rows: np.ndarray) -> np.ndarray:
-        """The change's columns before projection, written out for a few rows."""
-        is_above = rows >= self.ends[self.stop_of, None]
-        return (self.a[:, None] + self.b[:, None] * self.series.z[rows]) * is_above
-
     def _above(self, cells: np.ndarray) -> np.ndarray:
         return np.cumsum(cells[::-1], axis=0)[::-1][1:][self.stop_of]
 

@@ -2,16 +2,21 @@
 
 import numpy as np
 
-from flexlogit.engine.families import Outcome, packed
+from flexlogit.engine.families import packed
 from flexlogit.engine.glm import Likelihood, flat_start
+from flexlogit.engine.jit import kernel
 from flexlogit.engine.newton import Evaluation, maximize
+from flexlogit.engine.rowmath import family_rows, scratch
+from flexlogit.engine.simd import WIDE, add_rows
 from flexlogit.methods.change.contrasts import Contrasts, Scores
-from flexlogit.methods.change.resampling import batch_size, spelled_out
+from flexlogit.methods.change.resampling import spelled_out
 
 _MOST_ROWS = 1_500
 _STAND_INS = 320
 _CLOSE = 0.02  # A squared step, in standard errors.
 _MOST_WORK = 2e6  # Rows times columns squared, in one Newton step of one draw.
+_TILE = 16  # Rows whose terms stay in the fastest cache.
+_LOGLIK, _RESIDUAL, _WEIGHT = range(3)
 
 
 def is_affordable(contrasts: Contrasts) -> bool:
@@ -20,6 +25,8 @@ def is_affordable(contrasts: Contrasts) -> bool:
 
 
 class Redrawing:
+    batch = 8 * WIDE
+
     def __init__(self, contrasts: Contrasts) -> None:
         null, series = contrasts.null, contrasts.series
         self.contrasts, self.family, self.start = contrasts, series.family, null.coefficients
@@ -40,69 +47,142 @@ class Redrawing:
         is_poisson = self.family.name == "poisson"
         self.trials = series.outcome.trials[rows] * (1 if is_poisson else copies)
         self.offset = series.outcome.offset[rows] + (np.log(copies) if is_poisson else 0)
-        self.x, self.raw = contrasts.null_columns(rows), contrasts.raw_columns(rows)
-        self.batch = batch_size(4 * rows.size)
-        self._products = _all_products(self.x, self.x)
-        self._across = _all_products(self.x, self.raw)
-        self._own = (self.raw**2).T
-        self._pairs = None
-        if contrasts.shape.changes == 2:
-            self._pairs = np.multiply(*np.split(self.raw, 2)).T
-        self._tiled_trials = np.tile(self.trials, self.batch)
+        self.x = x = packed(contrasts.null_columns(rows).T)
+        self.cuts = np.searchsorted(series.z[rows], contrasts.stops, side="right")
+        # Each sum that is needed is of a row term times a feature: first those of a change's
+        # score and its information, then those of a Newton step.
+        one, z, width = np.ones(rows.size), series.z[rows], series.width
+        left, right = np.triu_indices(width)
+        of_change = np.array([one, one, z, *x.T])
+        self.features = np.vstack([of_change, of_change * z, one, x.T, x.T[left] * x.T[right]])
+        change, step = [_RESIDUAL] + [_WEIGHT] * (width + 2), [_LOGLIK] + [_RESIDUAL] * width
+        self.terms = np.array(2 * change + step + [_WEIGHT] * left.size)
+        self.for_change = 2 * len(change)
+        self.lines = np.array([contrasts.a, contrasts.b])
+        self.entries = np.empty((width, width), dtype=np.int64)
+        self.entries[left, right] = self.entries[right, left] = len(step) + np.arange(left.size)
 
     def scores(self, rng: np.random.Generator, count: int) -> Scores:
         """Those of each draw, at its own fit of the null."""
-        y, x, width = self._outcomes(rng, count), self.x, len(self.x)
-
-        def rows(points: np.ndarray, outcomes: np.ndarray) -> list[np.ndarray]:
-            eta = points @ x
-            eta += self.offset
-            outcome = Outcome.of(outcomes.ravel(), trials=self._tiled_trials[: eta.size])
-            return [each.reshape(eta.shape) for each in self.family.rows(eta.ravel(), outcome)]
-
-        def summed(loglik: np.ndarray, residual: np.ndarray, weight: np.ndarray) -> Evaluation:
-            information = (weight @ self._products).reshape(-1, width, width)
-            return Evaluation(loglik.sum(axis=1), residual @ x.T, information, information)
+        contrasts, y = self.contrasts, self.outcomes(rng, count)
 
         def objective(points: np.ndarray, runs: np.ndarray) -> Evaluation:
-            return summed(*rows(points, y if runs.size == count else y[runs]))
+            return self._sums(y, points, runs, self.cuts[:0])[0]
 
         starts = np.tile(self.start, (count, 1))
         ascent = maximize(objective, starts, tolerance=_CLOSE, max_steps=25)
         # The pending step squares the remaining error, and `left` takes out most of that.
-        loglik, residual, weight = rows(ascent.points + ascent.steps * ascent.converged[:, None], y)
-        _, gradient, information, _ = summed(loglik, residual, weight)
-        ridge = np.eye(width) * (1e-9 + 1e-11 * information)
+        points = ascent.points + ascent.steps * ascent.converged[:, None]
+        (_, gradient, information, _), sums = self._sums(y, points, np.arange(count), self.cuts)
+        (scores, with_one, with_z), across = sums[:3], sums[3:]
+        ridge = np.eye(self.start.size) * (1e-9 + 1e-11 * information)
         whitening = np.linalg.inv(np.linalg.cholesky(information + ridge))
-        across = whitening @ (weight @ self._across).reshape(count, width, -1)
-        variances = weight @ self._own - _summed_products(across, across)
+        across = np.einsum("ijd,jcd->icd", packed(whitening.transpose(1, 2, 0)), across)
+        variances = contrasts.a[:, None] * with_one + contrasts.b[:, None] * with_z
+        variances -= _summed_products(across, across)
         variances[variances < 1e-7] = np.inf
-        left = (np.swapaxes(whitening @ gradient[..., None], 1, 2) @ across)[:, 0]
+        left = np.einsum("id,icd->cd", packed((whitening @ gradient[..., None])[..., 0].T), across)
         pairs = None
-        if self._pairs is not None:
-            pairs = weight @ self._pairs - _summed_products(*np.split(across, 2, axis=2))
-        return residual @ self.raw.T - left, variances, pairs
+        if contrasts.shape.changes == 2:
+            pairs = (with_one[self.cuts.size :] - _summed_products(*np.split(across, 2, axis=1))).T
+        return (scores - left).T, variances.T, pairs
 
-    def _outcomes(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """With the observed number of events, on which the test is best made conditional."""
-        series, eta = self.contrasts.series, self.start @ self.x + self.offset
+    def _sums(
+        self, y: np.ndarray, points: np.ndarray, runs: np.ndarray, cuts: np.ndarray
+    ) -> tuple[Evaluation, np.ndarray]:
+        """For the draws in `runs`: the null's likelihood, and a change's sums above any `cuts`."""
+        skipped, room = 0 if cuts.size else self.for_change, -(-runs.size // WIDE) * WIDE
+        above = np.empty((self.for_change // 2, cuts.size and self.lines.shape[1], room))
+        totals = np.empty((self.terms.size - skipped, room))
+        _drawn_sums(
+            self.family.code, self.x, self.offset, self.trials, y, runs, points,
+            self.features[skipped:], self.terms[skipped:], cuts, self.lines, above, totals,
+        )  # fmt: skip
+        found = totals[self.for_change - skipped :, : runs.size].T
+        value, gradient = packed(found[:, 0]), packed(found[:, 1 : 1 + self.start.size])
+        information = packed(found[:, self.entries])
+        return Evaluation(value, gradient, information, information), above[..., : runs.size]
+
+    def outcomes(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """A column for each draw. The test is best made conditional on the number of events."""
+        series, eta = self.contrasts.series, self.x @ self.start + self.offset
         events = round(float(np.sum(series.outcome.counts * series.outcome.y)))
-        mean = self.family.mean(eta)
         if self.family.name == "poisson":
-            return rng.multinomial(events, mean / mean.sum(), count).astype(float)
+            mean = self.family.mean(eta)
+            return packed(rng.multinomial(events, mean / mean.sum(), count).T)
         if (self.trials == 1).all() and eta.size == series.observations:
-            # Pareto sampling (Rosén, 1997): the rows of highest latent score have the events.
-            latent = eta + rng.logistic(size=(count, eta.size))
-            return (latent >= np.partition(latent, -events, axis=1)[:, -events, None]).astype(float)
+            # Pareto sampling (Rosén, 1997): the rows of highest latent odds have the events.
+            latent = rng.random((count, eta.size))
+            latent /= 1 - latent
+            latent *= np.exp(np.clip(eta, -600, 600))
+            return packed((latent >= np.partition(latent, -events, axis=1)[:, -events, None]).T)
         # Row by row, since the generator sets itself up anew whenever the parameters change.
-        trials = self.trials.astype(np.int64)[:, None]
-        return packed(rng.binomial(trials, mean[:, None], (eta.size, count)).T)
-
-
-def _all_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Of shape (rows, pairs of columns)."""
-    return (left[:, None] * right).reshape(-1, left.shape[1]).T
+        trials = np.broadcast_to(self.trials[:, None], (eta.size, count))
+        return self.family.draw(rng, eta[:, None], trials, np.ones(1))
 
 
 def _summed_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.einsum("dck,dck->dk", left, right)
+    return np.einsum("icd,icd->cd", left, right)
+
+
+@kernel
+def _drawn_sums(
+    family: int,
+    x: np.ndarray,
+    offset: np.ndarray,
+    trials: np.ndarray,
+    y: np.ndarray,
+    runs: np.ndarray,
+    points: np.ndarray,
+    features: np.ndarray,
+    terms: np.ndarray,
+    cuts: np.ndarray,
+    lines: np.ndarray,
+    above: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    """Sum each feature times its row term, for the outcomes y[:, runs] at their own `points`.
+
+    `totals` gets the sums over all rows. The first features come again times z, and `above` gets
+    their sums with each column of the change, which is one of `lines` above its cut.
+    Draws run along the outputs' last axis, and WIDE of them are taken side by side.
+    """
+    rows, width = x.shape
+    given, found = scratch(3, _TILE * WIDE), scratch(3, _TILE * WIDE)
+    eta, outcomes, sizes = given[0], given[1], given[2]
+    loglik, residual, weight = found[_LOGLIK], found[_RESIDUAL], found[_WEIGHT]
+    slopes, draws = scratch(width, WIDE), np.empty(WIDE, dtype=np.int64)
+    for deck in range(0, runs.size, WIDE):
+        sums, cut = scratch(terms.size, WIDE), cuts.size - 1
+        for lane in range(WIDE):
+            place = min(deck + lane, runs.size - 1)
+            draws[lane] = runs[place]
+            for column in range(width):
+                slopes[column, lane] = points[place, column]
+        for end in range(rows, 0, -_TILE):
+            first = max(end - _TILE, 0)
+            for i in range(first, end):
+                for lane in range(WIDE):
+                    at = np.uint64((i - first) * WIDE + lane)
+                    eta[at], sizes[at] = offset[i], trials[i]
+                    outcomes[at] = y[i, np.uint64(draws[lane])]
+                add_rows(eta, i - first, x, i * width, slopes, 0, width)
+            family_rows(family, eta, outcomes, sizes, 1.0, loglik, residual, weight)
+            top = end
+            while top > first or (cut >= 0 and cuts[cut] == first):
+                low = max(first, cuts[cut]) if cut >= 0 else first
+                for each in range(terms.size):
+                    source = terms[each] * _TILE + low - first
+                    add_rows(sums, each, features, each * rows + low, found, source, top - low)
+                if cut >= 0 and cuts[cut] == low:
+                    for column in range(cut, above.shape[1], cuts.size):
+                        a, b, half = lines[0, column], lines[1, column], above.shape[0]
+                        for each in range(half):
+                            for lane in range(WIDE):
+                                line = a * sums[each, lane] + b * sums[half + each, lane]
+                                above[each, column, np.uint64(deck + lane)] = line
+                    cut -= 1
+                top = low
+        for each in range(terms.size):
+            for lane in range(WIDE):
+                totals[each, np.uint64(deck + lane)] = sums[each, lane]

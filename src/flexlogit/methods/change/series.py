@@ -83,9 +83,8 @@ class Series:
 
     def cumulative(self, values: np.ndarray) -> np.ndarray:
         """For each candidate, the sum over the observations at or below it."""
-        counts = self.outcome.counts
-        if counts.strides != (0,):
-            values = counts * values
+        if self.outcome.has_counts:
+            values = self.outcome.counts * values
         elif values.strides == (0,):
             return self.ends * values[0]
         return np.cumsum(values)[self.ends - 1]
@@ -131,7 +130,7 @@ class Series:
         ordered = values[order]
         ends = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
         counts = outcome.counts
-        below = ends if counts.strides == (0,) else np.cumsum(counts[order])[ends - 1]
+        below = np.cumsum(counts[order])[ends - 1] if outcome.has_counts else ends
         total = counts.sum()
         low, high = np.searchsorted(
             below, [trim * total - 1e-9 * trim * total, (1 - trim) * total * (1 + 1e-12)]

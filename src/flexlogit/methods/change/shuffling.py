@@ -8,6 +8,7 @@ import numpy as np
 
 from flexlogit.engine.families import packed
 from flexlogit.engine.jit import kernel
+from flexlogit.engine.rowmath import scratch
 from flexlogit.engine.simd import WIDE, add_rows
 from flexlogit.methods.change.contrasts import Contrasts, Moments, Scores
 from flexlogit.methods.change.permutations import random_orders
@@ -21,7 +22,7 @@ _TILE = 64  # Rows whose errors stay in the fastest cache.
 
 
 class Shuffling:
-    batch = 8 * _DECK
+    batch = 16 * _DECK
 
     def __init__(
         self,
@@ -52,7 +53,8 @@ class Shuffling:
             self.observed_scale = max(float(np.sqrt(features[0] @ residual**2)), 1e-300)
         self.features = packed(features)
         standard = residual / self.spread
-        self.deck = packed((standard - standard.mean())[random_orders(rng, _DECK, rows.size)].T)
+        self.deck = scratch(rows.size, _DECK)
+        self.deck[:] = (standard - standard.mean())[random_orders(rng, _DECK, rows.size)].T
 
     def scores(self, rng: np.random.Generator, count: int) -> Scores:
         contrasts, rounds, stops = self.contrasts, -(-count // _DECK), self.cuts.size
@@ -64,8 +66,9 @@ class Shuffling:
             self.deck, orders, self.spread, self.x, self.unfit, self.powers, self.features,
             self.cuts, self.above, lines, moments, totals,
         )  # fmt: skip
-        level, slope = lines[:, contrasts.stop_of, :count]
-        scores = contrasts.a[:, None] * level + contrasts.b[:, None] * slope
+        level, slope = lines[..., :count]
+        bends = slope - contrasts.stops[:, None] * level
+        scores = np.concatenate([level] * contrasts.shape.jumps + [bends] * contrasts.shape.bends)
         overall = self.overall @ totals[-self.overall.shape[1] :, :count]
         moments = moments.reshape(len(overall), -1)[:, :count] + overall
         # The two parts nearly cancel where a column has no residuals to see.
@@ -134,12 +137,12 @@ def _shuffled_sums(
     the sums above each cut, combined by `above`, and `totals` those over all rows.
     """
     (width, rows), rounds, kinds = x.shape, orders.shape[0], above.shape[0]
-    errors, moved = np.empty((_TILE, _DECK)), np.empty(rows)
+    errors, moved = scratch(_TILE, _DECK), np.empty(rows)
     flat = errors.reshape(-1)
     for number in range(rounds):
         order = orders[number]
-        slopes, line = np.zeros((width, _DECK)), np.zeros((2, _DECK))
-        squares, end = np.zeros((features.shape[0], _DECK)), rows
+        slopes, line = scratch(width, _DECK), scratch(2, _DECK)
+        squares, end = scratch(features.shape[0], _DECK), rows
         for column in range(width):
             for i in range(rows):
                 moved[np.uint64(order[i])] = x[column, i] * spread[i]

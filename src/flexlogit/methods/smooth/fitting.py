@@ -44,7 +44,7 @@ def _plain_gram(rows: Rows) -> np.ndarray:
 
 
 def _has_offset(rows: Rows) -> int:
-    return int(rows.has_offset)
+    return int(rows.outcome.has_offset)
 
 
 class Fitter:
