@@ -10,6 +10,8 @@ from flexlogit.engine.jit import helper, kernel
 from flexlogit.engine.rowmath import BLOCK, add_gram, dot, scratch, tiled
 from flexlogit.engine.simd import LANES, add_scaled
 
+_MOST_POWERS = 6  # A loop of fixed length is unrolled, which outweighs its idle steps.
+
 
 @dataclass(frozen=True)
 class Pieces:
@@ -176,15 +178,15 @@ def _times(
         for i in range(out.size):
             out[i] += coefficient * dense[column, i]
     count, powers, lanes = polynomials.shape
-    curve = np.empty((count, powers))
+    curve = np.zeros((count, _MOST_POWERS))
     for cell in range(count):
         for power in range(powers):
             curve[cell, power] = dot(polynomials[cell, power], coefficients[first[cell] :], lanes)
     for band in range(cells.shape[0]):
         for i in range(out.size):
-            row_cell, value = np.uint32(cells[band, i]), 0.0
-            for power in range(powers):
-                value = value * positions[band, i] + curve[row_cell, np.uint32(powers - 1 - power)]
+            piece, position, value = np.uint32(cells[band, i]), positions[band, i], 0.0
+            for power in range(_MOST_POWERS - 1, -1, -1):
+                value = value * position + curve[piece, power]
             out[i] += value * factors[band, i] if factors.shape[0] else value
 
 

@@ -13,7 +13,7 @@ from flexlogit.engine.families import Family
 from flexlogit.engine.glm import Likelihood, Rows
 from flexlogit.errors import FitError
 from flexlogit.methods.smooth.reml import Spectrum, profile_out
-from flexlogit.methods.smooth.terms import SmoothTerm, Span, parameterise
+from flexlogit.methods.smooth.terms import SmoothTerm, parameterise
 
 _SETTLED = 1e-6  # A squared step, in standard errors.
 _DRIFTED = 0.05  # A smaller move, in the same units, leaves Laplace's correction as it was.
@@ -64,12 +64,14 @@ class Fitter:
         )
         first = Likelihood(chunks, family).sweep(flat)
         # Without an offset the first pass weights all trials alike, and so gives X'X for nothing.
-        gram = (
-            chunks.total(_plain_gram)
-            if terms and chunks.total(_has_offset) > 0
-            else first.information
-        )
+        has_offset = bool(terms) and chunks.total(_has_offset) > 0
+        gram = chunks.total(_plain_gram) if has_offset else first.information
+        is_level = bool(terms) and names[0] == "Intercept" and not has_offset
+        self._is_balanced = is_level and family.name == "binomial" and abs(flat[0]) < 2
         basis, self.spans = parameterise(len(names), terms, gram)
+        self._adaptive = [
+            span for term, span in zip(terms, self.spans, strict=True) if term.penalty is None
+        ]
         self.likelihood = Likelihood(chunks, family, basis)
         self.start = flat[: self.spans[-1].stop if terms else None]
         self.likelihood.remember(self.start, first)
@@ -90,10 +92,25 @@ class Fitter:
         for term, span in zip(self.terms, self.spans, strict=True):
             moderate = 1e-3 * np.diag(information)[span.penalised].mean()
             penalty[span.penalised] = term.penalty or moderate
-        fit = self._settle(start, penalty, dispersion)
+        fit = self._settle(*self._head_start(penalty), dispersion)
         if fit.dispersion is not None and not fit.dispersion.is_evident:
             fit, dispersion = self._settle(fit.parameters, fit.penalty, 1.0), 1.0
         return self._with_firth(fit, information, dispersion) if self.firth else fit
+
+    def _head_start(self, penalty: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first Newton step, stretched to save a pass or two over the rows, and its penalty.
+
+        From a flat start, a logistic fit's step falls short by the factor that averaging over
+        normal effects shrinks log odds by (Zeger, Liang and Albert, 1988).
+        """
+        likelihood, start = self.likelihood, self.start
+        if not self._is_balanced:
+            return start, penalty
+        flat, penalty = likelihood.at(start), self._smoothed(start, penalty, 1.0, 0)
+        step = likelihood.climb(start, penalty, max_steps=0).steps[0]
+        variance = step @ flat.information @ step / flat.information[0, 0]
+        ahead = (start + step) / np.sqrt(1 - min(np.pi / 8 * variance, 0.75))
+        return ahead if likelihood.at(ahead).loglik > flat.loglik else start, penalty
 
     def _with_firth(self, plain: Fit, metric: np.ndarray, dispersion: float | None) -> Fit:
         """The nearest maximum, at the same smoothing.
@@ -109,16 +126,13 @@ class Fitter:
         return replace(self._record(parameters, plain.penalty, dispersion), without_firth=plain)
 
     def _settle(self, parameters: np.ndarray, penalty: np.ndarray, fixed: float | None) -> Fit:
-        likelihood = self.likelihood
-        adaptive = [
-            span for term, span in zip(self.terms, self.spans, strict=True) if term.penalty is None
-        ]
+        likelihood, adaptive = self.likelihood, self._adaptive
         if adaptive and fixed is None:  # The scale means nothing until the mean is roughly right.
             parameters = likelihood.climb(parameters, penalty, max_steps=3, tolerance=1.0).points[0]
         for number in range(_FREE_ROUNDS if adaptive else 0):
             progress.report("Choosing the smoothing", number)
             scale = fixed or self._record(parameters, penalty, None).scale
-            last, penalty = penalty, self._smoothed(parameters, penalty, scale, adaptive, number)
+            last, penalty = penalty, self._smoothed(parameters, penalty, scale, number)
             # One step at a time while the smoothing moves, unless that step is too long to take.
             is_steady = number > 1 and (np.abs(penalty - last) <= 0.02 * penalty).all()
             for steps in (30,) if is_steady else (1, 30):
@@ -135,12 +149,7 @@ class Fitter:
         return self._record(likelihood.maximum(parameters, penalty), penalty, fixed)
 
     def _smoothed(
-        self,
-        parameters: np.ndarray,
-        penalty: np.ndarray,
-        scale: float,
-        spans: list[Span],
-        number: int,
+        self, parameters: np.ndarray, penalty: np.ndarray, scale: float, number: int
     ) -> np.ndarray:
         _, gradient, information, saturated = self.likelihood.at(parameters)
         # Smoothing moves the fit, and so the weights. Allowing for that gives Laplace's REML and
@@ -156,7 +165,7 @@ class Fitter:
             self._drift = parameters, self.likelihood.volume_slope(parameters, inverse)
         drift = np.zeros(parameters.size) if self._drift is None else self._drift[1]
         scores, penalty = gradient + information @ parameters, penalty.copy()
-        for span in spans:
+        for span in self._adaptive:
             part = span.penalised
             adjust = profile_out(information, part, penalty)
             spectrum = Spectrum.of(adjust @ information[:, part], information[part, part].trace())

@@ -40,7 +40,7 @@ class Spectrum:
     @classmethod
     def of(cls, information: np.ndarray, reference: float) -> "Spectrum":
         """Directions far weaker than `reference` are rounding error, and are left out."""
-        values, vectors = linalg.lapack.dsyevd(information)[:2]
+        values, vectors = linalg.lapack.dsyevd(information, lower=True)[:2]
         kept = values > max(1e-15 * values[-1], 1e-16 * reference, 1e-250)
         falling = slice(None, -1 - np.count_nonzero(kept), -1)
         return cls(values[falling], vectors[:, falling] / np.sqrt(values[falling]))
