@@ -9,6 +9,8 @@ from flexlogit.design.encoding import Curve, Encoding
 from flexlogit.design.formula import Formula, Input, SmoothRequest
 from flexlogit.design.frame import Frame
 from flexlogit.design.splines import Sketch, Spline
+from flexlogit.engine import parallel
+from flexlogit.engine.chunks import CHUNK_ROWS
 from flexlogit.errors import DataError, FormulaError, LimitError
 from flexlogit.methods.smooth import resolution
 from flexlogit.methods.smooth.fitting import Fit, Fitter
@@ -17,8 +19,11 @@ from flexlogit.methods.smooth.terms import SmoothTerm
 _MOST_DOUBLINGS = 3  # For misfit alone, which more knots may never cure.
 
 
-def _sketch(frame: Frame, source: Input) -> Sketch:
-    return Sketch.of(frame.numbers(source))
+def _sketches(frame: Frame, sources: list[Input]) -> list[Sketch]:
+    columns = [frame.numbers(source) for source in sources]
+    if len(frame) > CHUNK_ROWS:
+        return list(parallel.in_order(Sketch.of, columns))
+    return [Sketch.of(column) for column in columns]
 
 
 def _completed(dataset: Dataset) -> tuple[Formula, list[str]]:
@@ -74,9 +79,8 @@ def _fitter(dataset: Dataset, encoding: Encoding, formula: Formula, firth: bool)
 class _Knots:
     """One smooth term's knots, and how many it is to have."""
 
-    def __init__(self, dataset: Dataset, request: SmoothRequest, room: int) -> None:
-        self.request, self.room = request, room
-        self.sketch = Sketch.merged(dataset.frames.map(_sketch, request.covariate))
+    def __init__(self, dataset: Dataset, request: SmoothRequest, sketch: Sketch, room: int) -> None:
+        self.request, self.sketch, self.room = request, sketch, room
         name, distinct = request.covariate.label, self.sketch.distinct
         if distinct <= max(request.order, 2):
             raise DataError(
@@ -119,7 +123,12 @@ def fit_growing(
     formula, notes = _completed(dataset)
     linear, copies = dataset.encoding(formula), [_copies(dataset, each) for each in formula.smooths]
     room = (limits.COEFFICIENTS - len(linear.names)) // max(sum(copies), 1) - 4
-    terms = [_Knots(dataset, each, min(room, resolution.MOST_KNOTS)) for each in formula.smooths]
+    covariates = [each.covariate for each in formula.smooths]
+    sketches = dataset.frames.map(_sketches, covariates) if covariates else []
+    terms = [
+        _Knots(dataset, each, Sketch.merged(parts), min(room, resolution.MOST_KNOTS))
+        for each, parts in zip(formula.smooths, zip(*sketches, strict=True), strict=True)
+    ]
     for attempt in itertools.count():
         fitter = None  # Or two encodings of the rows would be in memory at once.
         encoding = replace(linear, curves=tuple(term.curve(linear) for term in terms))

@@ -19,6 +19,7 @@ _SETTLED = 1e-6  # A squared step, in standard errors.
 _DRIFTED = 0.05  # A smaller move, in the same units, leaves Laplace's correction as it was.
 _GLOBAL_ROUNDS = 25  # After these, smoothing may only creep, which ends any cycle between maxima.
 _FREE_ROUNDS = 60
+_SHRINKAGE = 0.43  # Per unit variance of the log odds: 1/2 for small effects, π/8 for large.
 _MUCH_INFORMATION = 1_000  # Past this total weight, the two forms of REML agree.
 
 
@@ -109,7 +110,7 @@ class Fitter:
         flat, penalty = likelihood.at(start), self._smoothed(start, penalty, 1.0, 0)
         step = likelihood.climb(start, penalty, max_steps=0).steps[0]
         variance = step @ flat.information @ step / flat.information[0, 0]
-        ahead = (start + step) / np.sqrt(1 - min(np.pi / 8 * variance, 0.75))
+        ahead = (start + step) / np.sqrt(1 - min(_SHRINKAGE * variance, 0.75))
         return ahead if likelihood.at(ahead).loglik > flat.loglik else start, penalty
 
     def _with_firth(self, plain: Fit, metric: np.ndarray, dispersion: float | None) -> Fit:
