@@ -7,6 +7,7 @@ It is Markov, so the density of the paths still inside can be carried from point
 import math
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -39,9 +40,9 @@ class Bridge:
         if len(kept) == 1:
             return cls(times[:1], np.array([_OVERSHOOT * math.sqrt(2 * (times[-1] - times[0]))]))
         kept[-1] = times.size - 1
-        steps = np.diff(times)
         coarse = np.diff(times[kept])
-        fine = np.add.reduceat(steps * np.sqrt(2 * steps), kept[:-1]) / coarse
+        steps = (np.diff(times[first : last + 1]) for first, last in pairwise(kept))
+        fine = np.array([each @ np.sqrt(2 * each) for each in steps]) / coarse
         half = _OVERSHOOT * (np.sqrt(2 * coarse) - fine) / 2
         lowering = np.append(half, half[-1]) + np.append(half[0], half)
         return cls(times[kept], lowering)

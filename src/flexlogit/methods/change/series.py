@@ -9,8 +9,9 @@ import numpy as np
 
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks, spans
-from flexlogit.engine.families import Family, Outcome
+from flexlogit.engine.families import Family, Outcome, packed
 from flexlogit.engine.glm import Rows
+from flexlogit.engine.jit import kernel
 from flexlogit.engine.matrix import Matrix
 
 
@@ -71,7 +72,9 @@ class Series:
     @cached_property
     def below(self) -> np.ndarray:
         """For each candidate, the observations at or below it."""
-        return self.cumulative(np.broadcast_to(1.0, len(self.values)))
+        if not self.outcome.has_counts:
+            return self.ends.astype(float)
+        return self.cumulative(np.ones(len(self.values)))
 
     @cached_property
     def observations(self) -> float:
@@ -85,9 +88,9 @@ class Series:
         """For each candidate, the sum over the observations at or below it."""
         if self.outcome.has_counts:
             values = self.outcome.counts * values
-        elif values.strides == (0,):
-            return self.ends * values[0]
-        return np.cumsum(values)[self.ends - 1]
+        sums = np.empty(self.ends.size)
+        _running_sums(packed(values), self.ends, sums)
+        return sums
 
     def means_around(self, location: float) -> list[float]:
         """Per trial, at or below the location and above it."""
@@ -150,6 +153,15 @@ class Series:
 
         chunks = Chunks(parallel.in_order(rows, spans(len(order))))
         return cls(family, ordered, float((first + last) / 2), float(unit), outcome, chunks, ends)
+
+
+@kernel
+def _running_sums(values: np.ndarray, ends: np.ndarray, sums: np.ndarray) -> None:
+    total, start = 0.0, 0
+    for place in range(ends.size):
+        for row in range(start, ends[place]):
+            total += values[np.uint64(row)]
+        sums[place], start = total, ends[place]
 
 
 def prepended(matrix: Matrix, columns: list[np.ndarray]) -> Matrix:

@@ -1,7 +1,10 @@
 """Tests for a step when the null model is a single mean."""
 
+from itertools import pairwise
+
 import numpy as np
 
+from flexlogit.engine.chunks import spans
 from flexlogit.methods.change import lattice
 from flexlogit.methods.change.bridge import Bridge, bridge_times
 from flexlogit.methods.change.null import Null
@@ -90,18 +93,28 @@ def binary(null: Null) -> Verdict:
 def continuous(null: Null, sampling: Sampling) -> Verdict:
     """The difference of means over a standard error that lets the two sides' variances differ."""
     series, residual = null.series, null.residual
-    fractions, squares = series.below / series.observations, residual**2
-    lower = series.cumulative(squares)
-    variance = (1 - fractions) ** 2 * lower + fractions**2 * (-2 * null.loglik - lower)
-    process = series.cumulative(residual) / np.sqrt(variance)
-    if series.observations > _MOST_PERMUTED:
-        # The process forgets its past as fast as new variance enters it.
-        times = bridge_times(fractions)
-        rate = np.diff(lower) / np.diff(series.below) * series.observations
-        steps = np.diff(times) * rate * (fractions * (1 - fractions) / variance)[1:]
+    below, total = series.below, series.observations
+    process, lower = series.cumulative(residual), series.cumulative(residual**2)
+
+    def variance(part: slice) -> np.ndarray:
+        fractions = below[part] / total
+        return (1 - fractions) ** 2 * lower[part] + fractions**2 * (-2 * null.loglik - lower[part])
+
+    for part in spans(below.size):  # In pieces that the cache holds.
+        process[part] /= np.sqrt(variance(part))
+    if total > _MOST_PERMUTED:
+        times = bridge_times(below / total)
+
+        def elapsed(part: slice) -> float:
+            """The process forgets its past as fast as new variance enters it."""
+            fractions, rate = below[part] / total, np.diff(lower[part]) / np.diff(below[part])
+            share = fractions * (1 - fractions) / variance(part)
+            return float(np.diff(times[part]) @ (rate * share[1:])) * total
+
         # Heavy tails make single rows' variances erratic, so they are pooled in blocks.
-        edges = np.unique(np.linspace(0, steps.size, 41).astype(np.int64))
-        pooled = np.interp(times, times[edges], np.append(0.0, np.cumsum(steps))[edges])
+        edges = np.unique(np.linspace(0, times.size - 1, 41).astype(np.int64))
+        blocks = [slice(first, last + 1) for first, last in pairwise(edges)]
+        pooled = np.interp(times, times[edges], np.cumsum([0.0, *map(elapsed, blocks)]))
         return _by_recursion(series, "recursion", process, pooled)
 
     values, cuts = residual[spelled_out(series, residual)], series.below.astype(np.int64)
