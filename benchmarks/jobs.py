@@ -81,16 +81,20 @@ def cluster(name, make, rows, formula, theirs, ks=3, is_headline=False, **option
 
 def threshold(name, make, rows, formula, at="z", is_headline=False, **options):
     """With its test and interval. On small data the headline's peer keeps its default restarts."""
-    control = "" if is_headline and rows <= 1_000 else ", control=seg.control(n.boot=0)"
     family = options.get("family", "binomial")
     fit = f"lm({formula}, d)" if family == "gaussian" else f"glm({formula}, {family}, d)"
-    code = f"m <- {fit}; confint(segmented(m, ~{at}{control})); davies.test(m, ~{at})"
+    code = f"m <- {fit}; confint(segmented(m, ~{at}%s)); davies.test(m, ~{at})"
+    peers = {"segmented": code % ", control=seg.control(n.boot=0)"}
+    if is_headline and rows <= 1_000:
+        peers = {"segmented": code % ""}
+    elif rows <= 200:
+        peers["with restarts"] = code % ""
     return Job(
         name,
         make,
         rows,
         lambda d, **more: fl.threshold(formula, d, at, **options, **more).effects,
-        {"segmented": code},
+        peers,
         is_headline=is_headline,
     )
 
@@ -238,7 +242,7 @@ def clusters():
 
 
 def thresholds():
-    for rows in (2_000, 50_000):
+    for rows in (200, 2_000, 50_000):
         for name, formula, options in (
             ("rare events", "rare ~ c0 + z", {}),
             ("heavy ties", "y ~ c0 + tied", {"at": "tied"}),

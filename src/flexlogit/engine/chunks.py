@@ -47,6 +47,8 @@ class Chunks(Generic[C]):
         return parallel.in_order(function, self.items, *arguments)
 
     def total(self, function: Callable[..., T], *arguments: Any) -> T:
+        if len(self.items) == 1:
+            return function(self.items[0], *arguments)
         return add_up(self.map(function, *arguments))
 
     def derive(self, function: Callable[..., T], *arguments: Any) -> "Chunks[T]":

@@ -98,9 +98,11 @@ class Likelihood:
 
     def remember(self, parameters: np.ndarray, sweep: Sweep) -> None:
         """Take a pass, in the matrix's own coefficients, as the one at `parameters`."""
-        gradient = sweep.gradient if self.basis is None else sweep.gradient @ self.basis.matrix
-        moved = sweep._replace(gradient=gradient, information=self.in_parameters(sweep.information))
-        self._last = parameters.tobytes(), moved
+        if self.basis is not None:
+            loglik, gradient, information, saturated = sweep
+            gradient, information = gradient @ self.basis.matrix, self.in_parameters(information)
+            sweep = Sweep(loglik, gradient, information, saturated)
+        self._last = parameters.tobytes(), sweep
 
     def rounding_variance(self, parameters: np.ndarray, observations: float) -> float:
         """A gaussian fit with no more residual variance than this is exact."""
@@ -138,17 +140,17 @@ class Likelihood:
 
         `firth` adds half the log determinant of the information in the unpenalised parameters.
         """
-        ridge = np.zeros(start.size) if penalty is None else penalty
-        ridge_matrix = np.diag(ridge)
 
         def objective(points: np.ndarray, _starts: np.ndarray) -> newton.Evaluation:
-            (point,) = points
-            sweep = self.at(point)
-            value = sweep.loglik - 0.5 * ridge @ point**2
-            gradient = sweep.gradient - ridge * point
-            information = sweep.information + ridge_matrix
+            point = points[0]
+            value, gradient, information, _ = self.at(point)
+            information = information.copy()
+            if penalty is not None:
+                value, gradient = value - 0.5 * penalty @ point**2, gradient - penalty * point
+                information.flat[:: start.size + 1] += penalty
             if firth:
-                free, inverse = np.ix_(ridge == 0, ridge == 0), np.zeros_like(information)
+                is_free = np.ones(start.size, dtype=bool) if penalty is None else penalty == 0
+                free, inverse = np.ix_(is_free, is_free), np.zeros_like(information)
                 inverse[free] = invert(information[free])
                 value += 0.5 * np.linalg.slogdet(information[free])[1]
                 gradient = gradient + self.volume_slope(point, inverse)

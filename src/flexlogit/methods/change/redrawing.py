@@ -34,7 +34,7 @@ class Redrawing:
             # With few events the maximum overfits, and draws from it are too predictable.
             likelihood = Likelihood(series.chunks, series.family)
             flat = flat_start(series.chunks, series.family, null.names, series.width)
-            self.start = likelihood.climb(flat, firth=True, tolerance=1e-12).points[0]
+            self.start = likelihood.climb(flat, firth=True, tolerance=1e-6).points[0]
         weight = null.terms.weight
         if series.observations <= _MOST_ROWS:
             rows, copies = spelled_out(series, null.eta, weight), np.ones(1)
@@ -115,7 +115,8 @@ class Redrawing:
             latent = rng.random((count, eta.size))
             latent /= 1 - latent
             latent *= np.exp(np.clip(eta, -600, 600))
-            return packed((latent >= np.partition(latent, -events, axis=1)[:, -events, None]).T)
+            has_event = latent >= np.partition(latent, -events, axis=1)[:, -events, None]
+            return packed(has_event.T.copy())
         # Row by row, since the generator sets itself up anew whenever the parameters change.
         trials = np.broadcast_to(self.trials[:, None], (eta.size, count))
         return self.family.draw(rng, eta[:, None], trials, np.ones(1))

@@ -20,6 +20,7 @@ from flexlogit.methods.change.shuffling import Shuffling
 _MOST_PERMUTED = {"gaussian": 5_000, "binomial": 1_000, "poisson": 1_000}
 # On this many rows, a normal p-value this small needs no shuffling to be believed.
 _FEWEST_TRUSTED, _BEYOND_DOUBT = 500, 1e-6
+_WORTH_THREADS = 400  # On fewer rows, threads mostly wait for the interpreter.
 
 
 class _Observed(NamedTuple):
@@ -134,7 +135,8 @@ class ScoreTest:
         def sample(rng: np.random.Generator, count: int) -> np.ndarray:
             return np.abs(self._standardised(*source.scores(rng, count))).max(axis=1)
 
-        found = self.sampling.run(sample, float(np.abs(process).max()), source.batch, 1_999)
+        with parallel.using(1 if self.series.observations < _WORTH_THREADS else None):
+            found = self.sampling.run(sample, float(np.abs(process).max()), source.batch, 1_999)
         return self._verdict(method, process, *found)
 
     def _verdict(
