@@ -1,5 +1,6 @@
 """Whole processes: start-up, the command line, memory, and Ctrl-C."""
 
+import compileall
 import gc
 import os
 import signal
@@ -13,9 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
+import flexlogit
 from benchmarks import jobs, peers, workloads
 
 COMMAND = str(Path(sys.executable).with_name("flexlogit"))
+# Without collecting garbage, which the command line also leaves out.
+_IMPORTS = "import gc; gc.disable(); import pandas, numba, scipy.linalg, scipy.special; gc.freeze()"
 _R_SMOOTH = (
     f"library(mgcv); summary(bam(y ~ {jobs.FIVE} + s(u1, "
     "bs='cr', k=20), binomial, d, discrete=TRUE))"
@@ -33,6 +37,9 @@ _ARGUMENTS = {
     "threshold": (["y ~ x1 + x2 + z", "--at", "z"], _R_THRESHOLD),
     "cluster": (["y ~ x1 + x2", "--trials", "m", "--k", "1-5"], _R_CLUSTER),
 }
+_SORT = jobs.Job(
+    "NumPy's sort alone", workloads.step, 0, lambda d: d.y.to_numpy()[np.argsort(d.z.to_numpy())]
+)
 
 
 def seconds(command, repeats=3, **environment):
@@ -46,13 +53,9 @@ def seconds(command, repeats=3, **environment):
 
 def commands(folder, seed):
     """Name, rows, our seconds, and R's from the same file."""
+    compileall.compile_dir(flexlogit.__path__[0], quiet=1)  # As installing does.
     yield "`flexlogit --help`", "", seconds([COMMAND, "--help"], 5), None
-    yield (
-        "importing the libraries alone",
-        "",
-        seconds([sys.executable, "-c", "import pandas, numba, scipy.linalg, scipy.special"]),
-        None,
-    )
+    yield "importing the libraries alone", "", seconds([sys.executable, "-c", _IMPORTS], 5), None
     for verb, rows in (
         ("smooth", 1_000),
         ("threshold", 1_000),
@@ -67,7 +70,6 @@ def commands(folder, seed):
         table.to_csv(file, index=False)
         theirs = seconds(
             [peers.rscript(), "-e", f"d <- data.table::fread('{file}'); {code}"],
-            3 if verb == "smooth" else 1,
         )
         yield f"`flexlogit {verb}`, CSV", rows, seconds([COMMAND, verb, file, *arguments]), theirs
         if rows == 1_000:
@@ -121,7 +123,7 @@ def _megabytes(field):
 
 
 def _measure(name, rows, seed):
-    job = next(each for each in jobs.headlines() if each.name == name)
+    job = next(each for each in (*jobs.headlines(), _SORT) if each.name == name)
     job.ours(job.make(np.random.default_rng(seed), 40_000))
     data = job.make(np.random.default_rng(seed), rows).copy()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
@@ -139,6 +141,7 @@ def growth(seed):
         ("smooth, four curves", 10**7),
         ("step test", 10**7),
         ("threshold", 10**7),
+        (_SORT.name, 10**7),
     ):
         for rows in (largest // 10, largest):
             with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as fresh:
