@@ -114,6 +114,37 @@ def thin_tail(rng, outcome, covariance):
     }
 
 
+RIPPLES = {
+    "ripple": lambda u: 1.2 * np.sin(9 * u),
+    "bend": lambda u: 0.25 * u**2,
+    "line": lambda u: 0 * u,
+}
+
+
+def far_tail(rng, outcome, curve):
+    u = rng.normal(size=400)
+    signal = (2 * u + RIPPLES[curve](u)) * (1 if outcome.startswith("0/1") else 0.3)
+    columns, options = outcomes.draw(rng, outcome, signal)
+    model = fl.smooth("y ~ s(u)", pd.DataFrame({"u": u, **columns}), n_jobs=1, **options)
+    p_value = model.smooths["p_nonlinear"].iloc[0]
+    return {f"at {100 * level:g}%": p_value <= level for level in (0.05, 0.01, 0.002)}
+
+
+def uneven(rng, u, spread, n):
+    u = {"uniform": rng.uniform(-2, 2, n), "normal": rng.normal(size=n)}[u]
+    sd = {"constant": 1, "exp(u/2)": np.exp(u / 2)}[spread]
+    data = pd.DataFrame({"u": u, "y": rng.normal(u, sd)})
+    default, trusting = (
+        fl.smooth("y ~ s(u)", data, family="gaussian", cov_type=each, n_jobs=1)
+        for each in (None, "model")
+    )
+    return {
+        "turns robust": default.cov_type == "robust",
+        "non-linear": default.smooths["p_nonlinear"].iloc[0] <= 0.05,
+        'with "model"': trusting.smooths["p_nonlinear"].iloc[0] <= 0.05,
+    }
+
+
 SIZES = (250, 1_000, 4_000, 16_000)
 
 
@@ -181,6 +212,33 @@ TABLES = [
             {"outcome": outcome, "covariance": each}
             for outcome in ("0/1 common", "normal")
             for each in ("robust", "cluster-robust")
+        ],
+        1_000,
+    ),
+    Table(
+        "Ripples and small p-values",
+        "Rejections (%) of a line in 400 rows, with u normal. The truth is 2u, alone or with the "
+        "ripple 1.2 sin 9u or the bend u²/4; for Poisson and normal outcomes, 0.3 times that.",
+        far_tail,
+        [
+            {"outcome": outcome, "curve": curve}
+            for curve in reversed(RIPPLES)
+            for outcome in ("0/1 common", "0/1 rare", "poisson", "normal")
+        ],
+        2_000,
+    ),
+    Table(
+        "Unequal variances",
+        "Percentages, for a gaussian outcome that is straight in u, under the default covariance.",
+        uneven,
+        [
+            {"u": u, "spread": spread, "n": n}
+            for u, spread in (
+                ("normal", "constant"),
+                ("uniform", "exp(u/2)"),
+                ("normal", "exp(u/2)"),
+            )
+            for n in (40, 200, 2_000)
         ],
         1_000,
     ),

@@ -129,7 +129,8 @@ def smooth(
     firth
         Add Firth's penalty, which keeps estimates finite under separation.
     cov_type
-        "model" (the default), "robust" (that is, "HC3"), "HC0", "HC1", or "cluster".
+        "model", "robust" (that is, "HC3"), "HC0", "HC1", or "cluster". The default is "model",
+        or "robust" for gaussian curves whose variance is not constant.
     groups
         Column that names the clusters of a cluster-robust covariance, which it implies.
     dispersion

@@ -8,14 +8,14 @@ import statsmodels.formula.api as smf
 from scipy import linalg, special
 
 import flexlogit as fl
-from flexlogit.methods.smooth.testing import _tail
+from flexlogit.methods.smooth.testing import _costs, _tail
 from tests import samples
 
 
 @pytest.mark.parametrize("case", samples.cases("smooth"), ids=lambda case: case["name"])
 def test_reference_cases(case):
     arguments = samples.case_arguments(case)
-    model = fl.smooth(**arguments)
+    model = fl.smooth(**arguments, cov_type="model")  # The ozone's variance is uneven.
     for term, expected in case["coef"].items():
         assert model.coefficients.loc[term, "estimate"] == pytest.approx(
             expected, abs=0.05 * case["se"][term]
@@ -261,16 +261,69 @@ def test_refusals(data, formula, message):
 def test_importance_sampling_agrees_with_plain_simulation(tested):
     rng = np.random.default_rng(0)
     ratios = np.exp(np.linspace(-2, 12, 14))[:, None] / np.arange(1, 21) ** 4
-    evidence = rng.chisquare(1, (300_000, 20)) @ (ratios / (1 + ratios)).T - np.log1p(ratios).sum(
-        axis=1
-    )
+    shares = ratios / (1 + ratios)
+    costs = _costs(shares, np.full((1, 20), 0.1))
+    evidence = rng.chisquare(1, (300_000, 20)) @ shares.T - costs
     statistics = np.maximum(evidence.max(axis=1), 0) + rng.chisquare(1, (300_000, tested)).sum(
         axis=1
     )
     for level in (0.25, 0.05, 0.002):
-        assert _tail(np.quantile(statistics, 1 - level), tested, ratios) == pytest.approx(
-            level, rel=0.2
-        )
+        statistic = np.quantile(statistics, 1 - level)
+        assert _tail(statistic, tested, shares, costs) == pytest.approx(level, rel=0.2)
+
+
+def ripple(seed):
+    rng = np.random.default_rng([400, seed])
+    u = rng.normal(size=400)
+    return pd.DataFrame({"u": u, "y": rng.binomial(1, special.expit(2 * u + 1.2 * np.sin(9 * u)))})
+
+
+def test_a_ripple_that_the_fit_shows_is_not_called_a_line():
+    tables = pd.concat(fl.smooth("y ~ s(u)", ripple(seed)).smooths for seed in range(60))
+    wiggly = tables[tables["edf"] > 8]
+    assert len(wiggly) > 10
+    assert (wiggly["p_nonlinear"] < 0.05).mean() > 0.9
+
+
+def test_a_ripple_that_the_fit_leaves_out_is_said_to_be():
+    model = fl.smooth("y ~ s(u)", ripple(28))
+    assert model.smooths["edf"].iloc[0] < 1.5
+    assert "smoothing leaves out" in " ".join(str(model).split())
+
+
+def test_one_stray_row_in_a_saturated_tail_is_no_ripple():
+    p_values = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        u = np.sort(rng.normal(size=400))
+        y = rng.binomial(1, special.expit(3 * u))
+        y[-8] = 0
+        p_values += [*fl.smooth("y ~ s(u)", pd.DataFrame({"u": u, "y": y})).smooths["p_nonlinear"]]
+    assert np.median(p_values) > 0.05
+
+
+def test_a_varying_coefficients_tests_ignore_its_units():
+    data = ripple(1).assign(w=np.random.default_rng(0).uniform(0.8, 1.2, 400))
+    first, second = (
+        fl.smooth("y ~ s(u, by=w)", data.assign(w=data.w * unit)).smooths for unit in (1, 1000)
+    )
+    np.testing.assert_allclose(first["p_nonlinear"], second["p_nonlinear"], rtol=1e-3)
+
+
+@pytest.mark.parametrize("source", ["u", "u squared", "x", None])
+def test_uneven_variance_makes_a_gaussian_curve_robust(source):
+    rng = np.random.default_rng(0)
+    u, x = rng.normal(size=(2, 500))
+    spread = {"u": np.exp(u / 2), "u squared": 1 + u**2, "x": np.exp(x / 2), None: 1}[source]
+    data = pd.DataFrame({"u": u, "x": x, "y": rng.normal(u + x, spread)})
+    default, chosen = (
+        fl.smooth("y ~ x + s(u)", data, family="gaussian", cov_type=each)
+        for each in (None, "robust" if source else "model")
+    )
+    samples.assert_same_table(default.coefficients, chosen.coefficients)
+    samples.assert_same_table(default.smooths, chosen.smooths)
+    assert any("not constant" in note for note in default.notes) == bool(source)
+    assert fl.smooth("y ~ s(u)", data, family="gaussian", cov_type="model").cov_type == "model"
 
 
 @pytest.mark.parametrize("rule", ["u > 0.5", "abs(u - 0.5) > 0.2"])

@@ -158,7 +158,7 @@ def smooth(
     firth
         Add Firth's penalty, which keeps estimates finite under separation.
     cov_type
-        The covariance; model by default.
+        The covariance; by default model, or robust if a gaussian variance is not constant.
     groups
         Column that names the clusters of a cluster-robust covariance.
     dispersion

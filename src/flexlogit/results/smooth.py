@@ -28,6 +28,7 @@ from flexlogit.results.estimates import interval_columns, wald_table
 from flexlogit.results.model import Model
 from flexlogit.results.panels import smooth as panels
 
+_ALL_BUT_STRAIGHT = 1.5  # In effective degrees of freedom.
 _HEADER = pd.Index(["edf", "p_value", "p_nonlinear", "lam", "knots"])
 
 
@@ -260,9 +261,11 @@ class SmoothModel(Model):
             if np.isnan(each.p_value):
                 sentences.append(f"The effect of {name} cannot be tested: see the notes.")
             elif each.p_nonlinear < 0.05:
+                is_flattened = each.edf < _ALL_BUT_STRAIGHT
                 sentences.append(
                     f"The effect of {name} is curved "
-                    f"({p_phrase(each.p_nonlinear)} against a straight line)."
+                    f"({p_phrase(each.p_nonlinear)} against a straight line)"
+                    f"{', in detail that the chosen smoothing leaves out' * is_flattened}."
                 )
             elif each.p_value < 0.05:
                 sentences.append(
@@ -294,7 +297,8 @@ class SmoothModel(Model):
             text += (
                 ", with penalised B-splines for the smooth terms. Unless fixed in the formula, "
                 "their smoothing was chosen by restricted maximum likelihood, and each was tested "
-                "by its restricted likelihood ratio, whose null distribution allows for that choice"
+                "by its restricted likelihood ratio, with a capped charge for roughness and a null "
+                "distribution that allows for that choice"
             )
         text += ", using Firth's penalty." if self.firth else "."
         if self.cov_type != "model":

@@ -17,9 +17,15 @@ from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.families import gaussian_loglik
 from flexlogit.errors import OptionError, check_choice, quoted
 from flexlogit.methods.smooth.inference import infer
+from flexlogit.methods.smooth.spread import is_uneven
 from flexlogit.methods.smooth.variance import COV_TYPES
 from flexlogit.results.base import About
 from flexlogit.results.smooth import SmoothModel, SmoothSummary
+
+_UNEVEN = (
+    "The variance is not constant, so standard errors and tests are robust. "
+    "cov_type='model' turns that off."
+)
 
 
 def analyse(
@@ -27,8 +33,10 @@ def analyse(
 ) -> SmoothModel:
     settings = {"firth": firth or None, "cov_type": cov_type, "dispersion": dispersion}
     groups = job.request.groups
-    cov_type = cov_type or ("model" if groups is None else "cluster")
-    check_choice("cov_type", cov_type, COV_TYPES)
+    if cov_type:
+        check_choice("cov_type", cov_type, COV_TYPES)
+    elif groups is not None:
+        cov_type = "cluster"
     if (cov_type == "cluster") != (groups is not None):
         raise OptionError(
             "cov_type='cluster' and groups=, the column that names the clusters, go together."
@@ -47,7 +55,7 @@ def smooth_model(
     about: About,
     dataset: Dataset,
     firth: bool = False,
-    cov_type: str = "model",
+    cov_type: str | None = None,
     dispersion: float | None = None,
 ) -> SmoothModel:
     known = known_dispersion(dataset, dispersion)
@@ -55,6 +63,11 @@ def smooth_model(
     likelihood, totals = fitter.likelihood, dataset.totals
     loglik, deviance = likelihood.full(fit.parameters)
     saturated = likelihood.at(fit.parameters).saturated_rows
+    may_be_uneven = dataset.family.name == "gaussian" and known is None and bool(fitter.terms)
+    if not cov_type and may_be_uneven and is_uneven(fitter, fit):
+        cov_type = "robust"
+        notes.append(_UNEVEN)
+    cov_type = cov_type or "model"
     found = infer(fitter, fit, cov_type)
     if dataset.family.name == "gaussian":
         loglik = float(gaussian_loglik(deviance, totals.observations))

@@ -65,7 +65,9 @@ def _fitter(dataset: Dataset, encoding: Encoding, formula: Formula, firth: bool)
         centred = request.by is None or level is not None or request.by in levelled
         levelled.update(filter(None, [request.by]))
         penalty = None if request.lam is None else 2 * dataset.totals.trials * request.lam**2
-        terms.append(SmoothTerm(label, curve.spline, columns, centred, penalty))
+        extent = dataset.variables[request.by].extent if request.by and level is None else (1.0,)
+        reach = max(map(abs, extent))
+        terms.append(SmoothTerm(label, curve.spline, columns, centred, penalty, reach))
     return Fitter(
         dataset.rows(encoding).kept(),
         dataset.family,

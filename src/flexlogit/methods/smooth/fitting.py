@@ -20,6 +20,8 @@ _DRIFTED = 0.05  # A smaller move, in the same units, leaves Laplace's correctio
 _GLOBAL_ROUNDS = 25  # After these, smoothing may only creep, which ends any cycle between maxima.
 _FREE_ROUNDS = 60
 _SHRINKAGE = 0.43  # Per unit variance of the log odds: 1/2 for small effects, π/8 for large.
+_BALANCED = 2  # In log odds. With rarer events, the first step does not fall short.
+_MOST_SHRINKAGE = 0.75  # At most doubles the step, as near separation there is no bound.
 _MUCH_INFORMATION = 1_000  # Past this total weight, the two forms of REML agree.
 
 
@@ -68,7 +70,7 @@ class Fitter:
         has_offset = bool(terms) and chunks.total(_has_offset) > 0
         gram = chunks.total(_plain_gram) if has_offset else first.information
         is_level = bool(terms) and names[0] == "Intercept" and not has_offset
-        self._is_balanced = is_level and family.name == "binomial" and abs(flat[0]) < 2
+        self._is_balanced = is_level and family.name == "binomial" and abs(flat[0]) < _BALANCED
         basis, self.spans = parameterise(len(names), terms, gram)
         self._adaptive = [
             span for term, span in zip(terms, self.spans, strict=True) if term.penalty is None
@@ -102,7 +104,7 @@ class Fitter:
         """The first Newton step, stretched to save a pass or two over the rows, and its penalty.
 
         From a flat start, a logistic fit's step falls short by the factor that averaging over
-        normal effects shrinks log odds by (Zeger, Liang and Albert, 1988).
+        normal effects shrinks log odds by.
         """
         likelihood, start = self.likelihood, self.start
         if not self._is_balanced:
@@ -110,7 +112,7 @@ class Fitter:
         flat, penalty = likelihood.at(start), self._smoothed(start, penalty, 1.0, 0)
         step = likelihood.climb(start, penalty, max_steps=0).steps[0]
         variance = step @ flat.information @ step / flat.information[0, 0]
-        ahead = (start + step) / np.sqrt(1 - min(_SHRINKAGE * variance, 0.75))
+        ahead = (start + step) / np.sqrt(1 - min(_SHRINKAGE * variance, _MOST_SHRINKAGE))
         return ahead if likelihood.at(ahead).loglik > flat.loglik else start, penalty
 
     def _with_firth(self, plain: Fit, metric: np.ndarray, dispersion: float | None) -> Fit:

@@ -65,7 +65,7 @@ class Hypotheses:
 
     def _working(self, span: Span, information: np.ndarray, scores: np.ndarray) -> Working:
         adjust = profile_out(information, span.whole, self.fit.penalty)
-        return Working(adjust, adjust @ information[:, span.whole], adjust @ scores)
+        return Working(adjust, adjust @ information[:, span.whole], adjust @ scores, span.heights)
 
     def _variance(self, span: Span, working: Working, meat: np.ndarray) -> np.ndarray:
         """Other terms' penalties stand for their unknown roughness, which is noise here."""

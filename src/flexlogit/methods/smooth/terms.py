@@ -16,6 +16,7 @@ class SmoothTerm:
     columns: slice  # In the model matrix.
     centred: bool
     penalty: float | None  # Fixed by the user, or None for REML.
+    reach: float  # The largest size of any number that multiplies the curve.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Span:
     stop: int
     has_level: bool
     line: np.ndarray  # The parameters of a straight line.
+    heights: np.ndarray  # Takes parameters to values whose range holds the term's, in any row.
 
     @property
     def whole(self) -> slice:
@@ -57,6 +59,7 @@ def parameterise(
             own, line = (own - totals @ own / (totals.sum() or 1.0))[:, 1:], line[1:]
         stop = start + own.shape[1]
         blocks.append(own)
-        spans.append(Span(start, stop - start - costly.shape[1], stop, not term.centred, line))
+        free_count = stop - start - costly.shape[1]
+        spans.append(Span(start, free_count, stop, not term.centred, line, term.reach * own))
         start = stop
     return Basis(linear, blocks), spans

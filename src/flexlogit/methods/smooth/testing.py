@@ -1,8 +1,9 @@
 """Tests of a smooth term: for any effect, and for any departure from a straight line.
 
-The statistic is the restricted likelihood ratio of the working model, plus the squared scores of
-any unpenalised directions under test. Its null distribution follows from the same spectrum
-(Crainiceanu and Ruppert, 2004), so the choice of smoothing is paid for.
+The statistic is the restricted likelihood ratio of the working model, with a cap on its charge for
+roughness, plus the squared scores of any unpenalised directions under test. Its null distribution
+follows from the same spectrum (Crainiceanu and Ruppert, 2004), so the choice of smoothing is paid
+for.
 """
 
 from functools import cache
@@ -16,6 +17,9 @@ from flexlogit.engine.rowmath import exp
 from flexlogit.methods.smooth.reml import Spectrum, profile_out
 
 _DRAWS = 2048
+_ROUGH_LEVEL = 0.003  # About what rough curves take of the test's level.
+_ROW_SHARE = 0.5  # Spline coefficients swing further than the curve that they bound.
+_BELOW_ONE = 1 - 1e-12
 _MOST_DIRECTIONS = 48  # Rougher ones than these add nothing that a test could find.
 
 
@@ -25,6 +29,7 @@ class Working(NamedTuple):
     adjust: np.ndarray  # From all scores to the term's.
     information: np.ndarray
     scores: np.ndarray
+    heights: np.ndarray  # See `Span`.
 
 
 def term_p_value(
@@ -41,7 +46,7 @@ def term_p_value(
     Columns of `assumed` are directions present under the null too, and those of `free` the
     unpenalised ones under test.
     """
-    _, information, scores = working
+    information, scores = working.information, working.scores
     fixed, tested = assumed.shape[1] + free.shape[1], free.shape[1]
     change = np.hstack([assumed, free, np.eye(len(scores))[:, penalised]])
     moved = change.T @ information @ change
@@ -59,16 +64,41 @@ def term_p_value(
         least = np.einsum("ij,ij->i", contrasts @ floor, contrasts)
         np.fill_diagonal(variance, np.maximum(np.diag(variance), least))
     squares = _standardised(contrasts @ scores, variance, residual_df) ** 2
-    spectrum = Spectrum(spectrum.values[:_MOST_DIRECTIONS], spectrum.vectors)
-    statistic = squares[:tested].sum()
-    if not spectrum.values.size:
+    statistic, values = squares[:tested].sum(), spectrum.values[:_MOST_DIRECTIONS]
+    if not values.size:
         return float(special.chdtrc(tested, _as_ratio(statistic, residual_df)))
-    top, bottom = np.log(spectrum.values[[0, -1]])
+    top, bottom = np.log(values[[0, -1]])
     grid = np.linspace(top + 2, bottom - 2, int((top - bottom) / 1.2) + 5)
-    statistic += max(spectrum.evidence(squares[tested:], grid).max(), 0.0)
-    return _tail(
-        _as_ratio(statistic, residual_df), tested, np.exp(-grid)[:, None] * spectrum.values
-    )
+    shares = values / (values + np.exp(grid)[:, None])
+    unexplained = np.zeros(scores.size)
+    unexplained[penalised] = adjust @ change.T @ scores / np.sqrt(np.diag(variance).mean())
+    strays = _stray_sizes(working.heights, unexplained)
+    costs = _costs(shares, strays[:, None] * working.heights @ contrasts[tested:].T)
+    statistic += max((shares @ squares[tested:] - costs).max(), 0.0)
+    return _tail(_as_ratio(statistic, residual_df), tested, shares, costs)
+
+
+def _stray_sizes(heights: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The largest residual, up to one, that a lone row may have under each B-spline.
+
+    A B-spline's own score sums the residuals under it, and holds at least half of the nearest.
+    """
+    size = len(heights)  # A centred term lacks the constant, whose score is zero.
+    whole = np.column_stack([heights, np.ones(size)])[:, :size]
+    return np.minimum(2 * np.abs(np.linalg.solve(whole.T, np.append(scores, 0.0)[:size])), 1.0)
+
+
+def _costs(shares: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """What each smoothing's weighted sum of squared scores must exceed to count as evidence.
+
+    REML charges so much for roughness that a clear ripple could leave no evidence at all. So the
+    charge is capped at a high quantile of the sum, plus about what one stray row could add to it.
+    """
+    mean = shares.sum(axis=1)
+    scale = (shares**2).sum(axis=1) / mean
+    quantile = scale * special.chdtri(mean / scale, _ROUGH_LEVEL)
+    one_row = _ROW_SHARE * (heights**2 @ shares.T).max(axis=0)
+    return np.minimum(-np.log1p(-_BELOW_ONE * shares).sum(axis=1), quantile + one_row)
 
 
 def _as_ratio(statistic: float, residual_df: float) -> float:
@@ -95,22 +125,23 @@ def _chi_squares() -> np.ndarray:
     return np.random.default_rng(0).permuted(np.tile(quantiles, (_MOST_DIRECTIONS, 1)), axis=1)
 
 
-def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
+def _tail(statistic: float, tested: int, shares: np.ndarray, costs: np.ndarray) -> float:
     """P(chi-square(tested) + the largest evidence > statistic), by importance sampling.
 
-    Draws come from the alternatives on the grid, whose likelihood ratios are the evidence itself.
-    The relative error is then a few percent however small the p-value.
+    Each smoothing's draws are tilted so that its own evidence lands near the statistic. The
+    relative error is then a few percent however small the p-value.
     """
     if statistic <= 0:
         return 1.0
-    costs, shrinkage = np.log1p(ratios).sum(axis=1), ratios / (1 + ratios)
-    # An alternative is useful only if its draws can land near the statistic.
-    useful = np.flatnonzero(ratios.sum(axis=1) - costs < 20 * statistic + 20)
-    each = _DRAWS // useful.size
-    squares = _chi_squares()[: ratios.shape[1], : each * useful.size].reshape(-1, useful.size, each)
-    evidence = shrinkage @ (squares * (1 + ratios[useful].T[..., None])).reshape(len(squares), -1)
-    largest, weights = np.full(evidence.shape[1], -np.inf), np.zeros(evidence.shape[1])
-    _weigh(evidence, costs, useful, largest, weights)
+    mean = shares.sum(axis=1)
+    tilts = (1 - mean / (costs + statistic)) * mean / (shares**2).sum(axis=1)
+    tilts = np.minimum(tilts, _BELOW_ONE)
+    variances = 1 / (1 - tilts * shares.T)
+    each = _DRAWS // costs.size
+    squares = _chi_squares()[: len(variances), : each * costs.size].reshape(-1, costs.size, each)
+    gains = shares @ (squares * variances[..., None]).reshape(len(squares), -1)
+    largest, weights = np.full(gains.shape[1], -np.inf), np.zeros(gains.shape[1])
+    _weigh(gains, costs, tilts, np.log(variances).sum(axis=0), largest, weights)
     near = largest < statistic + 40
     largest = largest[near]
     weights = np.exp(-largest / 2) / (each * weights[near])
@@ -128,14 +159,19 @@ def _tail(statistic: float, tested: int, ratios: np.ndarray) -> float:
 
 @kernel
 def _weigh(
-    gains: np.ndarray, costs: np.ndarray, useful: np.ndarray, largest: np.ndarray, sums: np.ndarray
+    gains: np.ndarray,
+    costs: np.ndarray,
+    tilts: np.ndarray,
+    volumes: np.ndarray,
+    largest: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
-    """Each draw's largest evidence, and the useful likelihood ratios' sum relative to that."""
+    """Each draw's largest evidence, and the sum of its likelihood ratios relative to that."""
     for point in range(costs.size):
         for draw in range(largest.size):
             evidence = gains[point, draw] - costs[point]
             largest[draw] = evidence if evidence > largest[draw] else largest[draw]
-    for point in useful:
-        row, cost = gains[point], costs[point]
+    for point in range(costs.size):
+        row, tilt, volume = gains[point], tilts[point], volumes[point]
         for draw in range(largest.size):
-            sums[draw] += exp(0.5 * (row[draw] - cost - largest[draw]))
+            sums[draw] += exp(0.5 * (tilt * row[draw] - volume - largest[draw]))
