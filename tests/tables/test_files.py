@@ -146,10 +146,53 @@ def test_bad_cells_are_named(table, tmp_path, last, message):
         fitted(tmp_path / "f.csv")
 
 
-def test_a_row_of_totals_labelled_elsewhere(tmp_path):
-    (tmp_path / "f.csv").write_text("ward,y,x\nA,1,2\nB,4,3\nC,2,7\nD,5,1\nTotal,12,13\n")
-    with pytest.raises(fl.DataError, match=r"line 6.*sum of column"):
-        fl.smooth("y ~ x", tmp_path / "f.csv", family="poisson")
+WARDS = "ward;y;x\nA;3;2,5\nB;4;3\nC;2;4\nD;5;1,5\n"
+
+
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ . - ward"])
+@pytest.mark.parametrize(
+    ("ending", "kind"),
+    [
+        ("Total;14;11", "sum"),
+        ("Total;14;2,75", "sum"),
+        (";14;11", "sum"),
+        ("Razem;14;11,0", "sum"),
+        ("Total;14;11\n\nSource: a survey;;", "sum"),
+        ("Mean;3,5;2,75", "mean"),
+    ],
+)
+def test_rows_of_totals_are_refused(tmp_path, formula, ending, kind):
+    (tmp_path / "f.csv").write_text(WARDS + ending)
+    with pytest.raises(fl.DataError, match=f"line 6 holds the {kind} of column"):
+        fl.smooth(formula, tmp_path / "f.csv", family="gaussian")
+
+
+@pytest.mark.parametrize("ending", ["E;14;6", "E;100;200", "E;3,5;2,75", "All Saints;4;3"])
+def test_a_last_row_that_only_resembles_totals_is_data(tmp_path, ending):
+    (tmp_path / "f.csv").write_text(WARDS + ending)
+    assert fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian").n_rows == 5
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["y\tx\n1\t1.200\n4\t950\n2\t3.671\n", "y\tx\tz\n1\t1.200\t1,5\n4\t2.950\t2,25\n2\t3.671\t3\n"],
+)
+def test_thousands_marks_between_tabs_are_not_taken_for_points(tmp_path, text):
+    (tmp_path / "f.tsv").write_text(text)
+    with pytest.raises(fl.DataError, match=r"1.2 or 1200"):
+        fl.smooth("y ~ x", tmp_path / "f.tsv", family="gaussian")
+
+
+def test_prediction_doubts_a_point_after_a_fit_with_decimal_commas(tmp_path):
+    (tmp_path / "f.csv").write_text(WARDS)
+    (tmp_path / "new.tsv").write_text("x\tz\n1.100\t1\n")
+    fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian").save(tmp_path / "model.json")
+    model = fl.load(tmp_path / "model.json")
+    for new in (tmp_path / "new.tsv", {"x": ["1.100"]}):
+        with pytest.raises(fl.DataError, match=r"1.1 or 1100"):
+            model.predict(new)
+        assert model.predict(new, decimal=",")[0] == model.predict({"x": [1100]})[0]
+    assert model.predict({"x": ["1.25"]})[0] == model.predict({"x": [1.25]})[0]
 
 
 def test_ambiguous_numbers_need_an_option(tmp_path):

@@ -15,6 +15,7 @@ from flexlogit.errors import OptionError, check_choice, quoted
 from flexlogit.report.document import Document, Panel, Section
 from flexlogit.report.files import replacing
 from flexlogit.report.text import render_text
+from flexlogit.tables.delimited import DECIMAL_COMMAS
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class About:
     reading: str | None
     rows: int
     dropped: int
+
+    @property
+    def had_decimal_commas(self) -> bool:
+        return self.settings.get("decimal") == repr(",") or DECIMAL_COMMAS in (self.reading or "")
 
     @property
     def call(self) -> str:

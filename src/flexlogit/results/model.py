@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Unpack
 
@@ -99,7 +99,8 @@ class Model(Result):
     def wanted(self, more: Iterable[Input] = (), everything: bool = False) -> Wanted:
         """The columns that prediction reads."""
         inputs = [*(each.source for each in self._variables), *self.response.offsets, *more]
-        return wanted_columns(inputs, self._factors, everything)
+        wanted = wanted_columns(inputs, self._factors, everything)
+        return replace(wanted, decimal=None) if self.about.had_decimal_commas else wanted
 
     def link_along(
         self, variable: Variable | None, grid: np.ndarray, errors: bool = False, **options: Any

@@ -46,7 +46,10 @@ def parse_dates(texts: list[str], dayfirst: bool | None, cell: Callable[[int], s
         first, second, year, time = found.groups()
         day, month = (first, second) if dayfirst else (second, first)
         if int(month) > 12:  # The parser would quietly swap them.
-            raise DataError(f"{cell(i)}, whose month is past 12. Write dates as 2024-12-31.")
+            raise DataError(
+                f"{cell(i)}, whose month is past 12 if the {'day' if dayfirst else 'month'} comes "
+                "first. Check dayfirst, or write dates as 2024-12-31."
+            )
         spelled[i] = f"{month}/{day}/{year}" + _ZONE.sub(r"\1", time)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -15,6 +15,7 @@ from flexlogit.tables.table import ReadOptions, Table, Wanted, matching, tidy
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+DECIMAL_COMMAS = "decimal commas"
 _HEAD_BYTES = 1 << 20
 _SAMPLE_ROWS = 200
 
@@ -58,10 +59,10 @@ def _read(
     if not wanted.everything:
         used = [i for i in used if matching(wanted.names, [names[i]])]
     sample = rows[position + 1 : position + _SAMPLE_ROWS]
-    cells = (row[i] for row in sample for i in used if i < len(row) and i not in as_text)
-    decimal = options.get("decimal") or numbers.evident_mark(map(numbers.readings, cells))
-    if decimal is None and separator == ";":
-        as_text = used  # Here 1.234 may be a thousand and more, so the columns must be examined.
+    numeric = [_cells(sample, i) for i in used if i not in as_text]
+    decimal = options.get("decimal") or _evident_mark(numeric)
+    if decimal is None and (not wanted.decimal or _may_mark_thousands(separator, sample, numeric)):
+        as_text = used  # The columns must be examined.
     # One spare column takes a trailing separator, and shows a line that overflows.
     width = len(names) + 1
     with warnings.catch_warnings():
@@ -89,11 +90,29 @@ def _read(
     frame.columns = names
     described = [f"{len(frame):,} rows", f"separated by {_SEPARATORS[separator]}", encoding]
     if decimal == ",":
-        described.append("decimal commas")
+        described.append(DECIMAL_COMMAS)
     if position > 0:
         described.append(f"header on line {position + 1}")
     reading = f"Read {name}: {', '.join(described)}."
     return Table(frame, options, reading, "line", row_numbers, decimal)
+
+
+def _cells(rows: list[list[str]], column: int) -> list[str]:
+    return [row[column] for row in rows if column < len(row)]
+
+
+def _evident_mark(columns: list[list[str]]) -> str | None:
+    return numbers.evident_mark(numbers.readings(cell) for cells in columns for cell in cells)
+
+
+def _may_mark_thousands(separator: str, sample: list[list[str]], used: list[list[str]]) -> bool:
+    """Whether 1.234 may be over a thousand, given that no cell in use settles it."""
+    if separator in ",;":
+        return separator == ";"
+    has_point = [{"." in cell for cell in cells if numbers.readings(cell)} for cells in used]
+    if any(len(each) > 1 for each in has_point):  # As in 950 beside 3.671.
+        return True
+    return any(map(any, has_point)) and _evident_mark(sample) == ","
 
 
 def _layout(lines: list[str], wanted: Wanted) -> tuple[str, list[list[str]], int]:

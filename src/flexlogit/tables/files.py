@@ -20,7 +20,7 @@ from flexlogit.errors import (
     quoted,
     suggestion,
 )
-from flexlogit.tables import header, numbers
+from flexlogit.tables import header, numbers, totals
 from flexlogit.tables.columns import label_of
 from flexlogit.tables.delimited import read_delimited
 from flexlogit.tables.table import ReadOptions, Table, Wanted, matching
@@ -75,8 +75,8 @@ def open_table(data: Any, wanted: Wanted, options: ReadOptions, verbatim: bool =
     elif isinstance(data, str | os.PathLike):
         table = _read_file(os.fspath(data), wanted, options, verbatim)
     else:
-        return Table(_as_frame(data), options)
-    header.refuse_totals(table, wanted)
+        return Table(_as_frame(data), options, usual_decimal=wanted.decimal)
+    totals.refuse_totals(table, wanted)
     return table
 
 
@@ -183,10 +183,10 @@ def _read_parquet(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     frame = pd.read_parquet(path, columns=columns if partial else None)
     if any(frame.index.names):
         frame = frame.reset_index()
-    return _typed_table(frame, path, options)
+    return _typed_table(frame, path, wanted, options)
 
 
-def _read_stat_file(path: Path, _wanted: Wanted, options: ReadOptions) -> Table:
+def _read_stat_file(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     try:
         import pyreadstat
     except ImportError:
@@ -199,10 +199,10 @@ def _read_stat_file(path: Path, _wanted: Wanted, options: ReadOptions) -> Table:
         if frame[name].dropna().isin(list(labels)).all():
             order = list(dict.fromkeys(label for _, label in sorted(labels.items())))
             frame[name] = pd.Categorical(frame[name].map(labels), categories=order)
-    return _typed_table(frame, path, options)
+    return _typed_table(frame, path, wanted, options)
 
 
-def _typed_table(frame: pd.DataFrame, path: Path, options: ReadOptions) -> Table:
+def _typed_table(frame: pd.DataFrame, path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     reading = f"Read {path.name}: {len(frame):,} rows."
     row_numbers = np.arange(1, len(frame) + 1)
-    return Table(frame.reset_index(drop=True), options, reading, "row", row_numbers)
+    return Table(frame.reset_index(drop=True), options, reading, "row", row_numbers, wanted.decimal)

@@ -1,20 +1,14 @@
-"""Finding a sheet's header under its titles, and its data above any totals."""
+"""Finding a sheet's header under its titles, and the rows that hold anything."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from flexlogit.errors import DataError
-from flexlogit.tables import numbers
-from flexlogit.tables.table import Table, Wanted, folded, matching
+from flexlogit.tables.table import Wanted, folded
 
 SEARCHED_ROWS = 100
-_TOTAL = re.compile(
-    r"(grand |sub-?)?(totals?|sum|summe|gesamt|all|overall)\b.{0,20}", re.IGNORECASE
-)
 
 
 def find_header(rows: Sequence[Sequence[Any]], wanted: Wanted) -> tuple[tuple[int, int], int]:
@@ -47,21 +41,3 @@ def without_blank_rows(frame: pd.DataFrame, first_row: int) -> tuple[pd.DataFram
     if blank.size:
         frame = frame.iloc[kept].reset_index(drop=True)
     return frame, kept + first_row
-
-
-def refuse_totals(table: Table, wanted: Wanted) -> None:
-    """A last row of sums, labelled in a column that the analysis ignores, would pass for data."""
-    if len(table) < 3:
-        return
-    last = table.frame.iloc[-1]
-    marks = [cell for cell in last if isinstance(cell, str) and _TOTAL.fullmatch(cell.strip())]
-    if not marks:
-        return
-    for name in matching(wanted.names, table.names):
-        mark = table.usual_decimal or "."
-        values = np.array([numbers.readings(str(c)).get(mark, np.nan) for c in table.series(name)])
-        if values[-1] and np.isclose(np.nansum(values[:-1]), values[-1], rtol=1e-3):
-            raise DataError(
-                f"The last row ({table.where(len(table) - 1)}) says {marks[0]!r} and holds the "
-                f"sum of column {name!r}. Remove that row."
-            )

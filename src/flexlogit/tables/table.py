@@ -29,6 +29,7 @@ class Wanted:
     names: tuple[str, ...]
     labels: tuple[str, ...] = ()  # Read as text, so that the identifiers 007 and 7 stay apart.
     everything: bool = False
+    decimal: str | None = "."  # To assume; None for a model whose own data had decimal commas.
 
 
 def tidy(text: object) -> str:
