@@ -10,7 +10,8 @@ from flexlogit.engine.jit import helper, kernel
 from flexlogit.engine.rowmath import BLOCK, add_gram, dot, scratch, tiled
 from flexlogit.engine.simd import LANES, add_scaled
 
-_MOST_POWERS = 6  # A loop of fixed length is unrolled, which outweighs its idle steps.
+# A loop of fixed length is unrolled, which outweighs its idle steps.
+_MOST_POWERS = 6  # Those of a spline of order 3, the highest that a formula allows.
 
 
 @dataclass(frozen=True)
@@ -224,7 +225,7 @@ def _cross(
 ) -> None:
     """Fills the upper triangle of `gram`."""
     count, bands, lanes = dense.shape[0], cells.shape[0], polynomials.shape[2]
-    plain = scratch(tiled(count), BLOCK + 8)
+    plain = scratch(tiled(count), BLOCK + 8)  # Off a power of two, to spread over the cache.
     corner = np.zeros((tiled(count), tiled(count)))
     band_values = np.empty((bands, BLOCK, lanes))
     band_first = np.empty((bands, BLOCK), dtype=np.int64)

@@ -25,7 +25,7 @@ _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 
 @helper
 def _polynomial(series: tuple[float, ...], x: float) -> float:
-    """Highest power first. Horner's rule on pairs of terms halves the chain of waiting steps."""
+    """An even number of terms, highest first. Taken in pairs, they wait less for each other."""
     square, total = x * x, series[0] * x + series[1]
     for term in range(2, len(series), 2):
         total = total * square + (series[term] * x + series[term + 1])

@@ -146,9 +146,8 @@ def mixture_pass(
     room = 0
     for block in range(blocks.size - 1):
         room = max(room, starts[blocks[block + 1]] - starts[blocks[block]])
-    room = (
-        (room + 15) // 16 * 16 + 8
-    )  # Off a power of two, or the working arrays would evict each other from the cache.
+    # Off a power of two, or the working arrays would evict each other from the cache.
+    room = (room + 15) // 16 * 16 + 8
     joint = scratch(clusters, room)
     residual = scratch(clusters, room)
     weight = scratch(clusters, room)
