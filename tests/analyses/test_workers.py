@@ -61,6 +61,7 @@ def assert_close(found, expected):
             "count ~ scale(x) + s(u)",
             {"family": "poisson", "groups": "pair", "freq_weights": "w"},
         ),
+        (fl.smooth, "I(level * exp(2 * u)) ~ x + s(u)", {"family": "gaussian"}),  # Turns robust.
         (fl.cluster, "split ~ x + g", {"trials": "m", "k": [1, 2]}),
         (fl.cluster, "split ~ x", {"trials": "m", "k": 2, "groups": "pair"}),
     ],

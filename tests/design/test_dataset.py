@@ -131,3 +131,8 @@ def test_joined_spellings_of_groups_are_noted(data):
     assert (
         "taken as one level" in fl.smooth("y ~ x", data.assign(site=sites), groups="site").notes[0]
     )
+
+
+def test_an_offset_given_twice_is_refused(data):
+    with pytest.raises(fl.OptionError, match="count twice"):
+        fl.smooth("count ~ x + offset(log(m))", data, family="poisson", offset="log(m)")

@@ -79,3 +79,18 @@ def test_the_report_in_a_browser(hostile, tmp_path):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
         browser.close()
+
+
+def test_a_ratio_for_a_small_unit_keeps_its_digits(data):
+    model = fl.smooth("y ~ x", data.assign(x=data.x * 5000))
+    low, high = model.ratios().loc["x", ["ci_low", "ci_high"]]
+    assert f"{low:.5f} to {high:.5f}" in model.summary()
+
+
+def test_a_steps_headline_says_where_other_terms_are_held(data):
+    alone, adjusted = (
+        " ".join(fl.threshold(formula, data, at="u", shape="step").summary().split())
+        for formula in ("y ~ 1", "y ~ x")
+    )
+    assert "typical values" in adjusted
+    assert "typical values" not in alone

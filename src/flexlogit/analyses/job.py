@@ -32,7 +32,7 @@ class Job:
         for name in self.reading.keys() - ReadOptions.__optional_keys__:
             known = [each.name for each in (*fields(self.request), *fields(self))]
             known = [each for each in known if each not in ("request", "reading", name)]
-            near = difflib.get_close_matches(name, [*known, *ReadOptions.__optional_keys__], n=1)
+            near = difflib.get_close_matches(name, [*known, *ReadOptions.__optional_keys__], 1, 0.7)
             hint = f"Did you mean {near[0]!r}?" if near else "See help() for the options."
             raise OptionError(f"There is no option {name!r} here. {hint}")
         check_whole("seed", self.seed, 0, 2**64 - 1)

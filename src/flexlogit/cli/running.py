@@ -44,6 +44,8 @@ def run(
         raise OptionError(
             "--output would load the whole folder. Use --save, then predict file by file."
         )
+    if outputs.report and outputs.report.suffix.lower() in (".pdf", ".doc", ".docx", ".md", ".txt"):
+        raise OptionError(f"A report is HTML. Name the file {outputs.report.stem + '.html'!r}.")
     _check_tables(outputs.output, curves)
     _check_targets([data], [outputs.report, outputs.save, outputs.output, curves])
     source = _source(data)

@@ -81,7 +81,13 @@ class Request:
         if self.offset:  # A column, or else an expression such as log(exposure).
             is_column = self.offset in table.names or "(" not in self.offset
             node = Name(self.offset) if is_column else parse_expression(self.offset)
-            offsets += (Input.of(node, "numbers"),)
+            offset = Input.of(node, "numbers")
+            if any(each.source == offset.source for each in offsets):
+                raise OptionError(
+                    f"The offset {offset.label!r} is in the formula too, and would count twice. "
+                    "Give it once."
+                )
+            offsets += (offset,)
         is_binary = self.family == "binomial" and not self.trials
         treatment = "numbers" if not is_binary else "plain" if self.event is None else "labels"
         outcome = replace(formula.response, treatment=treatment)

@@ -63,10 +63,11 @@ class Response:
                 f"The outcome {name!r} is always {levels[0]!r}, so there is nothing to model."
             )
         if len(levels) > 2:
+            example = levels[-1] if event is None else label_of(event)
             raise DataError(
                 f"The outcome {name!r} has {len(levels):,} levels ({quoted(levels)}), not two. "
                 f"Correct them, or name the event in the formula: I({self.outcome.source} == "
-                f"{levels[-1][:60]!r})."
+                f"{example[:60]!r})."
             )
         if event is None:
             first, second = (level.casefold() in _EVENT_WORDS for level in levels)

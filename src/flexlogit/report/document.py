@@ -83,6 +83,14 @@ def number(value: float, digits: int = 3) -> str:
     return f"{value:.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
 
 
+def digits_apart(first: float, second: float) -> int:
+    """Enough to tell two numbers apart, such as the ratios 1.0002 and 1.0005 for a small unit."""
+    gap = abs(first - second)
+    if not 0 < gap < math.inf:
+        return 3
+    return min(max(math.ceil(math.log10(max(abs(first), abs(second)) / gap)) + 1, 3), 9)
+
+
 def probability(value: float) -> str:
     return "<0.0001" if value < 1e-4 else number(value, 2)
 
@@ -95,7 +103,7 @@ def listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def _cell(column: str, value: object) -> str:
+def _cell(column: str, value: object, digits: int) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if not isinstance(value, float):
@@ -104,7 +112,7 @@ def _cell(column: str, value: object) -> str:
         return ""
     if column.startswith("p_") or column == "bootstrap":
         return probability(value)
-    return f"{value:.2f}" if column in _ON_LIKELIHOOD_SCALE else number(value)
+    return f"{value:.2f}" if column in _ON_LIKELIHOOD_SCALE else number(value, digits)
 
 
 def section(title: str, table: pd.DataFrame, level: float = 0.95) -> Section:
@@ -113,14 +121,22 @@ def section(title: str, table: pd.DataFrame, level: float = 0.95) -> Section:
         str(name or ""): list(map(str, table.index.get_level_values(i)))
         for i, name in enumerate(table.index.names)
     }
+    has_ratio = any(name.endswith("ratio") for name in table.columns)
+    usual = digits = [3] * len(table)
+    if "ci_low" in table:
+        digits = list(map(digits_apart, table["ci_low"], table["ci_high"]))
     for name in table.columns:
         if name == "ci_low":
-            ends = zip(table["ci_low"], table["ci_high"], strict=True)
+            ends = zip(table["ci_low"], table["ci_high"], digits, strict=True)
             columns[f"{100 * level:g}% interval"] = [
-                "" if math.isnan(low) else f"{number(low)} to {number(high)}" for low, high in ends
+                "" if math.isnan(low) else f"{number(low, each)} to {number(high, each)}"
+                for low, high, each in ends
             ]
         elif name != "ci_high":
             heading = _HEADINGS.get(name, name.replace("_", " "))
-            columns[heading] = [_cell(name, each) for each in table[name]]
+            # The interval belongs to the ratio, if there is one.
+            is_centre = name.endswith("ratio") or (name == "estimate" and not has_ratio)
+            cells = zip(table[name], digits if is_centre else usual, strict=True)
+            columns[heading] = [_cell(name, *each) for each in cells]
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
     return Section(title, list(columns), rows, table.index.nlevels)

@@ -13,7 +13,7 @@ from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import require
 from flexlogit.methods.change.series import SHAPES, prepended
-from flexlogit.report.document import Panel, Section, number, section
+from flexlogit.report.document import Panel, Section, digits_apart, number, section
 from flexlogit.results import axes
 from flexlogit.results.axes import on_axis
 from flexlogit.results.change import CHANGES, Calibration
@@ -177,9 +177,12 @@ class ThresholdModel(Model):
         per = "day" if self.variable.is_date else f"unit of {self.variable.source.label}"
         if self.shape == "step":
             means = [number(each) for each in family.mean(np.array([below, above]))]
-            second = f"The {family.mean_name} is {means[0]} up to there, and {means[1]} beyond."
+            second = f"The {family.mean_name} is {means[0]} up to there, and {means[1]} beyond"
+            others = any(each.source != self.variable.source for each in self._variables)
+            second += ", with other terms at typical values." if others else "."
         elif family.ratio_name:
-            before, after, _ = map(number, self.effects["ratio"])
+            ratios = self.effects["ratio"].to_numpy()[:2]
+            before, after = (number(each, digits_apart(*ratios)) for each in ratios)
             second = f"The {family.ratio_name} per {per} is {before} below it, and {after} above."
         else:
             second = f"The slope per {per} is {number(below)} below it, and {number(above)} above."

@@ -54,7 +54,7 @@ class Problem:
         if variable.levels:
             raise DataError(
                 f"at={at!r} holds text, such as {variable.levels[0]!r}. "
-                "It must hold numbers or dates."
+                "It must hold numbers, or dates such as 2024-12-31 or 2024-12."
             )
         if variable.extent[0] == variable.extent[1]:
             raise DataError(f"at={at!r} is constant, so there is nowhere for a change to be.")
