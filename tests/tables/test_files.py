@@ -167,10 +167,13 @@ def test_rows_of_totals_are_refused(tmp_path, formula, ending, kind):
         fl.smooth(formula, tmp_path / "f.csv", family="gaussian")
 
 
-@pytest.mark.parametrize("ending", ["E;14;6", "E;100;200", "E;3,5;2,75", "All Saints;4;3"])
+@pytest.mark.parametrize(
+    "ending",
+    ["E;14;6", "E;100;200", "E;3,5;2,75", "Mean Street;4;2,75", "Average;1;1\nAverage;15;3"],
+)
 def test_a_last_row_that_only_resembles_totals_is_data(tmp_path, ending):
     (tmp_path / "f.csv").write_text(WARDS + ending)
-    assert fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian").n_rows == 5
+    assert fl.smooth("y ~ x", tmp_path / "f.csv", family="gaussian").n_rows > 4
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,15 @@ import pandas as pd
 
 from flexlogit.errors import DataError
 from flexlogit.tables import numbers
-from flexlogit.tables.table import Table, Wanted, matching
+from flexlogit.tables.table import Table, Wanted, folded, matching
 
 _LAST_ROWS = 6  # Footnotes may follow the totals.
 _SAMPLE_ROWS = 50
-_LABEL = re.compile(
-    r"(grand |sub-?)?(totals?|totale|totaal|sum|suma|summ[ae]|somme|gesamt|all|overall"
-    r"|mean|average|avg|mittelwert|durchschnitt|moyenne|media)\b.{0,20}",
-    re.IGNORECASE,
+_SUM = re.compile(
+    r"(grand |sub-?)?(totals?|totale|totaal|sum|suma|summ[ae]|somme|gesamt|all|overall)\b.{0,20}"
 )
-# How many times the largest value above it a sum must be, to rule out chance without a label.
+_MEAN = re.compile(r"(mean|average|avg|mittelwert|durchschnitt|moyenne|media)\b.{0,20}")
+# Without a label, a sum must be this many times the largest value above it to rule out chance.
 _ALONE, _IN_COMPANY = 5, 2
 
 
@@ -24,25 +23,36 @@ def refuse_totals(table: Table, wanted: Wanted) -> None:
     names = table.names if wanted.everything else matching(wanted.names, table.names)
     names = [name for name in names if table.names.count(name) == 1]
     start = max(len(table) - _SAMPLE_ROWS, 0)
-    tails = {name: np.abs(_values(table, name, slice(start, None))) for name in names}
-    last = table.frame.iloc[max(len(table) - _LAST_ROWS, 2) :].to_numpy(object)
-    for row, cells in enumerate(last, len(table) - len(last)):
-        is_labelled = any(isinstance(c, str) and _LABEL.fullmatch(c.strip()) for c in cells)
+    tails = {name: _values(table, name, slice(start, None)) for name in names}
+    for row in range(max(len(table) - _LAST_ROWS, 2), len(table)):
+        says_sum, says_mean = (_is_labelled(table, row, label) for label in (_SUM, _MEAN))
         # Only a row that stands out is worth a pass over the whole columns.
-        suspects = [n for n in names if is_labelled or _towers(tails[n], row - start, _IN_COMPANY)]
-        columns = {name: _values(table, name, slice(row + 1)) for name in suspects}
-        sums = [name for name, each in columns.items() if _ends_in(each, np.nansum(each[:-1]))]
-        if is_labelled:
-            means = [name for name, each in columns.items() if _ends_in_mean(each)]
-            found = sums or means
-        else:
-            times = _IN_COMPANY if len(sums) > 1 else _ALONE
-            found = [name for name in sums if _towers(np.abs(columns[name]), row, times)]
-        if found:
+        columns = {
+            name: _values(table, name, slice(row + 1))
+            for name, tail in tails.items()
+            if says_sum or says_mean or _towers(tail[: row - start + 1], _IN_COMPANY)
+        }
+        sums = [name for name, each in columns.items() if _ends_in_sum(each)]
+        if not says_sum:
+            several = [name for name in sums if _towers(columns[name], _IN_COMPANY)]
+            sums = [name for name in several if len(several) > 1 or _towers(columns[name], _ALONE)]
+        means = [name for name, each in columns.items() if says_mean and _ends_in_mean(each)]
+        filled = sum(np.isfinite(each[-1]) for each in columns.values())
+        if sums or (means and len(means) >= min(filled, 2)):
             raise DataError(
                 f"Under the data, {table.where(row)} holds the {'sum' if sums else 'mean'} of "
-                f"column {found[0]!r}. Remove that row."
+                f"column {(sums or means)[0]!r}. Remove that row or, if it is data, "
+                "move it to the top."
             )
+
+
+def _is_labelled(table: Table, row: int, label: re.Pattern[str]) -> bool:
+    """A word such as Average is a factor's level if a row above has it too."""
+    return any(
+        not (table.frame.iloc[:row, column] == cell).any()
+        for column, cell in enumerate(table.frame.iloc[row])
+        if isinstance(cell, str) and label.fullmatch(folded(cell))
+    )
 
 
 def _values(table: Table, name: str, rows: slice) -> np.ndarray:
@@ -55,12 +65,12 @@ def _values(table: Table, name: str, rows: slice) -> np.ndarray:
     return np.array([*(each.get(mark or ".", np.nan) for each in readings), np.nan])[codes]
 
 
-def _towers(sizes: np.ndarray, row: int, times: float) -> bool:
-    return bool(sizes[row] > times * np.nanmax(sizes[:row], initial=0.0))
+def _towers(values: np.ndarray, times: float) -> bool:
+    return bool(abs(values[-1]) > times * np.nanmax(np.abs(values[:-1]), initial=0.0))
 
 
-def _ends_in(values: np.ndarray, total: float) -> bool:
-    return bool(values[-1] and np.isclose(total, values[-1], rtol=1e-3, atol=0))
+def _ends_in_sum(values: np.ndarray) -> bool:
+    return bool(values[-1] and np.isclose(np.nansum(values[:-1]), values[-1], rtol=1e-3, atol=0))
 
 
 def _ends_in_mean(values: np.ndarray) -> bool:
