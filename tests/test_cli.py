@@ -128,6 +128,14 @@ def test_bad_input_exits_with_two(file, capsys, arguments, message):
 
 
 @pytest.mark.parametrize(
+    ("rest", "message"),
+    [(["y", "~", "x"], "quotes around"), (["y ~ x", "--report", "r.pdf"], "'r.html'")],
+)
+def test_slips_of_the_shell_are_named(file, capsys, rest, message):
+    assert message in refused(capsys, "smooth", file, *rest)
+
+
+@pytest.mark.parametrize(
     "verb", ["cluster", "smooth", "change_test", "threshold", "explore", "change_power"]
 )
 def test_commands_mirror_the_verbs(verb):

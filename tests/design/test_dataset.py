@@ -136,3 +136,10 @@ def test_joined_spellings_of_groups_are_noted(data):
 def test_an_offset_given_twice_is_refused(data):
     with pytest.raises(fl.OptionError, match="count twice"):
         fl.smooth("count ~ x + offset(log(m))", data, family="poisson", offset="log(m)")
+
+
+def test_a_single_row_must_be_a_table(data):
+    model = fl.smooth("y ~ x", data)
+    for row in (data.iloc[0], {"x": 1.0}):
+        with pytest.raises(fl.DataError, match="single row"):
+            model.predict(row)

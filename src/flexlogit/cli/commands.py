@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, UnusedCliTokensError
 
 from flexlogit.cli.options import Common, Data, Flag, Outputs, Reading, Shape, cluster_counts
 from flexlogit.cli.terminal import say
@@ -353,7 +353,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             say(f"warning: {warning.message}")
         sys.stdout.flush()
     except (FlexlogitError, CycloptsError) as error:
-        say("error: " + _PYTHON_OPTION.sub(r"--\1", str(error)))
+        hint = " Put quotes around the formula." * isinstance(error, UnusedCliTokensError)
+        say("error: " + _PYTHON_OPTION.sub(r"--\1", str(error)) + hint)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -132,7 +132,10 @@ def _compute(node: Node, table: Table, missing: np.ndarray) -> Any:
                 result = np.asarray(_OPERATORS[operator](value, other), dtype=float)
                 value = np.where(np.isnan(value) | np.isnan(other), np.nan, result)
             return value
-    raise FormulaError(f"The text {node} can only be compared with a column, as in I(g == 'a').")
+    raise FormulaError(
+        f"The text {node} can only be compared with a column by == or !=, as in I(g == 'a'). "
+        "For a date's before and after, add a column to the data."
+    )
 
 
 def _has_level(labels: Labels, level: str) -> np.ndarray:

@@ -97,6 +97,9 @@ def _check_options(options: ReadOptions) -> None:
 def _as_frame(data: Any) -> Any:
     if isinstance(data, pd.DataFrame):
         return data
+    is_one_row = isinstance(data, Mapping) and data and all(map(np.isscalar, data.values()))
+    if is_one_row or isinstance(data, pd.Series):
+        raise DataError("data must be a table. For a single row, pass pandas.DataFrame([row]).")
     try:
         if isinstance(data, Mapping):
             return pd.DataFrame(data)
