@@ -115,6 +115,19 @@ def test_basis_grows_for_detail_that_it_could_not_see():
     assert np.std(model.predict() - truth) < 0.25
 
 
+def test_basis_does_not_grow_for_a_noisy_stretch():
+    rng = np.random.default_rng(9)
+    u = rng.normal(size=2000)
+    data = pd.DataFrame({"u": u, "y": rng.normal(u, np.exp(u / 2))})
+    assert fl.smooth("y ~ s(u)", data, family="gaussian").smooths["knots"].iloc[0] < 40
+
+
+def test_basis_does_not_grow_for_rounding_error():
+    u = np.random.default_rng(0).uniform(size=500)
+    model = fl.smooth("y ~ s(u)", pd.DataFrame({"u": u, "y": 2 * u}), family="gaussian")
+    assert model.smooths["edf"].iloc[0] == pytest.approx(1, abs=0.01)
+
+
 def test_aggregated_rows_equal_expanded_ones(data):
     expanded = data.loc[data.index.repeat(data.m)]
     expanded = expanded.assign(y=(expanded.groupby(level=0).cumcount() < expanded.successes) * 1)

@@ -138,7 +138,7 @@ def fit_growing(
         fit = fitter.fit(dispersion)
         by_spline = iter([fit.freedom[span.whole].sum() for span in fitter.spans])
         edfs = [max(itertools.islice(by_spline, count)) for count in copies]
-        misfits = resolution.misfits(fitter.likelihood, fit, len(terms))
+        misfits = resolution.misfits(fitter.likelihood, fit, fitter.observations, len(terms))
         grown = [
             term.grow(curve.spline, edf, misfit and attempt < _MOST_DOUBLINGS)
             for term, curve, edf, misfit in zip(terms, encoding.curves, edfs, misfits, strict=True)

@@ -25,30 +25,43 @@ def needed_knots(spline: Spline, edf: float, misfits: bool) -> int:
     return max(math.ceil(_KNOTS_PER_EDF[spline.order] * edf), 2 * spline.knots.size * misfits)
 
 
-def _fine_sums(rows: Rows, family: Family, coefficients: np.ndarray, curves: int) -> np.ndarray:
+def _fine_sums(
+    rows: Rows, family: Family, coefficients: np.ndarray, scale: float, curves: int
+) -> np.ndarray:
+    """Per curve and part of a knot interval: the score, its variance, and gaussian 4th powers."""
     _, residual, weight = rows.terms(family, coefficients)
+    residual = residual / math.sqrt(scale)
     matrix = rows.matrix
-    sums = np.zeros((curves, 2, _PARTS * len(matrix.pieces.first)))
+    sums = np.zeros((curves, 3, _PARTS * len(matrix.pieces.first)))
     for out, band in zip(sums, range(-curves, 0), strict=True):
         factor = matrix.factors[band] if len(matrix.factors) else 1.0
         parts = matrix.cells[band] * np.int64(_PARTS) + (
             matrix.positions[band] * (_PARTS - 1e-9)
         ).astype(np.int64)
-        out[0] = np.bincount(parts, rows.counted(residual * factor), out.shape[1])
-        out[1] = np.bincount(parts, rows.counted(weight * factor**2), out.shape[1])
+        score = residual * factor
+        if family.name == "gaussian":  # Under one variance, a noisy stretch would pass for detail.
+            squares = score**2
+            terms = [score, squares, squares**2]
+        else:
+            terms = [score, weight * factor**2]
+        for total, term in zip(out, terms, strict=False):
+            total[:] = np.bincount(parts, rows.counted(term), len(total))
     return sums
 
 
-def misfits(likelihood: Likelihood, fit: Fit, curves: int) -> list[bool]:
+def misfits(likelihood: Likelihood, fit: Fit, observations: float, curves: int) -> list[bool]:
     """Whether residuals show detail between the knots, which can leave the edf low."""
-    if not curves:
-        return []
+    is_gaussian = likelihood.family.name == "gaussian"
+    if not curves or (is_gaussian and likelihood.is_exact(fit.parameters, observations)):
+        return [False] * curves
     coefficients = likelihood.coefficients(fit.parameters)
     found = []
-    for residual, weight in likelihood.chunks.total(
-        _fine_sums, likelihood.family, coefficients, curves
+    for score, variance, fourths in likelihood.chunks.total(
+        _fine_sums, likelihood.family, coefficients, fit.scale, curves
     ):
-        usable = weight > (1e-300 if likelihood.family.name == "gaussian" else 1.0)
-        excess = (residual[usable] ** 2 / weight[usable]).sum() / fit.scale - usable.sum()
-        found.append(bool(excess > 4 * math.sqrt(2 * usable.sum() + 4)))
+        usable = variance > (1e-100 if is_gaussian else 1.0)
+        excess = (score[usable] ** 2 / variance[usable] - 1).sum()
+        # A part counts for less the more one row makes up its variance.
+        parts = (1 - fourths[usable] / variance[usable] ** 2).sum()
+        found.append(bool(excess > 4 * math.sqrt(2 * parts + 4)))
     return found
