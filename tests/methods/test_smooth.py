@@ -15,7 +15,8 @@ from tests import samples
 @pytest.mark.parametrize("case", samples.cases("smooth"), ids=lambda case: case["name"])
 def test_reference_cases(case):
     arguments = samples.case_arguments(case)
-    model = fl.smooth(**arguments, cov_type="model")  # The ozone's variance is uneven.
+    is_uneven = case["name"] == "airquality_smooth"  # Robust by default, unlike R's answer.
+    model = fl.smooth(**arguments, cov_type="model" if is_uneven else None)
     for term, expected in case["coef"].items():
         assert model.coefficients.loc[term, "estimate"] == pytest.approx(
             expected, abs=0.05 * case["se"][term]
