@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import time
 
@@ -12,6 +13,7 @@ import flexlogit as fl
 from flexlogit import progress
 from flexlogit.cli import main
 from flexlogit.engine import partitions
+from flexlogit.engine.chunks import Chunks
 from tests import samples
 
 
@@ -52,7 +54,7 @@ def assert_close(found, expected):
     np.testing.assert_allclose(found["std_error"], expected["std_error"], rtol=0.005)
 
 
-@pytest.mark.parametrize(
+each_analysis = pytest.mark.parametrize(
     ("verb", "formula", "options"),
     [
         (fl.smooth, "y ~ x + g + site + s(u)", {}),
@@ -66,6 +68,9 @@ def assert_close(found, expected):
         (fl.cluster, "split ~ x", {"trials": "m", "k": 2, "groups": "pair"}),
     ],
 )
+
+
+@each_analysis
 def test_partitions_give_the_in_memory_fit(client, table, frame, verb, formula, options):
     found, expected = (
         verb(formula, frame, client=client, **options),
@@ -73,6 +78,19 @@ def test_partitions_give_the_in_memory_fit(client, table, frame, verb, formula, 
     )
     assert_close(found, expected)
     assert found.n_dropped == expected.n_dropped
+
+
+@each_analysis
+def test_moving_chunks_changes_no_digit(table, monkeypatch, verb, formula, options):
+    """Dask pickles a chunk to move or spill it, at times of its own. Here all are pickled."""
+    expected, kept = verb(formula, table, **options), Chunks.kept
+
+    def moved(*arguments):
+        return kept(*arguments).derive(pickle.dumps).derive(pickle.loads)
+
+    monkeypatch.setattr(Chunks, "kept", moved)
+    found = verb(formula, table, **options)
+    samples.assert_same_table(found.coefficients, expected.coefficients, 0)
 
 
 def test_a_folder_through_the_command_line(client, table, tmp_path, capsys):

@@ -25,11 +25,11 @@ class Outcome:
 
     @cached_property
     def has_offset(self) -> bool:
-        return self.offset.strides != (0,) or bool(self.offset[:1].any())
+        return bool(_stored(self.offset).any())
 
     @cached_property
     def has_counts(self) -> bool:
-        return self.counts.strides != (0,) or bool((self.counts[:1] != 1).any())
+        return bool((_stored(self.counts) != 1).any())
 
     def take(self, rows: np.ndarray | slice) -> Self:
         return type(self)(*(_take(getattr(self, field.name), rows) for field in fields(self)))
@@ -42,6 +42,11 @@ class Outcome:
             value = given.get(name)
             filled[name] = np.broadcast_to(default, len(y)) if value is None else value
         return cls(y, **filled)
+
+
+def _stored(values: np.ndarray) -> np.ndarray:
+    """A constant's one value. Only a short cut, since pickling writes constants out in full."""
+    return values[:1] if values.strides == (0,) else values
 
 
 def _take(values: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
