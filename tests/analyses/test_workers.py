@@ -7,13 +7,14 @@ import dask
 import dask.dataframe as dd
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, wait
 
 import flexlogit as fl
 from flexlogit import progress
 from flexlogit.cli import main
 from flexlogit.engine import partitions
 from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.families import Outcome
 from tests import samples
 
 
@@ -91,6 +92,13 @@ def test_moving_chunks_changes_no_digit(table, monkeypatch, verb, formula, optio
     monkeypatch.setattr(Chunks, "kept", moved)
     found = verb(formula, table, **options)
     samples.assert_same_table(found.coefficients, expected.coefficients, 0)
+
+
+def test_dask_knows_the_size_of_kept_chunks(client):
+    columns = partitions.Partitions([dask.delayed(np.ones)(100_000)], client)
+    (kept,) = columns.derive(Outcome.of).kept().partitions
+    wait(kept)
+    assert client.nbytes(summary=False)[kept.key] == pytest.approx(800_000, rel=0.01)
 
 
 def test_a_folder_through_the_command_line(client, table, tmp_path, capsys):

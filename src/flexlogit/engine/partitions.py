@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import dask
 import numpy as np
+from dask.sizeof import sizeof
 
 from flexlogit.engine.chunks import Chunks, add_up
 from flexlogit.errors import LimitError
@@ -29,12 +30,22 @@ class _Pipeline:
         return _Pipeline((*self.steps, (function, arguments, splits)))
 
 
+class _Kept(list[Any]):
+    """Chunks that stay on a worker. Unless Dask knows their size, it copies them between workers
+    at will, and does not spill them when memory runs short.
+    """
+
+
 def _run(partition: Any, pipeline: _Pipeline) -> list[Any]:
     items = partition if isinstance(partition, list) else [partition]
     for function, arguments, splits in pipeline.steps:
         results = [function(item, *arguments) for item in items]
         items = [each for result in results for each in result] if splits else results
     return items
+
+
+def _run_and_keep(partition: Any, pipeline: _Pipeline) -> list[Any]:
+    return _Kept(_run(partition, pipeline))
 
 
 def _run_and_add(partition: Any, pipeline: _Pipeline) -> list[Any]:
@@ -46,7 +57,10 @@ def _join(parts: list[list[Any]], join: Callable[[list[Any]], Any]) -> list[Any]
     return [join([item for part in parts for item in part])]
 
 
+@sizeof.register(_Kept)
 def _bytes_in(value: Any) -> int:
+    if isinstance(value, _Kept):
+        return sum(map(_bytes_in, value))
     if is_dataclass(value):
         return sum(_bytes_in(getattr(value, field.name)) for field in fields(value))
     return value.nbytes if isinstance(value, np.ndarray) and any(value.strides) else 0
@@ -83,7 +97,7 @@ class Partitions(Chunks[C]):
         if self.total(_bytes_in) > _KEPT_SHARE * memory:
             return self
         arranged = self if arrange is None else self.split(arrange)
-        return self._persisted(self._tasks(_run, arranged.pipeline))
+        return self._persisted(self._tasks(_run_and_keep, arranged.pipeline))
 
     def joined(self, join: Callable[[list[C]], T]) -> "Partitions[T]":
         return self._persisted([dask.delayed(_join)(self._tasks(_run, self.pipeline), join)])
