@@ -22,6 +22,16 @@ def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.parametrize("columns", [["u"], ["u", "x"]])
+@pytest.mark.parametrize("kind", ["datetime64[D]", "timedelta64[D]"])
+def test_dates_are_refused_by_name(data, columns, kind):
+    timed = data.assign(u=np.arange(len(data)).astype(kind))[columns]
+    with pytest.raises(fl.DataError, match="dates or durations in 'u'"):
+        estimators.SmoothClassifier().fit(timed, data.y)
+    with pytest.raises(fl.DataError, match="dates or durations in 'u'"):
+        estimators.SmoothRegressor().fit(data[columns], data.level).predict(timed)
+
+
 def test_estimators_are_the_functions(data):
     x = data[["u", "x"]]
     for estimator, model in (

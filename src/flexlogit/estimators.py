@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from flexlogit import api
 from flexlogit.design.syntax import quote
-from flexlogit.errors import DataError, OptionError, suggestion
+from flexlogit.errors import DataError, OptionError, quoted, suggestion
 from flexlogit.results.model import Model
 
 _OUTCOME, _WEIGHTS, _GROUPS = "(outcome)", "(weight)", "(group)"
@@ -26,6 +26,15 @@ Column = int | str
 
 class _Estimator(BaseEstimator):
     family: str
+
+    def _validated(self, x: Any, **checks: Any) -> Any:
+        """scikit-learn would count time in ticks, whose length differs from table to table."""
+        dtypes = x.dtypes.items() if isinstance(x, pd.DataFrame) else ()
+        if timed := [str(name) for name, dtype in dtypes if dtype.kind in "mM"]:
+            raise DataError(
+                f"X has dates or durations in {quoted(timed)}. Turn them into numbers such as days."
+            )
+        return validate_data(self, x, dtype=np.float64, **checks)
 
     def _fit(self, x: np.ndarray, y: np.ndarray, sample_weight: Any, groups: Any) -> Self:
         table = self._table(x).assign(**{_OUTCOME: y})
@@ -77,7 +86,7 @@ class _Estimator(BaseEstimator):
 
     def _predicted(self, x: Any, scale: str) -> np.ndarray:
         check_is_fitted(self)
-        table = self._table(validate_data(self, x, reset=False, dtype=np.float64))
+        table = self._table(self._validated(x, reset=False))
         return self.result_.predict(table, scale=scale).to_numpy(copy=True)
 
 
@@ -85,7 +94,7 @@ class _Classifier(ClassifierMixin, _Estimator):
     family = "binomial"
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        x, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
+        x, y = self._validated(X, y=y, ensure_min_samples=2)
         check_classification_targets(y)
         if type_of_target(y) != "binary":
             raise DataError("Only binary classification is supported. y has more than two classes.")
@@ -112,7 +121,7 @@ class _Classifier(ClassifierMixin, _Estimator):
 
 class _Regressor(RegressorMixin, _Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        x, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
+        x, y = self._validated(X, y=y, y_numeric=True, ensure_min_samples=2)
         return self._fit(x, y, sample_weight, groups)
 
     def predict(self, X: Any) -> np.ndarray:
