@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flexlogit as fl
+from flexlogit.engine import chunks
 from tests import samples
 
 ANALYSES = {
@@ -83,6 +84,14 @@ def test_frequency_weights_equal_repeated_rows(tied, name):
 def test_threads_change_no_digit(name):
     large = samples.mixed(40_000 if name != "step in means" else 3_000)
     assert ANALYSES[name](large, n_jobs=1).to_json() == ANALYSES[name](large, n_jobs=3).to_json()
+
+
+@pytest.mark.parametrize("name", ["kink", "step in counts", "plateau"])
+def test_chunks_made_anew_in_each_pass_change_no_digit(name, monkeypatch):
+    large = samples.mixed(40_000)
+    held = ANALYSES[name](large)
+    monkeypatch.setattr(chunks, "_FEW_CHUNKS", 0)
+    assert ANALYSES[name](large).to_json() == held.to_json()
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1e9])

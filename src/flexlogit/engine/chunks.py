@@ -15,6 +15,7 @@ C = TypeVar("C")
 T = TypeVar("T")
 
 CHUNK_ROWS = 32_768
+_FEW_CHUNKS = 6
 
 
 def spans(rows: int, most: int = CHUNK_ROWS) -> list[slice]:
@@ -54,6 +55,15 @@ class Chunks(Generic[C]):
     def derive(self, function: Callable[..., T], *arguments: Any) -> "Chunks[T]":
         return Chunks(self.map(function, *arguments))
 
+    def passing(self, function: Callable[[C], T]) -> "Chunks[T]":
+        """Like `derive`, for a result that serves only a few passes.
+
+        Many chunks are made anew in each pass, in the cache, which is quicker than holding them.
+        """
+        if len(self.items) <= _FEW_CHUNKS:
+            return self.derive(function)
+        return _Passing(self, function)
+
     def kept(self, arrange: Callable[[C], list[C]] | None = None) -> "Chunks[C]":
         """The same rows, made ready for many passes.
 
@@ -69,3 +79,16 @@ class Chunks(Generic[C]):
     def split(self, function: Callable[..., list[T]], *arguments: Any) -> "Chunks[T]":
         """Like `derive`, where each chunk gives several."""
         return Chunks(item for items in self.map(function, *arguments) for item in items)
+
+
+class _Passing(Chunks[C]):
+    """Each is made from its source when a pass reaches it, so there are no `items`."""
+
+    def __init__(self, source: Chunks[Any], make: Callable[[Any], C]) -> None:
+        self.source, self.make = source, make
+
+    def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+        return self.source.map(lambda item: function(self.make(item), *arguments))
+
+    def total(self, function: Callable[..., T], *arguments: Any) -> T:
+        return add_up(self.map(function, *arguments))

@@ -79,7 +79,7 @@ class Contrasts:
         """Written out, for a few rows."""
         series = self.series
         x = np.empty((series.width, rows.size))
-        for chunk, where in zip(series.chunks.items, series.slices, strict=True):
+        for chunk, where in series.parts:
             here = np.flatnonzero((rows >= where.start) & (rows < where.stop))
             x[:, here] = chunk.matrix.take(rows[here] - where.start).to_dense()
         return x
@@ -103,8 +103,7 @@ class Contrasts:
             slope = rows.matrix.sums_by(cells, count, w * z) if self.shape.bends else level
             return powers, level, slope, rows.matrix.cross(w, w)[0]
 
-        parts = zip(series.chunks.items, series.slices, strict=True)
-        powers, level, slope, plain = add_up(parallel.in_order(sums, parts))
+        powers, level, slope, plain = add_up(parallel.in_order(sums, series.parts))
         a, b = self.a[:, None], self.b[:, None]
         higher = np.maximum.outer(self.stop_of, self.stop_of)
         w, wz, wzz = (each[higher] for each in self._above(powers).T)

@@ -10,10 +10,10 @@ from flexlogit.engine import sandwich, separation
 from flexlogit.engine.dispersion import estimate_dispersion
 from flexlogit.engine.estimates import Estimates
 from flexlogit.engine.families import gaussian_loglik
-from flexlogit.engine.glm import Likelihood
+from flexlogit.engine.glm import Likelihood, Rows
 from flexlogit.methods.change.locating import Anchor, Profile
 from flexlogit.methods.change.null import Null
-from flexlogit.methods.change.series import Series
+from flexlogit.methods.change.series import SHAPES, Series
 
 _RIVALS = 6
 _KINK_MARGIN = 1.2  # The chi-square limit alone covers weak kinks a little too seldom.
@@ -53,7 +53,7 @@ def single_line(null: Null, has_slope: bool, dispersion: float | None) -> Estima
     """
     series, start = null.series, null.coefficients
     likelihood = Likelihood(
-        series.chunks if has_slope else series.with_columns([series.z]), series.family
+        series.chunks if has_slope else series.with_columns(lambda z: [z]), series.family
     )
     if not has_slope:
         start = np.append(0.0, start)
@@ -129,10 +129,8 @@ def _side_inflation(series: Series, anchor: Anchor, held: Estimates) -> float:
     """The larger side's variance over the pooled one."""
     if series.family.name != "gaussian" or math.isinf(held.residual_df):
         return 1.0
-    residual = np.concatenate(
-        [rows.outcome.y - rows.eta(held.values) for rows in anchor.likelihood.chunks.items]
-    )
-    squares, above = residual**2, series.z > anchor.location
+    fitted = np.concatenate(list(anchor.likelihood.chunks.map(Rows.eta, held.values)))
+    squares, above = (series.outcome.y - fitted) ** 2, series.z > anchor.location
     pooled, *sides = (
         np.average(squares, weights=series.outcome.counts * side) for side in (1.0, above, ~above)
     )
@@ -143,8 +141,8 @@ def _with_moving_kink(
     series: Series, location: float, held: Estimates, dispersion: float | None
 ) -> Estimates:
     """To first order, moving a kink adds a step, so a step's column carries its doubt."""
-    columns = [(series.z > location).astype(float), np.maximum(series.z - location, 0.0)]
-    likelihood = Likelihood(series.with_columns(columns), series.family)
+    chunks = series.with_columns(lambda z: SHAPES["step_slope"].columns(z, location))
+    likelihood = Likelihood(chunks, series.family)
     start = np.append(0.0, held.values)
     if _is_spanned(likelihood.at(start).information, held.diverging):  # Too few distinct values.
         return held

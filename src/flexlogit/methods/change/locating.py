@@ -5,12 +5,12 @@ if its allowance leaves room for it to be the best, or to lie on the other side 
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from flexlogit import progress
-from flexlogit.engine import parallel
-from flexlogit.engine.chunks import add_up
+from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.families import packed
 from flexlogit.engine.glm import Likelihood, Rows
 from flexlogit.methods.change import scan
@@ -19,7 +19,6 @@ from flexlogit.methods.change.series import Series, Shape
 
 _FEWEST_STOPS = 200  # A kink's profile is drawn on at least this many points.
 _MOST_VISITS = 30
-_MANY_ROWS = 200_000
 _MOST_REFINEMENTS = 60
 
 
@@ -33,9 +32,28 @@ class Anchor:
     likelihood: Likelihood
 
 
+class _Regimes(NamedTuple):
+    """A chunk, and its rows' counted terms under the fits below and above the threshold."""
+
+    rows: Rows
+    where: slice
+    lower: np.ndarray
+    upper: np.ndarray
+
+    def totals(self, anchor_end: int) -> tuple[np.ndarray, ...]:
+        rows, where, lower, upper = self
+        cut = min(max(anchor_end - where.start, 0), len(rows))
+        weight = np.append(lower[2, :cut], upper[2, cut:])
+        mismatch = np.abs(lower[2, cut:] - upper[2, cut:]).sum()
+        totals = np.array([lower[0].sum(), weight.sum(), mismatch, (weight < 0.01).sum()])
+        return totals, *rows.matrix.cross(weight, lower[1])
+
+
 def fit_at(null: Null, shape: Shape, location: float, near: Anchor | None = None) -> Anchor:
     series = null.series
-    likelihood = Likelihood(series.with_columns(shape.columns(series.z, location)), series.family)
+    likelihood = Likelihood(
+        series.with_columns(lambda z: shape.columns(z, location)), series.family
+    )
     start = np.append(np.zeros(shape.changes), null.coefficients)
     # Another fit is a good start only if it is not separated, and does fit better here.
     usable = near is not None and np.abs(near.coefficients - start).max() < 12
@@ -80,7 +98,8 @@ class Profile:
         if not self._is_quadratic:
             leverages = series.chunks.total(_leverage_sum, null)
             self._roughness = np.sqrt(leverages / series.width) + 1e-12
-        self._known = self._scan(null.coefficients, 0.0, 0.0, 0)
+        self._scanned = np.zeros((3, self.stops.size, 2))
+        self._known = self._scan(null.coefficients, 0.0, 0.0, 0).copy()
         self._visits = np.zeros(self._known[0].shape, dtype=np.int8)
         self.values = self._known[scan.ESTIMATE, :, 0]
         self._maximise()
@@ -137,11 +156,11 @@ class Profile:
             still_open = estimates + allowances > self.value + self._slack
             # A handful of rows can be separated in so many ways that only exact fits are sure.
             still_open[:, 0] |= self.shape.jumps and self.series.observations <= 40
-            still_open &= self._visits < _MOST_VISITS
-            if not still_open.any():
+            places = np.flatnonzero(still_open & (self._visits < _MOST_VISITS))
+            if not places.size:
                 return
-            hopes = np.where(still_open, np.minimum(estimates, ceiling), -np.inf)
-            best = np.argmax(hopes >= hopes.max() - self._slack)
+            hopes = np.minimum(estimates.take(places), ceiling)
+            best = places[np.argmax(hopes >= hopes.max() - self._slack)]
             anchor = self._visit(*divmod(int(best), 2))
             if anchor.value > self.value + self._slack or (
                 anchor.value > self.value
@@ -154,8 +173,6 @@ class Profile:
         location = float(self._known[scan.LOCATION, stop, inside])
         anchor = self.fit(location)
         self.anchors.append(anchor)
-        if len(self.series.z) > _MANY_ROWS:  # Each holds a copy of the columns.
-            del self.anchors[:-3]
         change, rest = np.split(anchor.coefficients, [self.shape.changes])
         slope = change[-1] if self.shape.bends else 0.0
         jump = (change[0] if self.shape.jumps else 0.0) - location * slope
@@ -172,24 +189,20 @@ class Profile:
     def _scan(
         self, coefficients: np.ndarray, jump: float, slope: float, anchor_end: int
     ) -> np.ndarray:
-        series, width = self.series, self.series.width
-        parts = list(zip(series.chunks.items, series.slices, strict=True))
+        """The result is overwritten by the next scan."""
+        series, width, out = self.series, self.series.width, self._scanned
 
-        def regimes(part: tuple[Rows, slice]) -> tuple[np.ndarray, ...]:
+        def regimes(part: tuple[Rows, slice]) -> _Regimes:
             rows, where = part
             eta = rows.eta(coefficients)
             lower, upper = (
                 packed(rows.counted(np.asarray(series.family.rows(each, rows.outcome))))
                 for each in (eta, eta + (jump + slope * series.z[where]))
             )
-            cut = min(max(anchor_end - where.start, 0), len(rows))
-            weight = np.append(lower[2, :cut], upper[2, cut:])
-            mismatch = np.abs(lower[2, cut:] - upper[2, cut:]).sum()
-            totals = np.array([lower[0].sum(), weight.sum(), mismatch, (weight < 0.01).sum()])
-            return lower, upper, totals, *rows.matrix.cross(weight, lower[1])
+            return _Regimes(rows, where, lower, upper)
 
-        computed = list(parallel.in_order(regimes, parts))
-        totals, information, gradient = add_up(each[2:] for each in computed)
+        downward = Chunks(series.parts[::-1]).passing(regimes)
+        totals, information, gradient = downward.total(_Regimes.totals, anchor_end)
         value, weight, mismatch, saturated = totals
         # The ridge holds separated directions still, where the information is all rounding.
         ridge = 1e-12 * np.diag(information) + (0 if self._is_quadratic else 1e-7)
@@ -198,11 +211,12 @@ class Profile:
         sums[scan.VALUE], vectors[scan.GRADIENT] = value, gradient @ whitening
         is_saturated = saturated > 0 and weight < 50 and not self._is_quadratic
         anchor = np.array([jump, slope, self._roughness, weight, mismatch, is_saturated])
-        out = np.zeros((3, self.stops.size, 2))
-        for (rows, where), (lower, upper, *_) in zip(parts[::-1], computed[::-1], strict=True):
+        # The scan itself is serial, so other threads prepare the chunks ahead of it.
+        prepared = downward.map(lambda each: (each, each.rows.matrix.entries()))
+        for (_, where, lower, upper), entries in prepared:
             highest = int(np.searchsorted(self.ends, where.stop)) - 1
             scan.scan_chunk(
-                *rows.matrix.entries(), whitening, series.z[where], lower, upper,
+                *entries, whitening, series.z[where], lower, upper,
                 anchor_end, anchor, self.shape.jumps, self.shape.bends, self.stops, self.ends,
                 where.start, highest, sums, vectors, out,
             )  # fmt: skip

@@ -66,8 +66,9 @@ class Series:
         return self.z[self.ends - 1]
 
     @cached_property
-    def slices(self) -> list[slice]:
-        return spans(len(self.values))
+    def parts(self) -> list[tuple[Rows, slice]]:
+        """Each chunk, and where its rows lie in the series."""
+        return list(zip(self.chunks.items, spans(len(self.values)), strict=True))
 
     @cached_property
     def below(self) -> np.ndarray:
@@ -108,12 +109,15 @@ class Series:
             self.z[nearest] == z, self.values[nearest], self.origin + self.unit * np.asarray(z)
         )
 
-    def with_columns(self, columns: list[np.ndarray]) -> Chunks[Rows]:
-        """The rows with more columns, which come first."""
-        return Chunks(
-            replace(rows, matrix=prepended(rows.matrix, [column[part] for column in columns]))
-            for rows, part in zip(self.chunks.items, self.slices, strict=True)
-        )
+    def with_columns(self, columns: Callable[[np.ndarray], list[np.ndarray]]) -> Chunks[Rows]:
+        """The rows with more columns, which are made from z and come first."""
+        z = self.z
+
+        def widened(part: tuple[Rows, slice]) -> Rows:
+            rows, where = part
+            return replace(rows, matrix=prepended(rows.matrix, columns(z[where])))
+
+        return Chunks(self.parts).passing(widened)
 
     def eta(self, coefficients: np.ndarray) -> np.ndarray:
         return np.concatenate(list(self.chunks.map(Rows.eta, coefficients)))
