@@ -94,9 +94,12 @@ def test_moving_chunks_changes_no_digit(table, monkeypatch, verb, formula, optio
     samples.assert_same_table(found.coefficients, expected.coefficients, 0)
 
 
-def test_dask_knows_the_size_of_kept_chunks(client):
+@pytest.mark.parametrize(
+    "keep", [lambda chunks: chunks.kept(), lambda chunks: chunks.joined(lambda items: items[0])]
+)
+def test_dask_knows_the_size_of_kept_chunks(client, keep):
     columns = partitions.Partitions([dask.delayed(np.ones)(100_000)], client)
-    (kept,) = columns.derive(Outcome.of).kept().partitions
+    (kept,) = keep(columns.derive(Outcome.of)).partitions
     wait(kept)
     assert client.nbytes(summary=False)[kept.key] == pytest.approx(800_000, rel=0.01)
 

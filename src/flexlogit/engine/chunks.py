@@ -58,7 +58,7 @@ class Chunks(Generic[C]):
     def passing(self, function: Callable[[C], T]) -> "Chunks[T]":
         """Like `derive`, for a result that serves only a few passes.
 
-        Many chunks are made anew in each pass, in the cache, which is quicker than holding them.
+        Many chunks are made anew in each pass, which takes far less memory and about as long.
         """
         if len(self.items) <= _FEW_CHUNKS:
             return self.derive(function)

@@ -54,7 +54,7 @@ def _run_and_add(partition: Any, pipeline: _Pipeline) -> list[Any]:
 
 
 def _join(parts: list[list[Any]], join: Callable[[list[Any]], Any]) -> list[Any]:
-    return [join([item for part in parts for item in part])]
+    return _Kept([join([item for part in parts for item in part])])
 
 
 @sizeof.register(_Kept)
