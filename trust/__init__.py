@@ -1,0 +1,1 @@
+"""A seeded sweep over real data that needs no known truth. See docs/trust.md."""
