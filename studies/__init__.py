@@ -1,1 +1,1 @@
-"""Simulation studies of error rates. Each writes its page in docs/studies."""
+"""Simulations of error rates. Each asserts its bounds, and has a page in docs/studies."""

@@ -5,7 +5,9 @@ import pandas as pd
 
 import flexlogit as fl
 from studies import outcomes
-from studies.runner import Table, main
+from studies.bounds import AT_MOST_SIZE, COVERAGE, SIZE, UNBOUNDED, Bound, Known, at_most
+from studies.figures import Estimate, Percentage
+from studies.tables import Table
 
 LOCATION = 0.6
 DRAWS = 199  # Fewer than the default, which affects the power a little and the size not at all.
@@ -77,10 +79,12 @@ def beside_formula(runs):
         predicted = fl.change_power(above - below, n, rate=below, fraction=LOCATION)
     else:
         predicted = fl.change_power(step, n, fraction=LOCATION)
-    found = {name: runs[name].mean() for name in ("published", "default")} | {
-        "change_power": predicted
+    found = {name: Percentage.of(runs[name]) for name in ("published", "default")}
+    error = 100 * np.sqrt(predicted * (1 - predicted) / len(runs))
+    return found | {
+        "change_power": Estimate(100 * predicted, 0),
+        "default less predicted": Estimate(found["default"].value - 100 * predicted, error),
     }
-    return {name: f"{100 * value:.1f}" for name, value in found.items()}
 
 
 def coverage(rng, shape, outcome, n, size):
@@ -106,6 +110,9 @@ KINDS = (
     "beta-binomial",
 )
 LARGE = ("normal", "skewed and unequal", "0/1 common", "0/1 rare", "negative binomial")
+DEFAULTS = ("default", "default, with covariates")
+EVEN = tuple(kind for kind in KINDS if "unequal" not in kind)
+TITLE = "Study: thresholds"
 TABLES = [
     Table(
         "Size of the step test",
@@ -131,7 +138,25 @@ TABLES = [
             {"outcome": outcome, "n": 12_000, "z": "distinct"}
             for outcome in ("skewed", "unequal variance")
         ],
-        4_000,
+        1_000,
+        bounds=[
+            Bound(DEFAULTS, SIZE),
+            Bound(
+                "default",
+                AT_MOST_SIZE,
+                {"outcome": ("0/1 common", "0/1 rare"), "n": 30},
+                "an exact test of few events is conservative",
+            ),
+            Bound("published", UNBOUNDED, why="its limit needs many rows and equal variances"),
+            Bound("published", SIZE, {"outcome": EVEN, "n": (1_000, 2_000, 5_000, 12_000)}),
+        ],
+        known=[
+            Known(column, value, {"outcome": "skewed and unequal", "n": n})
+            for n, values in ((30, (12.4, 11.3)), (100, (10.4, 10.8)))
+            for column, value in zip(DEFAULTS, values, strict=True)
+        ],
+        quick=[{"outcome": ("unequal variance", "0/1 common", "negative binomial"), "n": 100}],
+        quick_runs=300,
     ),
     Table(
         "Size for the other shapes",
@@ -148,7 +173,10 @@ TABLES = [
             )
             for n in ((50, 500) if outcome in ("normal", "0/1 common") else (50,))
         ],
-        4_000,
+        1_000,
+        bounds=[Bound(("segmented", "hinge", "step_slope"), SIZE)],
+        quick=[{"outcome": "0/1 common", "n": 500}],
+        quick_runs=200,
     ),
     Table(
         "Power",
@@ -160,8 +188,14 @@ TABLES = [
             for n, step in ((30, 1.2), (100, 0.6), (1_000, 0.1), (1_000, 0.2), (1_000, 0.25))
         ]
         + [{"outcome": "0/1 common", "n": 1_000, "step": 0.4}],
-        4_000,
-        beside_formula,
+        1_000,
+        bounds=[
+            Bound(("published", "default", "change_power"), UNBOUNDED),
+            Bound("default less predicted", (-5, 5)),
+        ],
+        quick=[{"n": 100}],
+        quick_runs=200,
+        summarise=beside_formula,
     ),
     Table(
         "Coverage",
@@ -180,9 +214,15 @@ TABLES = [
             )
             if outcome != "negative binomial" or shape in ("step", "segmented")
         ],
-        4_000,
+        1_000,
+        bounds=[
+            Bound(("location", "below", "above", "difference"), COVERAGE),
+            Bound(("below", "above"), UNBOUNDED, {"shape": "step"}, "levels, not slopes"),
+            Bound("below", UNBOUNDED, {"shape": "hinge"}, "fixed at 0"),
+            Bound("above", UNBOUNDED, {"shape": "plateau"}, "fixed at 0"),
+            Bound("interval's length", at_most(70), why="the searched range, 80, always covers"),
+        ],
+        quick=[{"shape": ("step", "segmented"), "outcome": "0/1 common"}],
+        quick_runs=200,
     ),
 ]
-
-if __name__ == "__main__":
-    main("change", "Study: thresholds", TABLES)

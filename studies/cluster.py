@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 
 import flexlogit as fl
-from flexlogit.methods.cluster.partition import published_penalty
 from studies import designs, outcomes
-from studies.runner import Table, main
+from studies.bounds import COVERAGE, SIZE, UNBOUNDED, Bound, at_least
+from studies.figures import Percentage
+from studies.tables import Table
 
 LAMBDAS = (1.5, 1.8, 2.0, 2.3)
 
@@ -21,18 +22,14 @@ def published(rng, design, n, trials):
     true_k, p = np.shape(designs.COEFFICIENTS[design])
     model = fit(rng, design, n, trials, criterion="lgc", k=range(1, true_k + 2), penalty=0)
     loss = model.selection["lgc"]
-    chosen = {
-        f"λ = {lam}": (loss + [published_penalty(k, n, p, lam, None) for k in loss.index]).idxmin()
-        for lam in LAMBDAS
-    }
+    q = 3 * loss.index.to_numpy() * (p + 3)
+    chosen = {f"λ = {lam}": (loss + q * (np.log(n) ** lam / lam - 1)).idxmin() for lam in LAMBDAS}
     return chosen | {"default": model.mixture_k, "truth": true_k}
 
 
 def right_and_mean(runs):
     truth = runs.pop("truth")
-    return {
-        name: f"{100 * (ks == truth).mean():.0f} ({ks.mean():.1f})" for name, ks in runs.items()
-    }
+    return {name: Percentage.of(ks == truth, f"({ks.mean():.1f})") for name, ks in runs.items()}
 
 
 def default(rng, design, n, trials):
@@ -96,6 +93,7 @@ def cells(*rows):
 
 
 SEPARATED = ("two", "three", "three, 2 covariates")
+TITLE = "Study: clusters"
 TABLES = [
     Table(
         "Criterion LG-C beside the default",
@@ -109,8 +107,14 @@ TABLES = [
             ("one", 5_000, 30),
             ("two", 5_000, 30),
         ),
-        500,
-        right_and_mean,
+        100,
+        bounds=[
+            Bound(tuple(f"λ = {lam}" for lam in LAMBDAS), UNBOUNDED, why="no λ suits every n"),
+            Bound("λ = 1.5", at_least(90), {"n": 120, "trials": 30}),
+            Bound("default", at_least(95)),
+            Bound("default", at_least(50), {"trials": 5}, "five trials hardly tell three apart"),
+        ],
+        summarise=right_and_mean,
     ),
     Table(
         "The default",
@@ -121,7 +125,14 @@ TABLES = [
             ("three, 2 covariates", 20_000, 20),
             *(("one", n, trials) for trials in (20, 1) for n in (150, 1_000, 20_000)),
         ),
-        500,
+        200,
+        bounds=[
+            Bound("true k", at_least(95)),
+            Bound(("coefficients covered", "shares covered"), COVERAGE),
+            Bound("shares covered", UNBOUNDED, {"design": "one"}, "one cluster has no shares"),
+        ],
+        quick=[{"design": ("one", "two"), "n": 150, "trials": 20}],
+        quick_runs=80,
     ),
     Table(
         "Other families",
@@ -132,7 +143,10 @@ TABLES = [
             for outcome in ("normal", "poisson")
             for n, clusters in ((60, 1), (300, 1), (300, 2))
         ],
-        500,
+        200,
+        bounds=[Bound("true k", at_least(95)), Bound("slopes covered", COVERAGE)],
+        quick=[{"outcome": "poisson", "clusters": 2}],
+        quick_runs=40,
     ),
     Table(
         "Groups, shared terms and membership",
@@ -140,6 +154,10 @@ TABLES = [
         structured,
         [{"people": 200}],
         500,
+        bounds=[
+            Bound("true k", at_least(95)),
+            Bound(("shared covered", "membership covered"), COVERAGE),
+        ],
     ),
     Table(
         "The bootstrap test",
@@ -147,8 +165,6 @@ TABLES = [
         bootstrap,
         cells(("one", 150, 20), ("two", 150, 20)),
         500,
+        bounds=[Bound("too many", SIZE)],
     ),
 ]
-
-if __name__ == "__main__":
-    main("cluster", "Study: clusters", TABLES)

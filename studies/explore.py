@@ -6,7 +6,8 @@ from scipy.special import expit, ndtr
 
 import flexlogit as fl
 from studies import outcomes
-from studies.runner import Table, main
+from studies.bounds import AT_MOST_SIZE, UNBOUNDED, Bound, at_least
+from studies.tables import Table
 
 VERDICTS = ("plain", "curve", "threshold", "clusters", "overdispersed")
 
@@ -69,6 +70,15 @@ CLEAR = [
     *((truth, "0/1 in groups", 2_000, 2, 1.0) for truth in ("plain", "clusters", "overdispersed")),
     *(("plain", errors, 300, 2, 1.0) for errors in ("normal", "heavy tails")),
 ]
+RIGHT = {
+    "curve": ("curve", "parabola"),
+    "threshold": ("step", "kink"),
+    "clusters": "clusters",
+    "overdispersed": ("overdispersed", "beta-binomial"),
+}
+REPORTED = Bound((*VERDICTS, "names a rival"), UNBOUNDED)
+ALIKE = "few rows hardly tell a kink from a bend"
+TITLE = "Study: explore"
 TABLES = [
     Table(
         "Clear effects",
@@ -77,7 +87,19 @@ TABLES = [
         "in log odds; for continuous outcomes, twice that in error SDs.",
         verdict,
         cells(CLEAR),
-        500,
+        lambda cell: 250 if cell["truth"] == "plain" else 80,
+        bounds=[
+            REPORTED,
+            Bound("plain", at_least(93.5), {"truth": "plain"}, "false findings are held to 5%"),
+            *(Bound(name, at_least(90), {"truth": truth}) for name, truth in RIGHT.items()),
+            Bound("threshold", at_least(55), {"truth": "kink", "outcome": "0/1", "n": 300}, ALIKE),
+            Bound("curve", at_least(80), {"truth": "parabola"}, ALIKE),
+        ],
+        quick=[
+            {"truth": ("plain", "curve", "step"), "outcome": "0/1", "n": 300},
+            {"truth": "clusters", "outcome": "0/1 in groups"},
+        ],
+        quick_runs=20,
     ),
     Table(
         "Fading effects",
@@ -88,9 +110,15 @@ TABLES = [
             for truth in ("curve", "step", "clusters", "overdispersed")
             for strength in (0.3, 0.15)
         ),
-        500,
+        80,
+        bounds=[
+            REPORTED,
+            Bound(("clusters", "overdispersed"), AT_MOST_SIZE, {"truth": ("curve", "step")}),
+            Bound(("curve", "threshold"), AT_MOST_SIZE, {"truth": ("clusters", "overdispersed")}),
+            Bound("clusters", AT_MOST_SIZE, {"truth": "overdispersed"}),
+            Bound("curve", at_least(90), {"truth": "curve", "strength": 0.3}),
+            Bound("threshold", at_least(80), {"truth": "step", "strength": 0.3}),
+            Bound("clusters", at_least(55), {"truth": "clusters", "strength": 0.3}),
+        ],
     ),
 ]
-
-if __name__ == "__main__":
-    main("explore", "Study: explore", TABLES)

@@ -1,93 +1,65 @@
-"""Running a study's cells on all cores, or on a Dask cluster, and writing its page."""
+"""Running cells on all cores, or on a Dask cluster."""
 
-import argparse
-import re
-import sys
-import time
+import warnings
 import zlib
-from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, ProcessPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
-import pandas as pd
+from threadpoolctl import threadpool_limits
 
-PAGES = Path(__file__).parents[1] / "docs" / "studies"
-_BATCH = 25
+import flexlogit as fl
+from studies.tables import Row, Table
 
-
-@dataclass(frozen=True)
-class Table:
-    """`run(rng, **cell)` gives one run's figures, and `summarise` turns all runs into a row."""
-
-    title: str
-    explanation: str
-    run: Callable[..., dict]
-    cells: list[dict]
-    runs: int
-    summarise: Callable[[pd.DataFrame], dict] | None = None
+_BATCH = 20
 
 
-def percentages(runs: pd.DataFrame) -> dict:
-    means = runs.astype(float).mean()
-    return {name: "" if np.isnan(mean) else f"{100 * mean:.1f}" for name, mean in means.items()}
+def _one_thread() -> None:
+    threadpool_limits(1)
 
 
-def markdown(rows: Iterable[dict]) -> str:
-    table = pd.DataFrame(list(rows), dtype=object).fillna("")
-    lines = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
-def _batch(run: Callable[..., dict], cell: dict, numbers: range) -> list[dict]:
-    """Each run's seed depends on its cell and number alone."""
-    key = zlib.crc32(repr(sorted(cell.items())).encode())
-    return [run(np.random.default_rng([key, number]), **cell) for number in numbers]
-
-
-def _row(executor: Executor, table: Table, cell: dict, runs: int) -> dict:
-    batches = [range(start, min(start + _BATCH, runs)) for start in range(0, runs, _BATCH)]
-    futures = [executor.submit(_batch, table.run, cell, numbers) for numbers in batches]
-    results = pd.DataFrame([each for future in futures for each in future.result()])
-    shown = {name: f"{value:,}" if type(value) is int else value for name, value in cell.items()}
-    return shown | (table.summarise or percentages)(results)
-
-
-def main(name: str, title: str, tables: list[Table]) -> None:
-    parser = argparse.ArgumentParser(description=title)
-    parser.add_argument("--runs", type=int, help="runs a cell, for a quick look; writes no page")
-    parser.add_argument("--only", help="a pattern for the tables or cells to run; writes no page")
-    parser.add_argument("--scheduler", help="the address of a Dask scheduler")
-    options = parser.parse_args()
-    if options.scheduler:
+@contextmanager
+def workers(jobs: int | None, scheduler: str | None) -> Iterator[Executor]:
+    if scheduler:
         from distributed import Client
 
-        executor = Client(options.scheduler).get_executor(pure=False)
-    else:
-        executor = ProcessPoolExecutor()
-    parts = [f"# {title}", f"Written by `python -m studies.{name}`. Every run has a fixed seed."]
-    for table in tables:
-        rows, runs = [], options.runs or table.runs
-        for cell in table.cells:
-            if re.search(options.only or "", f"{table.title} {cell}"):
-                started = time.monotonic()
-                rows.append(_row(executor, table, cell, runs))
-                print(
-                    *rows[-1].values(),
-                    f"({time.monotonic() - started:.0f} s)",
-                    sep=" | ",
-                    file=sys.stderr,
-                )
-        if rows:
-            parts += [
-                f"## {table.title}",
-                f"{table.explanation} {runs:,} runs a row.",
-                markdown(rows),
-            ]
-    page = "\n\n".join(parts) + "\n"
-    if options.runs or options.only:
-        print(page)
-    else:
-        PAGES.mkdir(exist_ok=True)
-        (PAGES / f"{name}.md").write_text(page, encoding="utf-8")
+        with Client(scheduler) as client:
+            yield client.get_executor(pure=False)
+        return
+    pool = ThreadPoolExecutor(1) if jobs == 1 else ProcessPoolExecutor(jobs, None, _one_thread)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _batch(run: Callable[..., dict], cell: dict, numbers: range) -> tuple[list[dict], list[str]]:
+    """Each run's seed depends on its cell and number alone."""
+    key, scores, errors = zlib.crc32(repr(sorted(cell.items())).encode()), [], []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fl.FlexlogitWarning)
+        for number in numbers:
+            try:
+                scores.append(run(np.random.default_rng([key, number]), **cell))
+            except Exception as error:  # It fails its row, without losing all the others.
+                errors.append(f"run {number}: {error!r}")
+    return scores, errors
+
+
+def simulate(executor: Executor, plan: list[tuple[Table, dict, int]]) -> Iterator[Row]:
+    """A row for each table, cell and number of runs. All are queued first, so no worker waits."""
+    queued = [
+        [
+            executor.submit(_batch, table.run, cell, range(start, min(start + _BATCH, runs)))
+            for start in range(0, runs, _BATCH)
+        ]
+        for table, cell, runs in plan
+    ]
+    for (table, cell, _), futures in zip(plan, queued, strict=True):
+        scores, errors = [], []
+        for future in futures:
+            found, raised = future.result()
+            scores += found
+            errors += raised
+        yield table.judged(cell, scores, errors)

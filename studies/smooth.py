@@ -5,7 +5,9 @@ import pandas as pd
 
 import flexlogit as fl
 from studies import outcomes
-from studies.runner import Table, main
+from studies.bounds import AT_MOST_SIZE, COVERAGE, SIZE, UNBOUNDED, Bound, Known, at_least, at_most
+from studies.figures import Estimate
+from studies.tables import Table
 
 BETA = 0.5
 CURVES = {
@@ -20,40 +22,37 @@ def fit(rng, outcome, n, curve, term="s(u)", **options):
     u = rng.uniform(size=n)
     z = 0.8 * rng.normal(size=n) + 0.6 * np.sqrt(12) * (u - 0.5)
     columns, family = outcomes.draw(rng, outcome, BETA * z + CURVES[curve](u), u)
-    return fl.smooth(
-        f"y ~ z + {term}", pd.DataFrame({"u": u, "z": z, **columns}), n_jobs=1, **family, **options
-    ), u
+    data = pd.DataFrame({"u": u, "z": z, **columns})
+    return fl.smooth(f"y ~ z + {term}", data, n_jobs=1, **family, **options), data
 
 
 def covers(row, truth):
     return row["ci_low"] <= truth <= row["ci_high"]
 
 
-def band_covers(model, u, curve):
+def band_covers(model, data, curve):
     """The centred curve, at 100 points."""
     table = model.curve(scale="link", points=100)
-    weights = model.response.read(model.training).trials
-    truth = CURVES[curve](table["u"]) - np.average(CURVES[curve](u), weights=weights)
+    truth = CURVES[curve](table["u"]) - np.average(CURVES[curve](data.u), weights=data.get("m"))
     whole = ((table["band_low"] <= truth) & (truth <= table["band_high"])).all()
     return whole, ((table["ci_low"] <= truth) & (truth <= table["ci_high"])).mean()
 
 
 def error_rates(rng, outcome, n, **options):
     flat, line = (fit(rng, outcome, n, curve, **options)[0] for curve in ("flat", "line"))
-    (wave, u), (bend, v) = (fit(rng, outcome, n, curve, **options) for curve in ("wave", "bend"))
-    whole, pointwise = band_covers(wave, u, "wave")
-    middle = wave.predict(pd.DataFrame({"u": [u.mean()], "z": [0.0]}), "link", interval=True).iloc[
-        0
-    ]
+    wave, data = fit(rng, outcome, n, "wave", **options)
+    whole, pointwise = band_covers(wave, data, "wave")
+    middle = data.u.mean()
+    predicted = wave.predict(pd.DataFrame({"u": [middle], "z": [0.0]}), "link", interval=True)
     level = outcomes.LEVELS.get(outcome, 0.0)
     return {
         "β covered": covers(wave.coefficients.loc["z"], BETA),
         "any effect": flat.smooths["p_value"].iloc[0] <= 0.05,
         "non-linear": line.smooths["p_nonlinear"].iloc[0] <= 0.05,
         "band, wave": whole,
-        "band, bend": band_covers(bend, v, "bend")[0],
+        "band, bend": band_covers(*fit(rng, outcome, n, "bend", **options), "bend")[0],
         "pointwise": pointwise,
-        "prediction": covers(middle, level + CURVES["wave"](u.mean())),
+        "prediction": covers(predicted.iloc[0], level + CURVES["wave"](middle)),
         "power, wave": wave.smooths["p_nonlinear"].iloc[0] <= 0.05,
     }
 
@@ -157,16 +156,20 @@ def squared_errors(rng, order):
         z = 0.8 * rng.normal(size=500) + 0.6 * np.sqrt(12) * (u - 0.5)
         truth = BETA * z + CURVES["wave"](u) + outcomes.LEVELS["0/1 common"]
         errors[n] = np.mean((model.predict(pd.DataFrame({"u": u, "z": z}), "link") - truth) ** 2)
-    return errors | {"order": order}
+    return errors
 
 
 def rate(runs):
-    errors, order = np.sqrt(runs[list(SIZES)].mean()), runs["order"][0]
-    slope = np.polyfit(np.log(SIZES), np.log(errors), 1)[0]
-    shown = {f"n = {n:,}": f"{error:.4f}" for n, error in errors.items()}
-    return shown | {"slope": f"{slope:.3f}", "theorem": f"{-order / (2 * order + 1):.3f}"}
+    squares = runs[list(SIZES)]
+    errors, relative = np.sqrt(squares.mean()), squares.sem() / squares.mean() / 2
+    weights = np.polyfit(np.log(SIZES), np.eye(len(SIZES)), 1)[0]
+    slope = Estimate(weights @ np.log(errors), np.linalg.norm(weights * relative), 3)
+    shown = {f"n = {n:,}": Estimate(errors[n], errors[n] * relative[n], 4) for n in SIZES}
+    return shown | {"slope": slope}
 
 
+CAUTIOUS = "robust tests err on the cautious side"
+TITLE = "Study: curves"
 TABLES = [
     Table(
         "Intervals, tests and bands",
@@ -181,7 +184,17 @@ TABLES = [
             for n in (200, 1_000, 5_000)
         ]
         + [{"outcome": outcome, "n": 200} for outcome in ("binomial", "poisson", "normal")],
-        2_000,
+        500,
+        bounds=[
+            Bound(("β covered", "band, wave", "band, bend", "pointwise", "prediction"), COVERAGE),
+            Bound(("any effect", "non-linear"), SIZE),
+            Bound("power, wave", at_least(95)),
+            Bound("power, wave", at_least(30), {"outcome": "0/1 common", "n": 200}, "few events"),
+            Bound("power, wave", at_least(30), {"outcome": "0/1 rare", "n": 1_000}, "few events"),
+            Bound("power, wave", at_least(5), {"outcome": "0/1 rare", "n": 200}, "very few events"),
+        ],
+        quick=[{"outcome": "0/1 common", "n": 1_000}, {"outcome": "negative binomial", "n": 200}],
+        quick_runs=200,
     ),
     Table(
         "Other options",
@@ -200,7 +213,14 @@ TABLES = [
                 "two smooths",
             )
         ],
-        2_000,
+        1_000,
+        bounds=[
+            Bound("β covered", COVERAGE),
+            Bound("non-linear", SIZE),
+            Bound("non-linear", AT_MOST_SIZE, {"case": "cluster-robust"}, CAUTIOUS),
+        ],
+        quick=[{"case": ("robust", "cluster-robust")}],
+        quick_runs=200,
     ),
     Table(
         "Skewed covariates",
@@ -214,6 +234,16 @@ TABLES = [
             for each in ("robust", "cluster-robust")
         ],
         1_000,
+        bounds=[
+            Bound(("any effect", "non-linear"), SIZE),
+            Bound(
+                ("any effect", "non-linear"),
+                AT_MOST_SIZE,
+                {"covariance": ("robust", "cluster-robust")},
+                CAUTIOUS,
+            ),
+        ],
+        known=[Known("non-linear", 3.0, {"covariance": "model"})],
     ),
     Table(
         "Ripples and small p-values",
@@ -225,7 +255,21 @@ TABLES = [
             for curve in reversed(RIPPLES)
             for outcome in ("0/1 common", "0/1 rare", "poisson", "normal")
         ],
-        2_000,
+        lambda cell: 2_000 if cell["curve"] == "line" else 400,
+        bounds=[
+            Bound(
+                ("at 5%", "at 1%", "at 0.2%"), UNBOUNDED, why="power, unless the truth is a line"
+            ),
+            Bound("at 5%", SIZE, {"curve": "line"}),
+            Bound("at 1%", at_most(1.5), {"curve": "line"}),
+            Bound("at 0.2%", at_most(0.4), {"curve": "line"}),
+            Bound("at 5%", at_least(90), {"curve": ("bend", "ripple"), "outcome": "poisson"}),
+            Bound("at 5%", at_least(65), {"curve": "ripple", "outcome": "0/1 common"}),
+        ],
+        known=[
+            Known("at 1%", 1.8, {"curve": "line", "outcome": "0/1 common"}),
+            Known("at 0.2%", 0.8, {"curve": "line", "outcome": "0/1 common"}),
+        ],
     ),
     Table(
         "Unequal variances",
@@ -241,17 +285,34 @@ TABLES = [
             for n in (40, 200, 2_000)
         ],
         1_000,
+        bounds=[
+            Bound("non-linear", SIZE),
+            Bound(("turns robust", 'with "model"'), UNBOUNDED),
+            Bound('with "model"', SIZE, {"spread": "constant"}),
+        ],
+        known=[
+            Known("non-linear", value, {"u": u, "spread": "exp(u/2)", "n": n})
+            for u, n, value in (
+                ("uniform", 40, 7.2),
+                ("normal", 40, 16.8),
+                ("normal", 200, 7.2),
+                ("normal", 2_000, 8.0),
+            )
+        ],
+        quick=[{"u": "uniform", "n": 200}],
+        quick_runs=200,
     ),
     Table(
         "Rate of convergence",
         "The root mean squared error of the linear predictor, and its slope against n on "
-        "log scales. Theorem 15.1 promises the last column.",
+        "log scales. Theorem 15.1 promises a slope of -m/(2m + 1) for order m.",
         squared_errors,
         [{"order": order} for order in (1, 2, 3)],
-        200,
-        rate,
+        100,
+        bounds=[
+            Bound(tuple(f"n = {n:,}" for n in SIZES), UNBOUNDED),
+            *(Bound("slope", at_most(-m / (2 * m + 1)), {"order": m}) for m in (1, 2, 3)),
+        ],
+        summarise=rate,
     ),
 ]
-
-if __name__ == "__main__":
-    main("smooth", "Study: curves", TABLES)
