@@ -37,11 +37,29 @@ def test_estimators_are_the_functions(data):
     for estimator, model in (
         (estimators.SmoothClassifier(smooth=["u"]), fl.smooth("y ~ x + s(u)", data)),
         (estimators.ThresholdClassifier(at="u"), fl.threshold("y ~ x", data, at="u")),
-        (estimators.ClusterClassifier(), fl.cluster("y ~ u + x", data)),
     ):
         np.testing.assert_allclose(
             estimator.fit(x, np.where(data.y, "b", "a")).predict_proba(x)[:, 1], model.predict(data)
         )
+
+
+def test_the_cluster_estimators_are_the_mixture(data):
+    # Single 0/1 rows would give one cluster, and so test only the plain regression.
+    data = data.assign(
+        unit=data.index // 20 * 2 + data.hidden,
+        y=np.random.default_rng(0).binomial(1, data.split / data.m),
+    )
+    x = data[["u", "x"]]
+    model = fl.cluster("y ~ u + x", data, groups="unit")
+    classifier = estimators.ClusterClassifier().fit(x, data.y, groups=data.unit)
+    assert classifier.result_.k == model.k == 2
+    np.testing.assert_allclose(classifier.predict_proba(x)[:, 1], model.predict(data))
+
+    data["level"] = data.o + np.where(data.hidden, 1.5 - data.x, data.x - 1.5)
+    model = fl.cluster("level ~ u + x", data, family="gaussian")
+    regressor = estimators.ClusterRegressor().fit(x, data.level)
+    assert regressor.result_.k == model.k == 2
+    np.testing.assert_allclose(regressor.predict(x), model.predict(data))
 
 
 @pytest.mark.filterwarnings("ignore::flexlogit.FlexlogitWarning")

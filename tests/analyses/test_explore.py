@@ -96,12 +96,22 @@ def test_continuous_rivals_against_direct_maximisation():
     assert conjugate.loglik == pytest.approx(best, abs=0.02)
 
 
+BENDS, MIXES = {"curve", "threshold"}, {"clusters", "overdispersed"}
+# Two verdicts are allowed where R's answers support both, or the data hardly tell them apart.
 EXPECTED = {
-    "betablocker": "overdispersed",
-    "tonedata": "clusters",
-    "nile": "threshold",
-    "down": "curve",
-    "kyphosis": "plain",
+    "betablocker": {"overdispersed"},
+    "tribolium": MIXES,
+    "trypanosome": BENDS,  # Single 0/1 rows: R's two clusters can show only as a bend in dose.
+    "tonedata": {"clusters"},
+    "wesdr": BENDS,
+    "pima": BENDS,
+    "nile": {"threshold"},
+    "down": {"curve"},
+    # No shape in these stands out from a straight line once the whole search is allowed for.
+    "kyphosis": {"plain"},
+    "airquality": {"plain"},
+    "coal": {"plain"},
+    "birthwt": {"plain"},
 }
 
 
@@ -117,7 +127,8 @@ def test_real_data(case):
     result = fl.explore(
         **samples.case_arguments(case) | {"formula": formula}, groups=case.get("groups")
     )
-    assert result.verdict == EXPECTED.get(case["data"].removesuffix(".csv"), result.verdict)
+    assert result.verdict in EXPECTED[case["data"].removesuffix(".csv")]
+    assert result.findings.empty == (result.verdict == "plain")
     assert (result.findings["p_value"] <= 0.05).all()
     assert f"Verdict: {result.verdict}" in result.summary()
 
@@ -132,6 +143,7 @@ def test_frequency_weights_equal_repeated_rows(data):
         fl.explore("y ~ x + u", table, freq_weights=weights).findings
         for table, weights in ((data, "w"), (data.loc[data.index.repeat(data.w)], None))
     )
+    assert list(expected["term"]) == ["u"]
     samples.assert_same_table(found, expected, 1e-4)
 
 

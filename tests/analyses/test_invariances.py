@@ -40,12 +40,18 @@ ANALYSES = {
 def figures(model):
     """Those that do not depend on units."""
     table = model.coefficients.drop(index="Intercept", level=1 if hasattr(model, "k") else None)
-    extra = (
-        model.smooths.to_numpy().ravel()
-        if hasattr(model, "smooths")
-        else [getattr(model, "p_value", 0)]
-    )
-    return np.r_[model.loglik, table["p_value"], table["estimate"] / table["std_error"], extra]
+    found = [[model.loglik]]
+    if "lgc" in getattr(model, "selection", ()):  # A partition has no standard errors.
+        found += [model.proportions, table["estimate"].loc[0] / table["estimate"].loc[1]]
+    else:
+        found += [table["p_value"], table["estimate"] / table["std_error"]]
+    if hasattr(model, "smooths"):
+        found.append(model.smooths.to_numpy().ravel())
+    if hasattr(model, "p_value"):
+        found.append([model.p_value])
+    found = np.concatenate(found)
+    assert np.isfinite(found).all()  # NaN would equal NaN in the comparisons.
+    return found
 
 
 @pytest.fixture

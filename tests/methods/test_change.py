@@ -31,6 +31,7 @@ def test_reference_cases(case):
         )
         assert len(test.process) == case["n_candidates"]
         assert test.p_value > 0
+        assert test.p_value == pytest.approx(case["p_values"]["sup_u_gaussian"], rel=0.3, abs=1e-3)
 
 
 def plain_fit(x, y, family, offset):
@@ -213,7 +214,7 @@ def test_permutation_p_value_equals_enumeration():
 def test_sampling_stops_once_the_answer_is_clear(data):
     test = fl.change_test("o ~ 1", data, at="x", family="gaussian")
     assert test.p_value > 0.1
-    assert test.calibration.draws < 3000
+    assert 0 < test.calibration.draws < 3000
 
 
 def test_dates_come_back_as_dates():
@@ -234,16 +235,15 @@ def test_a_side_with_no_events(data):
     assert any("Separation" in note for note in model.notes)
 
 
-def test_an_estimate_on_the_edge_is_flagged(data):
-    model = fl.threshold(
-        "o ~ 1",
-        data.assign(o=data.o + 9 * (data.u > 0.96)),
-        at="u",
-        shape="step",
-        family="gaussian",
-        trim=0.2,
-    )
-    assert model.on_edge == any("location is on the edge" in note for note in model.notes)
+@pytest.mark.parametrize(("place", "is_beyond"), [(0.85, True), (0.15, True), (0.5, False)])
+def test_a_step_beyond_the_trimmed_range_is_flagged(data, place, is_beyond):
+    stepped = data.assign(o=data.o + 9 * (data.u > place))
+    model = fl.threshold("o ~ 1", stepped, at="u", shape="step", family="gaussian", trim=0.2)
+    assert model.on_edge == is_beyond
+    assert any("location is on the edge" in note for note in model.notes) == is_beyond
+
+
+def test_a_kink_on_the_edge_is_flagged(data):
     assert fl.threshold("I(exp(30*u)) ~ 1", data, at="u", family="gaussian").on_edge
 
 
@@ -279,9 +279,13 @@ def test_power_against_simulation():
 
 
 def test_effects_on_a_little_noise_are_sane_and_agree_with_their_intervals():
+    significant = 0
     for seed in range(40):
         data = pd.DataFrame({"z": range(20), "y": np.random.default_rng(seed).normal(size=20)})
         sides = fl.threshold("y ~ z", data, at="z", family="gaussian", draws=99).effects[:2]
         assert sides["std_error"].between(0.01, 5).all()
         excludes_zero = sides["ci_low"] * sides["ci_high"] > 0
         assert ((sides["p_value"] < 0.05) == excludes_zero).all()
+        assert sides[["p_value", "ci_low", "ci_high"]].notna().all(axis=None)
+        significant += excludes_zero.sum()
+    assert significant, "no interval excluded zero, so only one side of the rule was tried"

@@ -254,6 +254,7 @@ def test_rare_events_in_a_million_rows():
     curve = fl.smooth("y ~ s(u)", data).curve(scale="response")
     truth = special.expit(np.sin(6 * curve["u"]) - 6)
     assert ((curve["band_low"] < truth) & (truth < curve["band_high"])).all()
+    assert (curve["band_high"] / curve["band_low"]).median() < 2
 
 
 @pytest.mark.parametrize(
@@ -321,7 +322,9 @@ def test_a_varying_coefficients_tests_ignore_its_units():
     first, second = (
         fl.smooth("y ~ s(u, by=w)", data.assign(w=data.w * unit)).smooths for unit in (1, 1000)
     )
-    np.testing.assert_allclose(first["p_nonlinear"], second["p_nonlinear"], rtol=1e-3)
+    np.testing.assert_allclose(
+        first["p_nonlinear"], second["p_nonlinear"], rtol=1e-3, equal_nan=False
+    )
 
 
 @pytest.mark.parametrize("source", ["u", "u squared", "x", None])
@@ -345,8 +348,17 @@ def test_a_perfect_predictor_inside_a_curve_is_separation(rule):
     for seed in range(12):
         model = fl.smooth(f"I({rule}) ~ x + s(u)", samples.mixed(200, seed))
         assert any("Separation" in note and "s(u)" in note for note in model.notes)
-        assert not model.smooths["p_value"].iloc[0] > 0.001
     assert "<img" in model.report()
+
+
+NO_TEST = pytest.mark.xfail(strict=True, reason="a curve whose line separates gets no p-value")
+
+
+@pytest.mark.parametrize("rule", [pytest.param("u > 0.5", marks=NO_TEST), "abs(u - 0.5) > 0.2"])
+def test_a_perfect_predictor_inside_a_curve_is_significant(rule):
+    for seed in range(12):
+        model = fl.smooth(f"I({rule}) ~ x + s(u)", samples.mixed(200, seed))
+        assert model.smooths["p_value"].iloc[0] < 0.001
 
 
 @pytest.mark.parametrize("options", [{"firth": True}, {"groups": "id"}, {"cov_type": "robust"}])

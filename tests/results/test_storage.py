@@ -51,11 +51,11 @@ def test_models_saved_by_earlier_releases(path):
     assert model.about.formula in model.summary()
 
 
-def test_the_current_format_has_a_fixture_of_each_kind():
+@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
+def test_every_format_has_a_fixture_of_each_kind(version):
     assert (
         sorted(
-            path.name.split(".")[0]
-            for path in (SAVED / f"format-{storage.FORMAT_VERSION}").glob("*.model.json")
+            path.name.split(".")[0] for path in (SAVED / f"format-{version}").glob("*.model.json")
         )
         == KINDS
     )

@@ -1,0 +1,117 @@
+"""Standard errors, bands and a threshold's interval, against answers found in other ways."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from scipy import optimize, stats
+
+import flexlogit as fl
+from tests import samples
+
+SANDWICHES = json.loads((samples.REFERENCE / "sandwich.json").read_text())
+
+
+@pytest.mark.parametrize("cov_type", ["HC0", "HC1", "HC3"])
+@pytest.mark.parametrize("case", SANDWICHES, ids=lambda case: case["name"])
+def test_robust_errors_equal_those_of_r(case, cov_type):
+    model = fl.smooth(**samples.case_arguments(case), offset=case.get("offset"), cov_type=cov_type)
+    found = model.coefficients["std_error"].to_dict()
+    assert found == pytest.approx(case["se"][cov_type], rel=1e-6)
+
+
+def curve_correlations(model, grid):
+    """From the errors of differences: 2 cov(a, b) = var a + var b - var(a - b)."""
+    sd = model.curve(scale="link", at=grid)["std_error"].to_numpy()
+    gaps = np.array([model.curve(scale="link", at=grid, reference=u)["std_error"] for u in grid])
+    return (sd**2 + sd[:, None] ** 2 - gaps**2) / (2 * sd * sd[:, None])
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "rows"),
+    [
+        ("y ~ x + s(u)", "binomial", 400),
+        ("y ~ x + s(u, lam=0.0001)", "binomial", 400),
+        ("level ~ x + s(u)", "gaussian", 25),
+    ],
+)
+def test_the_bands_multiplier_against_simulation(formula, family, rows):
+    data, rng, draws = samples.mixed(rows), np.random.default_rng(0), 40_000
+    model = fl.smooth(formula, data, family=family, cov_type="model")
+    grid = np.linspace(data.u.min(), data.u.max(), 150)
+    values, vectors = np.linalg.eigh(curve_correlations(model, grid))
+    errors = rng.normal(size=(draws, grid.size)) * np.sqrt(np.maximum(values, 0)) @ vectors.T
+    maxima = np.abs(errors).max(axis=1)
+    if family == "gaussian":
+        maxima /= np.sqrt(rng.chisquare(rows - model.edf, draws) / (rows - model.edf))
+    for level in (0.9, 0.95, 0.99):
+        curve = model.curve(scale="link", at=grid, level=level)
+        widths = [curve["band_high"] - curve["estimate"], curve["estimate"] - curve["band_low"]]
+        ratios = np.array(widths) / curve["std_error"].to_numpy() / np.quantile(maxima, level)
+        # The volume of a tube is an upper bound, so the band may be a little wide but not narrow.
+        assert 0.99 < ratios.min() <= ratios.max() < 1.04
+
+
+FAMILIES = {
+    "binomial": ("y", sm.families.Binomial(), None),
+    "poisson": ("count", sm.families.Poisson(), 1.0),
+    "gaussian": ("level", sm.families.Gaussian(), 0.25),
+}
+
+
+def changing(change):
+    rng = np.random.default_rng(1)
+    u, x = rng.uniform(size=500).round(2), rng.normal(size=500)
+    eta = 0.5 * x + change(u)
+    chance, mean = stats.logistic.cdf(2 * eta - 1), np.exp(eta / 1.5)
+    outcomes = {"y": rng.binomial(1, chance), "count": rng.poisson(mean)}
+    return pd.DataFrame({"u": u, "x": x, "level": rng.normal(eta / 2, 0.5), **outcomes})
+
+
+def fitted_and_deviance(data, family, shape, level):
+    """The model, and the scaled deviance of a plain GLM with the threshold held at a place."""
+    outcome, theirs, dispersion = FAMILIES[family]
+
+    def deviance(place):
+        own = [data.u > place] if shape == "step" else [data.u, np.maximum(data.u - place, 0)]
+        columns = np.column_stack([np.ones(len(data)), data.x, *own])
+        return sm.GLM(data[outcome].to_numpy(), columns, theirs).fit().deviance / (dispersion or 1)
+
+    options = {"shape": shape, "family": family, "dispersion": dispersion, "level": level}
+    return fl.threshold(f"{outcome} ~ x", data, at="u", draws=99, **options), deviance
+
+
+def candidates(data):
+    return np.array([u for u in np.unique(data.u) if 0.1 <= np.mean(data.u <= u) <= 0.9])
+
+
+@pytest.mark.parametrize(("level", "cutoff"), [(0.9, 5.94), (0.95, 7.35)])  # Hansen's (2000).
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_steps_interval_against_the_profile_likelihood(family, level, cutoff):
+    data = changing(lambda u: 0.7 * (u > 0.5))
+    model, deviance = fitted_and_deviance(data, family, "step", level)
+    places = candidates(data)
+    deviances = np.array([deviance(place) for place in places])
+    inside = places[deviances - deviances.min() <= cutoff]
+    assert places[0] < inside[0] < inside[-1] < places[-1]
+    assert model.interval == pytest.approx((inside[0], data.u[data.u > inside[-1]].min()))
+
+
+@pytest.mark.parametrize("level", [0.9, 0.95])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_kinks_interval_against_the_profile_likelihood(family, level):
+    data = changing(lambda u: 4 * np.abs(u - 0.5) - 0.5)
+    model, deviance = fitted_and_deviance(data, family, "segmented", level)
+    places = candidates(data)
+    deviances = np.array([deviance(place) for place in places])
+    best = deviances.argmin()
+    least = optimize.minimize_scalar(deviance, bounds=places[[best - 1, best + 1]]).fun
+    limit = min(least, deviances[best]) + 1.2 * stats.chi2.ppf(level, 1)  # As the method page says.
+    first, last = np.flatnonzero(deviances <= limit)[[0, -1]]
+    low, high = (
+        optimize.brentq(lambda place: deviance(place) - limit, *places[[before, before + 1]])
+        for before in (first - 1, last)
+    )
+    assert model.interval == pytest.approx((low, high), abs=0.01 * (high - low))
