@@ -1,14 +1,20 @@
 """What is timed, and the peers' calls that do the same job. In those, `d` is the data."""
 
+import io
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from matplotlib.figure import Figure
 
 import flexlogit as fl
 from benchmarks import workloads
 from flexlogit import estimators
-from flexlogit.report.plots import png
-from flexlogit.results.panels.smooth import curves
 
+SEED = 2027
+ROUNDS = 3
+LONG = 2  # Seconds in which a call averages out the machine's drift, so that one round will do.
 ROUNDED = "mgcv-rust fREML"
 FIVE = "x1 + x2 + x3 + x4 + x5"
 EIGHT = "z + " + " + ".join(f"c{j}" for j in range(7))
@@ -25,18 +31,34 @@ class Job:
     prepare: Callable | None = None  # Untimed; what it returns is passed to `ours` too.
     setup: str = ""  # The same, for R.
     is_headline: bool = False
+    has_test: bool = False  # Then `ours` returns a result for `test_used`.
+
+    @property
+    def label(self):
+        return f"{self.name} {self.rows}"
+
+    def call(self, table):
+        return partial(self.ours, table, *([self.prepare(table)] if self.prepare else []))
 
 
-def smooth(name, make, rows, formula, others=(), r_options="", is_headline=False, **options):
-    """Fit and inference. The peers have 20 basis functions a curve; our default has more."""
+def test_used(result):
+    """The calibration that a threshold's or a step's test chose, and the draws that it made."""
+    result = getattr(result, "result_", result)
+    draws = result.calibration.draws
+    return f"{result.method}, {f'{draws:,}' if draws else 'no'} draws"
+
+
+def smooth(name, make, rows, formula, others=(), r_options="", is_headline=False, k=20, **options):
+    """Fit and inference. The peers have `k` basis functions a curve; we have our default."""
 
     def ours(d, **more):
         model = fl.smooth(formula, d, **options, **more)
         return model.coefficients, model.smooths
 
+    link = repr(options["link"]) if "link" in options else ""
     theirs = (
-        formula.replace(")", ", bs='cr', k=20)")
-        + f", {options.get('family', 'binomial')}(), d{r_options}"
+        formula.replace(")", f", bs='cr', k={k})")
+        + f", {options.get('family', 'binomial')}({link}), d{r_options}"
     )
     peers = {
         "bam": f"summary(bam({theirs}, discrete=TRUE, nthreads=2))",
@@ -89,26 +111,25 @@ def threshold(name, make, rows, formula, at="z", is_headline=False, **options):
         peers = {"segmented": code % ""}
     elif rows <= 200:
         peers["with restarts"] = code % ""
-    return Job(
-        name,
-        make,
-        rows,
-        lambda d, **more: fl.threshold(formula, d, at, **options, **more).effects,
-        peers,
-        is_headline=is_headline,
-    )
+
+    def ours(d, **more):
+        model = fl.threshold(formula, d, at, **options, **more)
+        _ = model.effects  # Computed on demand.
+        return model
+
+    return Job(name, make, rows, ours, peers, is_headline=is_headline, has_test=True)
 
 
 def step(name, make, rows, outcome, method, is_headline=False, **options):
     code = f"maxstat.test({outcome} ~ z, d, smethod='Data', pmethod='{method}', B=9999)"
-    return Job(
-        name,
-        make,
-        rows,
-        lambda d, **more: fl.change_test(f"{outcome} ~ 1", d, "z", **options, **more).p_value,
-        {f"maxstat {method}": code},
-        is_headline=is_headline,
-    )
+
+    def ours(d, **more):
+        test = fl.change_test(f"{outcome} ~ 1", d, "z", **options, **more)
+        _ = test.p_value
+        return test
+
+    peers = {f"maxstat {method}": code}
+    return Job(name, make, rows, ours, peers, is_headline=is_headline, has_test=True)
 
 
 def headlines():
@@ -155,6 +176,16 @@ def smooths():
                 formula,
                 **options,
             )
+
+
+def links_and_many_curves():
+    def curves(count):
+        return "y ~ " + " + ".join(f"s(u{j + 1})" for j in range(count))
+
+    yield smooth("smooth, probit", workloads.smooth, 100_000, f"y ~ {FIVE} + s(u1)", link="probit")
+    for rows in (10_000, 100_000):
+        yield smooth("smooth, 20 curves", workloads.wide, rows, curves(20), k=10)
+    yield replace(smooth("smooth, 66 curves", workloads.wider, 1_000_000, curves(66)), peers={})
 
 
 def clusters():
@@ -282,7 +313,9 @@ def afterwards():
         return fl.smooth("y ~ c0 + s(z)", d)
 
     def drawn(_, model):
-        return png(curves(model)[0])
+        canvas = Figure(figsize=(5.4, 3.7), dpi=160)
+        model.plot("curve", ax=canvas.add_subplot())
+        canvas.savefig(io.BytesIO(), format="png")
 
     for name, ours, theirs in (
         (
@@ -321,6 +354,7 @@ def afterwards():
             like.rows,
             lambda d, e=estimator, y=outcome: e.fit(d[["c0", "z"]], d[y]),
             like.peers,
+            has_test=like.has_test,
         )
 
 
@@ -347,4 +381,16 @@ def explorations():
 
 
 def all_jobs():
-    return [*headlines(), *smooths(), *clusters(), *thresholds(), *afterwards(), *explorations()]
+    return [
+        *headlines(),
+        *smooths(),
+        *links_and_many_curves(),
+        *clusters(),
+        *thresholds(),
+        *afterwards(),
+        *explorations(),
+    ]
+
+
+def matching(pattern):
+    return [job for job in all_jobs() if re.search(pattern, job.label)]

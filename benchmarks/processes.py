@@ -52,7 +52,7 @@ def seconds(command, repeats=3, **environment):
 
 
 def commands(folder, seed):
-    """Name, rows, our seconds, and R's from the same file."""
+    """Name, rows, our seconds, R's from the same file, and perhaps the test that we used."""
     compileall.compile_dir(flexlogit.__path__[0], quiet=1)  # As installing does.
     yield "`flexlogit --help`", "", seconds([COMMAND, "--help"], 5), None
     yield "importing the libraries alone", "", seconds([sys.executable, "-c", _IMPORTS], 5), None
@@ -71,12 +71,15 @@ def commands(folder, seed):
         theirs = seconds(
             [peers.rscript(), "-e", f"d <- data.table::fread('{file}'); {code}"],
         )
-        yield f"`flexlogit {verb}`, CSV", rows, seconds([COMMAND, verb, file, *arguments]), theirs
+        ours, test = seconds([COMMAND, verb, file, *arguments]), []
+        if verb == "threshold":
+            test = [jobs.test_used(flexlogit.threshold(arguments[0], file, at="z"))]
+        yield f"`flexlogit {verb}`, CSV", rows, ours, theirs, *test
         if rows == 1_000:
             cold = seconds(
                 [COMMAND, verb, file, *arguments], 1, NUMBA_CACHE_DIR=str(folder / f"empty-{verb}")
             )
-            yield f"`flexlogit {verb}`, first run", rows, cold, None
+            yield f"`flexlogit {verb}`, first run", rows, cold, None, *test
     table.to_parquet(folder / "smooth.parquet")
     table[:20_000].to_excel(folder / "smooth.xlsx", index=False)
     for suffix, size in (("parquet", rows), ("xlsx", 20_000)):
@@ -128,13 +131,19 @@ def _measure(name, rows, seed):
     data = job.make(np.random.default_rng(seed), rows).copy()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = _megabytes("VmRSS")
-    shortest = min(timeit.repeat(lambda: job.ours(data), gc.enable, number=1, repeat=2))
+    tests = []
+
+    def call():
+        result = job.ours(data)
+        tests.append(jobs.test_used(result) if job.has_test else "")
+
+    shortest = min(timeit.repeat(call, gc.enable, number=1, repeat=2))
     peak = _megabytes("VmHWM")
-    return shortest, data.memory_usage().sum() / 2**20, peak - before, peak
+    return tests[0], shortest, data.memory_usage().sum() / 2**20, peak - before, peak
 
 
 def growth(seed):
-    """Name, rows, seconds, and megabytes: the data's, the extra at the peak, and the whole peak."""
+    """Name, rows, test, seconds, and megabytes: the data's, the extra at the peak, and the peak."""
     for name, largest in (
         ("cluster, k = 1..5", 10**6),
         ("smooth", 10**7),

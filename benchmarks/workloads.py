@@ -1,4 +1,4 @@
-"""Simulated data. The goals are stated on the first five; the rest are unlike them on purpose."""
+"""Simulated data. `varied` and `tallied` are unlike the rest, on which the goals are stated."""
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,18 @@ def additive(rng, n):
     (table, eta), u = _linear(rng, n), rng.uniform(size=(4, n))
     eta += np.sin(2 * np.pi * u[0]) + np.exp(u[1]) - 2.5 + 2 * np.exp(-40 * (u[2] - 0.4) ** 2)
     return table.assign(**{f"u{j + 1}": u[j] for j in range(4)}, y=rng.binomial(1, expit(eta)))
+
+
+def wide(rng, n, curves=20):
+    """Skewed covariates, all but four of which do nothing."""
+    u = rng.lognormal(0, 0.7, (curves, n))
+    eta = -2 + np.log(u[0]) + np.sin(2 * u[1]) + 0.3 * u[2] - np.minimum(u[3], 1.5)
+    table = pd.DataFrame({f"u{j + 1}": u[j] for j in range(curves)})
+    return table.assign(y=rng.binomial(1, expit(eta)))
+
+
+def wider(rng, n):
+    return wide(rng, n, 66)
 
 
 def cluster(rng, n):
