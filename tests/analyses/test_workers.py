@@ -161,7 +161,7 @@ def test_losing_a_worker_changes_nothing(client, frame):
     samples.assert_same_table(found.coefficients, expected.coefficients, 1e-9)
 
 
-def test_spellings_of_a_group_meet_in_one_partition(client, table):
+def test_groups_are_the_same_in_partitions_as_in_memory(client, table):
     names = "Pair" + table.pair.astype(str)
     table = table.assign(pair=names.mask(table.index > 6000, names.str.lower() + " "))
     found, expected = (

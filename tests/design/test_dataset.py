@@ -126,11 +126,40 @@ def test_every_kind_of_frame_gives_the_same_result(data, convert):
     np.testing.assert_allclose(found.predict(convert(data)), expected.predict(data))
 
 
-def test_joined_spellings_of_groups_are_noted(data):
-    sites = data.site.mask(data.index == 0, data.site.str.upper())
-    assert (
-        "taken as one level" in fl.smooth("y ~ x", data.assign(site=sites), groups="site").notes[0]
+def test_identifiers_are_compared_exactly(data):
+    names = np.array(["abc", "ABC", "Abc", "abc.", "xyz", "XYZ"])
+    numbers = data.index % 6
+    found, expected = (
+        fl.smooth("y ~ x", data.assign(id=each), groups="id") for each in (names[numbers], numbers)
     )
+    assert_same_table(found.coefficients, expected.coefficients)
+
+
+def test_identifiers_that_floats_have_rounded_are_refused(data):
+    with pytest.raises(fl.DataError, match="'id' holds identifiers too long"):
+        fl.smooth("y ~ x", data.assign(id=2.0**60 + np.arange(400)), groups="id")
+
+
+def test_counts_with_an_open_class_are_a_factor(data):
+    model = fl.smooth("y ~ kids", data.assign(kids=np.resize(["0", "1", "2", "3+"], len(data))))
+    assert list(model.coefficients.index[1:]) == ["kids[T.1]", "kids[T.2]", "kids[T.3+]"]
+    with pytest.raises(fl.DataError, match="not a number"):
+        fl.smooth("y ~ age", data.assign(age=np.resize([*map(str, range(60, 90)), "90+"], 400)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("verb", "options"), [(fl.smooth, {}), (fl.cluster, {"k": 2}), (fl.threshold, {"at": "u"})]
+)
+def test_rows_with_no_exposure_and_no_events_say_nothing(data, verb, options):
+    options = options | {"family": "poisson", "offset": "log(m)"}
+    idle = changed(data, 7, m=0, count=0)
+    model = verb("count ~ x", idle, **options)
+    assert_same_table(model.coefficients, verb("count ~ x", data.drop(7), **options).coefficients)
+    assert model.n_dropped == 1
+    assert list(model.predict(idle, interval=True).loc[7]) == [0, 0, 0, 0]
+    with pytest.raises(fl.DataError, match=r"'count' is 2 in row 7, where the exposure"):
+        verb("count ~ x", changed(data, 7, m=0, count=2), **options)
 
 
 def test_an_offset_given_twice_is_refused(data):
@@ -138,8 +167,10 @@ def test_an_offset_given_twice_is_refused(data):
         fl.smooth("count ~ x + offset(log(m))", data, family="poisson", offset="log(m)")
 
 
-def test_a_single_row_must_be_a_table(data):
-    model = fl.smooth("y ~ x", data)
-    for row in (data.iloc[0], {"x": 1.0}):
-        with pytest.raises(fl.DataError, match="single row"):
-            model.predict(row)
+def test_a_dict_is_one_row(data):
+    model = fl.smooth("y ~ x + g", data)
+    row = data.iloc[3]
+    assert list(model.predict(row.to_dict())) == pytest.approx([model.predict(data)[3]])
+    assert list(model.predict({"x": None, "g": "a"}).isna()) == [True]
+    with pytest.raises(fl.DataError, match="single row"):
+        model.predict(row)

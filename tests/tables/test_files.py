@@ -38,6 +38,19 @@ SAVED = {
     "thousands": lambda t: t.assign(dose=t.dose.map("{:,.0f}".format)).to_csv(index=False).encode(),
     "decomposed accents": lambda t: unicodedata.normalize("NFD", t.to_csv(index=False)).encode(),
     "title": lambda t: ("Survey of ill, by dose\n\n" + t.to_csv(index=False)).encode(),
+    "title, and CR": lambda t: ("Survey\n\n" + t.to_csv()).replace("\n", "\r").encode(),
+    "empty first cells, and CR": lambda t: (
+        t.set_axis([""] * 80).to_csv(lineterminator="\r").encode()
+    ),
+    "title of two lines": lambda t: ('"Survey\nof 2024"\n' + t.to_csv()).encode(),
+    "row names from R": lambda t: t.to_csv(sep=" ", index_label=False, quoting=2).encode(),
+    "cells of several lines": lambda t: (
+        t.assign(remark=np.resize(["a,\nb", "\n1, 2\n", 'a "b"\n\nc', ","], 80)).to_csv().encode()
+    ),
+    "8,000 columns": lambda t: (
+        t.join(pd.DataFrame(np.full((80, 8000), 1 / 3)).add_prefix("v")).to_csv().encode()
+    ),
+    "padded with NUL": lambda t: t.to_csv().replace("Yes", "Yes\0", 5).encode(),
     "blank rows": lambda t: t.to_csv(index=False).replace("\n", "\n\n,,,,\n", 9).encode(),
     "spaces and capitals": lambda t: (
         t.rename(columns=lambda name: f" {name.title()} ").to_csv(index=False).encode()
@@ -60,6 +73,38 @@ SAVED = {
 def test_text_files_as_people_save_them(table, tmp_path, name):
     (tmp_path / "f.csv").write_bytes(SAVED[name](table))
     samples.assert_same_table(fitted(tmp_path / "f.csv"), fitted(table), 1e-9)
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {(5, "remark"): '"', (60, "remark"): '"'},
+        {(5, "before"): '"', (6, "before"): '"', (79, "before"): '"'},
+        {(5, "before"): '"', (5, "also"): '"'},
+        {(5, "remark"): '"no closing quote', (60, "before"): '5" nail'},
+    ],
+)
+def test_stray_quotes_swallow_no_rows_or_cells(table, tmp_path, separator, cells):
+    typed = pd.DataFrame({"before": "ok", "also": "ok"}, table.index).join(
+        table.assign(remark="ok")
+    )
+    for place, text in cells.items():
+        typed.loc[place] = text
+    rows = [typed.columns, *typed.astype(str).to_numpy()]
+    (tmp_path / "f.txt").write_text("\n".join(map(separator.join, rows)), encoding="utf-8")
+    samples.assert_same_table(fitted(tmp_path / "f.txt"), fitted(table), 1e-9)
+
+
+def test_ditto_marks_in_a_table_without_numbers(tmp_path):
+    (tmp_path / "f.csv").write_text('y,g,note\nno,a,"\nyes,b,ok\nyes,a,"\nno,b,ok\n')
+    assert fl.smooth("y ~ g", tmp_path / "f.csv").n_rows == 4
+
+
+def test_leading_zeros_cost_no_digits(table, tmp_path):
+    table = table.assign(dose=table.dose * 1.2345e-19)
+    table.to_csv(tmp_path / "f.csv", float_format="%.32f")
+    np.testing.assert_allclose(fitted(tmp_path / "f.csv"), fitted(table), 1e-8)
 
 
 def test_standard_input(table, monkeypatch):
@@ -137,7 +182,7 @@ def test_two_fitting_sheets_need_a_choice(table, tmp_path):
         ("1,2,Total,Yes,", "'dose', line 82, holds 'Total'"),
         ("1,2,5,3,Yes,x", "line 82 has more cells"),
         ("1,2,5,3,Yes,x,y,z", "line 82 has more cells"),
-        ('1,2,3,"Yes,', "unclosed quote"),
+        ('1,2,3,"Yes,', "unclosed quote in line 82"),
     ],
 )
 def test_bad_cells_are_named(table, tmp_path, last, message):

@@ -4,19 +4,22 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import dask
 import dask.dataframe as dd
 import distributed
 import numpy as np
 import pandas as pd
 
+from flexlogit.analyses import folders
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.partitions import Partitions
 from flexlogit.errors import DataError, OptionError
-from flexlogit.tables.columns import as_labels
-from flexlogit.tables.levels import spelling_key
+from flexlogit.tables.columns import as_labels, label_of
+from flexlogit.tables.levels import merged
 from flexlogit.tables.table import ReadOptions, Table, Wanted
 
 _KEY = "(group key)"
@@ -58,28 +61,51 @@ def tables(
     reading = None
     if isinstance(data, str | os.PathLike):
         folder = Path(data).expanduser().resolve()
-        try:
-            data = dd.read_parquet(folder)
-        except (OSError, ValueError) as error:
-            raise DataError(
-                f"The folder {folder.name!r} cannot be read as Parquet files: {error}"
-            ) from None
-        if not len(data.columns):
-            raise DataError(f"The folder {folder.name!r} holds no Parquet files.")
-        reading = f"Read the folder {folder.name}: {data.npartitions:,} partitions."
-    if not isinstance(data, dd.DataFrame):
+        names, parts = folders.parts(folder, wanted)
+        reading = f"Read the folder {folder.name}: {len(parts):,} partitions."
+        first = Table(pd.DataFrame(columns=names), options, reading)
+        partitions = [dask.delayed(_read)(dask.delayed(part, traverse=False)) for part in parts]
+        if groups is not None:
+            first.position(groups)
+            meta = dd.utils.clear_known_categories(replace(parts[0], row_groups=[]).read())
+            data = dd.from_delayed(partitions, meta=meta, verify_meta=False)
+    elif isinstance(data, dd.DataFrame):
+        first = Table(data._meta, options, reading)
+        if not wanted.everything:
+            places = sorted({first.position(name) for name in wanted.names if first.has(name)})
+            data = data[[data.columns[place] for place in places]]
+        partitions = data.to_delayed()
+    else:
         raise DataError(f"data must be a Dask DataFrame, not a {type(data).__name__}.")
-    first = Table(data._meta, options, reading)
-    if not wanted.everything:
-        places = sorted({first.position(name) for name in wanted.names if first.has(name)})
-        data = data[[data.columns[place] for place in places]]
     if groups is not None:
+        data = _with_known_levels(data, client)
         keyed = data.map_partitions(
             _with_group_key, groups, reading, meta=data._meta.assign(**{_KEY: np.uint64(0)})
         )
         data = keyed.shuffle(on=_KEY).drop(columns=_KEY)
-        data = data if client is None else client.persist(data)
-    return first, Partitions[Any](data.to_delayed(), client).derive(_table, options, reading)
+        partitions = (data if client is None else client.persist(data)).to_delayed()
+    return first, Partitions[Any](partitions, client).derive(_table, options, reading)
+
+
+def _read(part: folders.Part) -> pd.DataFrame:
+    return part.read()
+
+
+def _with_known_levels(data: dd.DataFrame, client: Any) -> dd.DataFrame:
+    """A shuffle would order unknown categories as they happen to arrive."""
+    names = [name for name in data.select_dtypes("category") if not data[name].cat.known]
+    if not names:
+        return data
+    found = list(Partitions[Any](data[names].to_delayed(), client).map(_levels))
+    for place, name in enumerate(names):
+        levels = {label: value for part in found for label, value in part[place].items()}
+        order = [levels[label] for label in merged(tuple(part[place]) for part in found)]
+        data = data.assign(**{name: data[name].cat.set_categories(order)})
+    return data
+
+
+def _levels(partition: pd.DataFrame) -> list[dict[str, Any]]:
+    return [{label_of(each): each for each in dtype.categories} for dtype in partition.dtypes]
 
 
 def _table(partition: pd.DataFrame, options: ReadOptions, reading: str | None) -> Table:
@@ -88,7 +114,6 @@ def _table(partition: pd.DataFrame, options: ReadOptions, reading: str | None) -
 
 
 def _with_group_key(partition: pd.DataFrame, groups: str, reading: str | None) -> pd.DataFrame:
-    """The same key for all spellings of a group's name."""
     labels = as_labels(Table(partition, reading=reading), groups)
-    keys = pd.util.hash_array(np.array([*map(spelling_key, labels.levels), ""], dtype=object))
+    keys = pd.util.hash_array(np.array([*labels.levels, ""], dtype=object))
     return partition.assign(**{_KEY: keys[labels.codes]})

@@ -19,8 +19,8 @@ from flexlogit.engine.chunks import Chunks, spans
 from flexlogit.engine.families import FAMILIES, Family
 from flexlogit.engine.glm import Rows
 from flexlogit.errors import DataError, FormulaError, OptionError, check_choice
-from flexlogit.tables.columns import Labels
-from flexlogit.tables.levels import Census, joined_spellings, learn_levels, spelling_key
+from flexlogit.tables.columns import Labels, as_labels, label_of
+from flexlogit.tables.levels import Census, learn_levels
 from flexlogit.tables.table import Table, Wanted
 
 
@@ -75,13 +75,15 @@ class Request:
 
     def resolve(self, table: Table) -> tuple[Formula, Response]:
         """The formula with its dot written out, and the outcome's columns."""
+        pi = _names_of_pi(table) if "pi" in f"{self.formula} {self.offset}" else []
         formula = read_formula(self.formula)
+        formula = formula.with_pi(pi) if pi else formula
         assert formula.response is not None
         offsets = formula.offsets
         if self.offset:  # A column, or else an expression such as log(exposure).
             is_column = self.offset in table.names or "(" not in self.offset
             node = Name(self.offset) if is_column else parse_expression(self.offset)
-            offset = Input.of(node, "numbers")
+            offset = Input.of(node, "numbers").with_pi(pi)
             if any(each.source == offset.source for each in offsets):
                 raise OptionError(
                     f"The offset {offset.label!r} is in the formula too, and would count twice. "
@@ -100,10 +102,14 @@ class Request:
             taken += [c for smooth in formula.smooths for c in smooth.covariate.columns]
             places = {table.position(name) for name in [*taken, *filter(None, [self.groups])]}
             others = [name for i, name in enumerate(table.names) if name and i not in places]
-            formula = read_formula(self.formula, others)
+            formula = read_formula(self.formula, others).with_pi(pi)
         if any(each.source == outcome.source for each in formula.inputs):
             raise FormulaError(f"{outcome.label!r} is on both sides of the formula. Remove one.")
         return formula, response
+
+
+def _names_of_pi(table: Table) -> list[str]:
+    return [name for name in ("pi", "np.pi") if not table.has(name)]
 
 
 def column_input(name: str | None, treatment: str) -> Input | None:
@@ -147,20 +153,23 @@ def prepare(
     """`first` shows the columns of all `tables`. Rows must be complete in `extra` too."""
     formula, response = request.resolve(first)
     groups = column_input(request.groups, "labels")
+    extra = [each.with_pi(_names_of_pi(first)) for each in extra]
     terms = list(dict.fromkeys([*formula.inputs, *extra]))
     inputs = [*response.inputs, *terms, *filter(None, [groups])]
     if not tables.is_local:  # A partition has only the columns that were found, so ask here.
         for column in (column for each in inputs for column in each.columns):
             first.position(column)
+    if groups is not None:
+        tables = tables.derive(_with_exact_identifiers, groups.label)
     frames = tables.derive(_complete_rows, inputs, response)
-    surveys = list(frames.map(_survey, response, terms, groups))
+    surveys = list(frames.map(_survey, response, terms))
     notes, dropped = _dropping_notes(surveys)
     surveys = [survey for survey in surveys if survey.rows]
 
     censuses = [survey.outcome for survey in surveys if isinstance(survey.outcome, Census)]
     if censuses:
         levels, joined = learn_levels(response.outcome.label, censuses)
-        response = response.with_levels(levels, request.event)
+        response = response.with_levels(levels, _event(first, response.outcome, request.event))
         notes += joined
     else:
         response = replace(response, is_proportion=any(survey.outcome for survey in surveys))
@@ -176,8 +185,33 @@ def prepare(
     )
 
 
+def _event(table: Table, outcome: Input, event: object) -> object:
+    """With value labels, the label of the code that is meant: by default the 1 of 0 and 1."""
+    node = parse_expression(outcome.source)
+    if not isinstance(node, Name) or (codes := table.codes_of(node.name)) is None:
+        return event
+    labels, firsts = as_labels(table, node.name), codes.dropna().drop_duplicates()
+    by_code = {label_of(code): labels.levels[labels.codes[row]] for row, code in firsts.items()}
+    if event is None:
+        return by_code["1"] if by_code.keys() == {"0", "1"} else None
+    return event if event in labels.levels else by_code.get(label_of(event), event)
+
+
+def _with_exact_identifiers(table: Table, groups: str) -> Table:
+    names = table.series(groups)
+    if (
+        names.dtype.kind == "f"
+        and (names.abs() >= 2.0 ** (53 if names.dtype.itemsize > 4 else 24)).any()
+    ):
+        raise DataError(
+            f"{groups!r} holds identifiers too long for floating-point numbers, so some may have "
+            "merged. Read that column from its source as text, or as integers (Int64)."
+        )
+    return table
+
+
 def _complete_rows(table: Table, inputs: list[Input], response: Response) -> Frame:
-    return response.informative(Frame.of(table, inputs))
+    return response.informative(Frame.of(table, inputs, exposures=response.exposures))
 
 
 class _Survey(NamedTuple):
@@ -190,7 +224,7 @@ class _Survey(NamedTuple):
     terms: list[Census | learning.Moments]
 
 
-def _survey(frame: Frame, response: Response, terms: list[Input], groups: Input | None) -> _Survey:
+def _survey(frame: Frame, response: Response, terms: list[Input]) -> _Survey:
     column = frame.columns[response.outcome]
     outcome: Census | bool
     if isinstance(column, Labels):
@@ -199,10 +233,9 @@ def _survey(frame: Frame, response: Response, terms: list[Input], groups: Input 
         outcome = bool(response.trials) and has_fractions(column.values)
     parts = [learning.summarise(frame, each, response.counts) for each in terms if len(frame)]
     left_out = len(frame.index) - len(frame)
-    notes = frame.notes
-    if groups is not None and len(frame):
-        notes += tuple(joined_spellings(groups.label, frame.labels(groups)))
-    return _Survey(len(frame), left_out, frame.incomplete, frame.missing, notes, outcome, parts)
+    return _Survey(
+        len(frame), left_out, frame.incomplete, frame.missing, frame.notes, outcome, parts
+    )
 
 
 def _dropping_notes(surveys: list[_Survey]) -> tuple[list[str], int]:
@@ -210,7 +243,7 @@ def _dropping_notes(surveys: list[_Survey]) -> tuple[list[str], int]:
     missing = sum((Counter(survey.missing) for survey in surveys), Counter[str]())
     reasons = [f"{name!r} is missing in {count:,}" for name, count in missing.most_common(6)]
     if empty := dropped - sum(survey.incomplete for survey in surveys):
-        reasons.append(f"the frequency weight or the trials are 0 in {empty:,}")
+        reasons.append(f"the frequency weight, the trials or the exposure are 0 in {empty:,}")
     if not kept:
         raise DataError(
             f"No row is complete: {', '.join(reasons)}. Leave out the columns that are empty."
@@ -256,8 +289,7 @@ def _check_outcome(frames: Chunks[Frame], response: Response) -> Totals:
 def group_codes(frame: Frame, groups: Input) -> np.ndarray:
     """Consecutive codes, in the order of the groups' names."""
     labels = frame.labels(groups)
-    keys = labels.levels if labels.declared else [spelling_key(each) for each in labels.levels]
-    ranks = np.unique(np.array(keys, dtype=object), return_inverse=True)[1]
+    ranks = np.unique(np.array(labels.levels, dtype=object), return_inverse=True)[1]
     used = np.zeros(len(ranks), dtype=bool)
     used[ranks[labels.codes]] = True
     return (np.cumsum(used) - 1)[ranks][labels.codes]

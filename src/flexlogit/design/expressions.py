@@ -1,13 +1,15 @@
 """Evaluating an expression on a table, from a fixed list of functions."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from flexlogit import limits
-from flexlogit.design.syntax import Call, Chain, Literal, Name, Node, label, walk
+from flexlogit.design.syntax import COMPARISONS, Call, Chain, Literal, Name, Node, label, walk
 from flexlogit.errors import DataError, FormulaError, quoted
+from flexlogit.tables import dates
 from flexlogit.tables.columns import (
     Column,
     Labels,
@@ -47,6 +49,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "&": np.logical_and,
     "|": np.logical_or,
 }
+_MIRRORED = str.maketrans("<>", "><")
 WHOLE_TERMS = ("C", "factor", "center", "scale", "poly", "offset", "s")
 
 
@@ -75,27 +78,34 @@ def check_expression(node: Node) -> None:
 
 
 def evaluate(node: Node, table: Table, kind: str = "any") -> Column:
-    """`kind` is "labels", "numbers", or "any" to let the data decide."""
+    """`kind` is "labels", "numbers", or "any" to let the data decide.
+
+    It is "exposure" for numbers among which log(0) is allowed.
+    """
     if isinstance(node, Name):
         if kind == "labels":
             return as_labels(table, node.name)
-        column = read_column(table, node.name, numeric=kind == "numbers")
+        column = read_column(table, node.name, numeric=kind != "any")
         if isinstance(column, Numbers):
-            _check_finite(column.values, None, node, table)
+            _check_finite(column.values, None, node, table, kind)
         return column
     missing = np.zeros(len(table), dtype=bool)
     with np.errstate(all="ignore"):
         values = np.array(_compute(node, table, missing), dtype=float)
     values[missing] = np.nan
-    _check_finite(values, missing, node, table)
+    _check_finite(values, missing, node, table, kind)
     return labels_from(values, label(node)) if kind == "labels" else Numbers(values)
 
 
-def _check_finite(values: np.ndarray, missing: np.ndarray | None, node: Node, table: Table) -> None:
+def _check_finite(
+    values: np.ndarray, missing: np.ndarray | None, node: Node, table: Table, kind: str
+) -> None:
     """A value that a function makes undefined is an error, never a quietly dropped row."""
     if not values.size or -limits.MAGNITUDE < values.min() <= values.max() < limits.MAGNITUDE:
         return
     bad = np.abs(values) >= limits.MAGNITUDE
+    if kind == "exposure":
+        bad &= ~np.isneginf(values)
     if missing is not None:
         bad |= np.isnan(values) & ~missing
     if bad.any():
@@ -121,7 +131,19 @@ def _compute(node: Node, table: Table, missing: np.ndarray) -> Any:
             return _FUNCTIONS[function.removeprefix("np.") or "I"](
                 _compute(argument, table, missing)
             )
-        case Chain(Name(name), (("==" | "!=" as relation, Literal(str(level))),)):
+        case Chain(Literal(text=str()) as literal, ((relation, Name() as other),)) if (
+            relation in COMPARISONS
+        ):
+            mirrored = Chain(other, ((relation.translate(_MIRRORED), literal),))
+            return _compute(mirrored, table, missing)
+        case Chain(Name(name), ((relation, Literal(str(text))),)) if (
+            relation in COMPARISONS and (days := _dates(table, name, relation, text)) is not None
+        ):
+            missing |= np.isnan(days)
+            return _OPERATORS[relation](days, _day(text)).astype(float)
+        case Chain(
+            Name(name), (("==" | "!=" as relation, Literal(text=str(level)) as literal),)
+        ) if isinstance(literal.value, str) or table.series(name).dtype.kind != "f":
             labels = as_labels(table, name)
             missing |= labels.missing()
             return (_has_level(labels, level) == (relation == "==")).astype(float)
@@ -133,10 +155,36 @@ def _compute(node: Node, table: Table, missing: np.ndarray) -> Any:
                 value = np.where(np.isnan(value) | np.isnan(other), np.nan, result)
             return value
     raise FormulaError(
-        f"The text {node} can only be compared with a column by == or !=, as in I(g == 'a'). "
-        "For a date's before and after, add a column to the data."
+        f"The text {node} can only be compared with a column: by == or !=, as in I(g == 'a'), or "
+        "with a column of dates, as in I(day >= '2024-12-31')."
     )
 
 
+def _dates(table: Table, name: str, relation: str, text: str) -> np.ndarray | None:
+    """The column in days, if both it and the text are dates."""
+    if not dates.looks_like_date(text):
+        return None
+    if relation in ("==", "!=") and table.series(name).dtype.kind != "M":
+        # Codes such as 1.2.10, and seasons such as 2011-12, only look like dates.
+        is_plain_date = re.match(r"\d{4}-\d\d-\d\d", text)
+        if not is_plain_date or text in as_labels(table, name).levels:
+            return None
+    column = read_column(table, name, numeric=relation not in ("==", "!="))
+    if isinstance(column, Numbers) and (column.is_date or column.missing().all()):
+        return column.values
+    return None
+
+
+def _day(text: str) -> float:
+    """No option of reading applies, or the formula would mean another day for another file."""
+    try:
+        return dates.parse_dates([text], None, lambda _: text)[0]
+    except DataError:
+        raise FormulaError(f"The date {text!r} is unclear. Write it as '2024-12-31'.") from None
+
+
 def _has_level(labels: Labels, level: str) -> np.ndarray:
-    return np.append(places(labels.levels, [label_of(level)]) == 0, False)[labels.codes]
+    level = label_of(level)
+    if labels.declared and level in labels.levels:  # The user's own categories stay apart.
+        return labels.codes == labels.levels.index(level)
+    return np.append(places(labels.levels, [level]) == 0, False)[labels.codes]

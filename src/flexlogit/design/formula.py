@@ -1,7 +1,8 @@
 """What a formula asks for: its response, its linear terms and its smooths."""
 
+import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from flexlogit import limits
@@ -18,7 +19,7 @@ class Input:
     """One expression that the model reads from the data, and how it is to be treated."""
 
     label: str
-    source: str  # The expression to evaluate.
+    source: str = field(compare=False)  # To evaluate. An input is the same once pi is filled in.
     spelling: str  # As a formula writes it.
     treatment: str = "plain"  # Or "labels", "numbers", "center", "scale", "poly".
     degree: int = 1
@@ -27,7 +28,20 @@ class Input:
     @classmethod
     def of(cls, node: Node, treatment: str = "plain") -> "Input":
         check_expression(node)
-        return cls(syntax.label(node), str(node), str(node), treatment)
+        source = syntax.rewritten(node, syntax.unchained)
+        return cls(syntax.label(node), str(source), str(node), treatment)
+
+    def with_pi(self, names: Container[str]) -> "Input":
+        """With the number in place of `names`, so that no later table can change their meaning."""
+        if all(name in names for name in self.columns):
+            return self
+
+        def change(node: Node) -> Node:
+            is_pi = isinstance(node, Name) and node.name in names
+            return Literal(math.pi, repr(math.pi)) if is_pi else node
+
+        source = syntax.rewritten(syntax.parse_expression(self.source), change)
+        return replace(self, source=str(source))
 
     @property
     def columns(self) -> list[str]:
@@ -45,7 +59,9 @@ def wanted_columns(
             labels += each.columns
         for node in syntax.walk(syntax.parse_expression(each.source)):
             match node:
-                case Chain(Name(name), ((_, Literal(str())),)):
+                case Chain(Name(name), ((_, Literal(text=str())),)):
+                    labels.append(name)
+                case Chain(Literal(text=str()), ((_, Name(name)),)):
                     labels.append(name)
     return Wanted(tuple(names), tuple(labels), everything)
 
@@ -88,6 +104,18 @@ class Formula:
         parts += [f"offset({each.spelling})" for each in self.offsets]
         right = " + ".join(parts if () in self.terms else ["0", *parts]) or "1"
         return f"{self.response.spelling if self.response else ''} ~ {right}"
+
+    def with_pi(self, names: Container[str]) -> "Formula":
+        smooths = (
+            replace(s, covariate=s.covariate.with_pi(names), by=s.by and s.by.with_pi(names))
+            for s in self.smooths
+        )
+        return Formula(
+            self.response and self.response.with_pi(names),
+            tuple(tuple(each.with_pi(names) for each in term) for term in self.terms),
+            tuple(smooths),
+            tuple(each.with_pi(names) for each in self.offsets),
+        )
 
     def with_term(self, term: Term) -> "Formula":
         return replace(self, terms=_ordered([*self.terms, term]))
@@ -149,13 +177,15 @@ class _Algebra:
     def __init__(self, others: Sequence[str]) -> None:
         self.others = others
         self.work = 0
+        self.drops_intercept = False  # As in R, a 0 or -1 reaches out of its parentheses.
 
     def summed(self, node: Node, start: _Products) -> _Products:
-        """`start` holds the intercept at the top level, where 0 and -1 can remove it."""
+        """`start` holds the intercept at the top level."""
         parts: list[tuple[str, Node | None]] = [("+", node)]
         if isinstance(node, Chain) and node.rest[0][0] in ("+", "-"):
             parts = [("+", node.first), *node.rest]
         products = {frozenset(product): product for product in start}
+        earlier, dropped = self.drops_intercept, False
         for sign, part in parts:
             while isinstance(part, Chain) and part.first is None:
                 sign, part = "+" if sign == part.rest[0][0] else "-", part.rest[0][1]
@@ -163,12 +193,18 @@ class _Algebra:
                 continue
             if isinstance(part, Literal) and part.value == 0:
                 sign, part = "-" if sign == "+" else "+", Literal(1.0, "1")
+            self.drops_intercept = False
             for product in self._expanded(part):
+                dropped = dropped if product else sign == "-"
                 if sign == "+":
                     products.setdefault(frozenset(product), product)
                 else:
                     products.pop(frozenset(product), None)
+            if sign == "+" and self.drops_intercept:
+                products.pop(frozenset(), None)
+                dropped = True
             self._charge(len(products), 0)
+        self.drops_intercept = earlier or dropped
         return list(products.values())
 
     def _expanded(self, node: Node) -> _Products:
@@ -239,7 +275,7 @@ def _arguments(call: Call, allowed: Sequence[str]) -> tuple[Node, dict[str, Node
 def _constant(node: Node) -> float | int | str:
     if isinstance(node, Literal):
         is_whole = isinstance(node.value, float) and node.value.is_integer()
-        return int(node.value) if is_whole else node.value
+        return int(node.text or node.value) if is_whole else node.value
     return syntax.label(node)
 
 

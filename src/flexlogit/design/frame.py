@@ -35,16 +35,23 @@ class Frame:
 
     @classmethod
     def of(
-        cls, table: Table, inputs: Iterable[Input], factors: Container[Input] | None = None
+        cls,
+        table: Table,
+        inputs: Iterable[Input],
+        factors: Container[Input] | None = None,
+        exposures: Container[Input] = (),
     ) -> Self:
-        """A fitted model knows its `factors`; otherwise each column's contents decide its kind."""
+        """A fitted model knows its `factors`; otherwise each column's contents decide its kind.
+
+        `exposures` are logarithms that may be those of 0.
+        """
         columns: dict[Input, Column] = {}
         for each in dict.fromkeys(inputs):
             node = parse_expression(each.source)
             kind = _KINDS.get(each.treatment, "numbers")
             if factors is not None:
                 kind = "labels" if each in factors else "numbers"
-            columns[each] = evaluate(node, table, kind)
+            columns[each] = evaluate(node, table, "exposure" if each in exposures else kind)
         gaps = [
             (each.label, gap) for each, column in columns.items() if (gap := column.missing()).any()
         ]

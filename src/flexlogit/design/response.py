@@ -33,6 +33,11 @@ class Response:
         return [each for each in (self.outcome, self.trials, self.counts, *self.offsets) if each]
 
     @property
+    def exposures(self) -> tuple[Input, ...]:
+        """The offsets of counts, where log(0) means that no event could occur."""
+        return self.offsets if self.family == "poisson" else ()
+
+    @property
     def event(self) -> str | None:
         """What counts as a success, if the outcome has two levels."""
         if self.family != "binomial" or self.trials:
@@ -80,7 +85,7 @@ class Response:
         return replace(self, levels=(levels[1 - position], levels[position]))
 
     def informative(self, frame: Frame) -> Frame:
-        """Without rows that occur no times or have no trials."""
+        """Without rows that occur no times, or have no trials or no exposure."""
         keep = np.ones(len(frame), dtype=bool)
         for source in filter(None, (self.trials, self.counts)):
             values = frame.numbers(source)
@@ -89,6 +94,12 @@ class Response:
         if self.trials:
             some = (frame.numbers(self.trials) > 0.5) | (frame.numbers(self.outcome) == 0)
             frame.require(some, self.outcome, f"where {self.trials.label!r} is 0. Correct either.")
+        for source in self.exposures:
+            exposed = frame.numbers(source) > -np.inf
+            possible = exposed | ~keep | (frame.numbers(self.outcome) == 0)
+            problem = f"where the exposure in {source.label!r} is 0. Correct either."
+            frame.require(possible, self.outcome, problem)
+            keep &= exposed
         return frame if keep.all() else frame.take(np.flatnonzero(keep))
 
     def offset(self, frame: Frame) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """The grammar of formulas. Text becomes a tree here, and is never handed to Python."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,8 +15,9 @@ _TOKEN = re.compile(
     |(?P<mark>\*\*|[<>=!]=|[-+*/:^~(),=<>.&|]))""",
     re.VERBOSE,
 )
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 # From the loosest binding to the tightest. Signs and powers bind tighter still.
-_OPERATORS = (("|",), ("&",), ("<", "<=", ">", ">=", "==", "!="), ("+", "-"), ("*", "/"), (":",))
+_OPERATORS = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/"), (":",))
 
 
 def quote(column: str) -> str:
@@ -36,6 +37,13 @@ class Name:
 class Literal:
     value: float | str
     spelling: str
+
+    @property
+    def text(self) -> str | None:
+        """Text, or the digits of a whole number that a float would round."""
+        if isinstance(self.value, str):
+            return self.value
+        return self.spelling if self.value >= 2**53 and self.spelling.isdigit() else None
 
     def __str__(self) -> str:
         return self.spelling
@@ -87,6 +95,28 @@ def walk(node: Node | None) -> Iterator[Node]:
         yield from walk(node.first)
         for _, child in node.rest:
             yield from walk(child)
+
+
+def rewritten(node: Node, change: Callable[[Node], Node]) -> Node:
+    """With `change` applied to every part, from the leaves up."""
+    if isinstance(node, Call):
+        arguments = tuple(rewritten(each, change) for each in node.arguments)
+        node = Call(node.function, arguments, node.keywords)
+    elif isinstance(node, Chain):
+        rest = tuple((operator, rewritten(each, change)) for operator, each in node.rest)
+        node = Chain(node.first and rewritten(node.first, change), rest)
+    return change(node)
+
+
+def unchained(node: Node) -> Node:
+    """a < b < c as a < b & b < c."""
+    if not isinstance(node, Chain) or len(node.rest) < 2 or node.rest[0][0] not in COMPARISONS:
+        return node
+    lefts = [node.first, *(operand for _, operand in node.rest)]
+    first, *rest = (Chain(left, (link,)) for left, link in zip(lefts, node.rest, strict=False))
+    joined = Chain(first, tuple(("&", each) for each in rest))
+    parse_sides(str(joined))  # Each nesting doubles the length, so check the limits as it grows.
+    return joined
 
 
 def columns_in(node: Node | None) -> list[str]:

@@ -54,8 +54,8 @@ def write_csv(table: pd.DataFrame, stream: TextIO, for_terminal: bool = False) -
     table = table.set_axis([_inert(name) for name in table.columns], axis=1)
     for place in range(table.shape[1]):
         cells = table.iloc[:, place]
-        if cells.dtype.kind == "O":
-            texts = cells.astype("string")
+        if cells.dtype.kind in "OSU":
+            texts = cells.astype(object).astype("string")
             runs = (texts.str.match(f"(?:{_RUNS})") & ~texts.str.fullmatch(_NUMBER)).fillna(False)
             table.isetitem(place, texts.mask(runs, "'" + texts))
     if for_terminal:

@@ -131,7 +131,9 @@ class Model(Result):
             return self.training
         more = list(more)
         table = open_table(data, self.wanted(more), reading)
-        return Frame.of(table, [*(each.source for each in self._variables), *more], self._factors)
+        inputs = [each.source for each in self._variables]
+        exposures = set(self.response.exposures) - set(inputs)
+        return Frame.of(table, [*inputs, *more], self._factors, exposures)
 
     def _level(self, level: float | None) -> float:
         return self.about.level if level is None else check_between("level", level, 0, 1)
@@ -154,6 +156,9 @@ class Model(Result):
         """The linear predictor, offset included, a chunk at a time."""
         values = [each.read(frame) for each in self._variables]
         offset = self.response.offset(frame)
+        unexposed = np.zeros(0, dtype=int) if offset is None else np.flatnonzero(offset == -np.inf)
+        if offset is not None:
+            offset[unexposed] = 0.0  # A mixture cannot average over means that are all 0.
 
         def chunk(rows: slice) -> Linear:
             shift = np.zeros(rows.stop - rows.start) if offset is None else offset[rows]
@@ -161,7 +166,9 @@ class Model(Result):
 
         with parallel.using(None):
             etas, spreads = zip(*parallel.in_order(chunk, spans(len(frame))), strict=True)
-        return np.concatenate(etas), np.concatenate(spreads) if errors else None
+        eta = np.concatenate(etas)
+        eta[unexposed] = -np.inf
+        return eta, np.concatenate(spreads) if errors else None
 
     def _linear(self, values: list[np.ndarray], offset: np.ndarray, errors: bool) -> Linear:
         matrix = self._matrix(values, len(offset))

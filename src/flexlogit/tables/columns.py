@@ -1,8 +1,10 @@
 """A table's columns as checked numbers or labels."""
 
 import datetime
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Self
 
 import numpy as np
@@ -15,6 +17,9 @@ from flexlogit.tables.table import Table, tidy
 # "None" is absent on purpose: it is a common level of a factor.
 MISSING_MARKS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N", ".")
 _PLACEHOLDERS = ("-", "--", "–", "—", "?", "..", "none", "missing", "n.a.", "nat")
+# Counts that end in an open class, as 0, 1, 2, 3+ do, are a factor's levels.
+_CLASS = re.compile(r"(?:[>≥]=? ?)?\d+(?: ?\+| or more)?")
+_MOST_CLASSES = 12
 _MISSING_AMONG_NUMBERS = {mark.casefold() for mark in MISSING_MARKS + _PLACEHOLDERS}
 
 
@@ -48,7 +53,9 @@ Column = Numbers | Labels
 
 def label_of(value: object) -> str:
     """The same label for 1, 1.0 and " 1"."""
-    if isinstance(value, float | np.floating):
+    if isinstance(value, Decimal) and value.is_finite() and value == int(value):
+        return str(int(value))
+    if isinstance(value, float | np.floating | Decimal):
         return repr(float(value)).removesuffix(".0")
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
@@ -61,7 +68,7 @@ def as_labels(table: Table, name: str) -> Labels:
     if isinstance(series.dtype, pd.CategoricalDtype):
         levels = tuple(label_of(level) for level in series.cat.categories)
         return Labels(series.cat.codes.to_numpy(np.int32), levels, declared=True)
-    return labels_from(series, name, MISSING_MARKS if table.reading is not None else ("",))
+    return labels_from(series, name, ("",) if table.is_typed else MISSING_MARKS)
 
 
 def labels_from(values: pd.Series | np.ndarray, name: str, missing: tuple[str, ...] = ()) -> Labels:
@@ -79,7 +86,8 @@ def labels_from(values: pd.Series | np.ndarray, name: str, missing: tuple[str, .
 
 def read_column(table: Table, name: str, *, numeric: bool = False) -> Column:
     """Numbers or dates if that is what the column holds (or must hold), otherwise labels."""
-    series = table.series(name)
+    codes = table.codes_of(name) if numeric else None
+    series = table.series(name) if codes is None else codes
     kind = series.dtype.kind
     if kind in "iufb":
         if isinstance(series.dtype, np.dtype):
@@ -94,7 +102,7 @@ def read_column(table: Table, name: str, *, numeric: bool = False) -> Column:
         return labels
     # Cells that are already numbers were spelled by `label_of`, with a decimal point.
     cells = series if series.dtype == object else ()
-    has_numbers = any(type(cell) is float and cell % 1 > 0 for cell in cells)
+    has_numbers = any(type(cell) in (float, Decimal) and float(cell) % 1 > 0 for cell in cells)
     mark = "." if has_numbers else table.options.get("decimal")
     return _interpret(table, name, labels, numeric, mark)
 
@@ -132,8 +140,16 @@ def _interpret(table: Table, name: str, labels: Labels, numeric: bool, mark: str
             dayfirst = table.options.get("dayfirst")
             values[filled] = dates.parse_dates(texts, dayfirst, lambda i: cell(filled[i]))
             return Numbers(values[labels.codes], is_date=True)
+        if mostly(is_time := [bool(dates.DURATION.fullmatch(text)) for text in texts]):
+            if not all(is_time):
+                raise DataError(f"{cell(filled[is_time.index(False)])}, which is not a time.")
+            values[filled] = pd.to_timedelta(texts) / pd.Timedelta(days=1)
+            return Numbers(values[labels.codes])
         if not numeric:
             return labels
+    is_few = len(texts) <= _MOST_CLASSES
+    if not numeric and is_few and not all(readings) and all(map(_CLASS.fullmatch, texts)):
+        return labels
     mark = mark or numbers.evident_mark(readings) or table.usual_decimal
     values[filled] = _numbers(mark, name, readings, lambda i: cell(filled[i]), numeric)
     if any(text.endswith("%") for text in texts):

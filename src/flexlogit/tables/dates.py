@@ -19,6 +19,8 @@ _NAMED_MONTH = re.compile(
     re.IGNORECASE,
 )
 _ZONE = re.compile(r"(\d:\d\d(?::[\d.]+)?) ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)$")
+# With seconds, since 1:10 may be a ratio, and 12:30 minutes and seconds.
+DURATION = re.compile(r"-?(?:\d{1,5} days?,? \+?)?\d{1,6}:[0-5]\d:[0-5]\d(?:\.\d+)?")
 _MICROSECONDS = 86_400e6
 
 

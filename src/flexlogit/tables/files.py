@@ -2,15 +2,18 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from flexlogit.errors import (
     DataError,
@@ -23,7 +26,7 @@ from flexlogit.errors import (
 from flexlogit.tables import header, numbers, totals
 from flexlogit.tables.columns import label_of
 from flexlogit.tables.delimited import read_delimited
-from flexlogit.tables.table import ReadOptions, Table, Wanted, matching
+from flexlogit.tables.table import ReadOptions, Table, Wanted, arrow_frame, matching
 
 EXAMPLES = Path(__file__).parents[1] / "datasets"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -35,6 +38,33 @@ _STAT_READERS = {
     ".sas7bdat": "read_sas7bdat",
     ".xpt": "read_xport",
 }
+# These programs store a time as a number, and only its display format says so. pyreadstat knows
+# few of the formats, and wraps durations at 24 hours. Here: format, unit in ms, and origin.
+_STAT_TIMES = {
+    "read_dta": [
+        (r"%-?t[cC][Hh][^DdYyNn]*", 1, None),
+        (r"%-?t[cC].*", 1, "1960"),
+        (r"%-?t?d.*", 864e5, "1960"),
+    ],
+    "read_sav": [
+        (r"[DM]?TIME", 1e3, None),
+        (r"[AEJS]?DATE|DATETIME|YMDHMS|(Q|MO|WK)YR", 1e3, "1582-10-14"),
+    ],
+    "read_xport": [
+        (r"TIME(AMPM)?|TOD|HHMM|HOUR|MMSS|NLTIME|(IS|[BE])8601T[MZ]", 1e3, None),
+        (r"DATETIME|(DATE|MDY)AMPM|DT(DATE|MONYY|WKDATX|YEAR)|NLDATM|\w+8601D[NTXZ]", 1e3, "1960"),
+        (r"(NL)?DATE|(DDMMYY|MMDDYY|YYMM(DD)?|MMYY|YYQ)[BCDNPS]?|MONYY|YYMON", 864e5, "1960"),
+        (r"(WEEK|WORD)DAT[EX]|JULIAN|\w+8601DA", 864e5, "1960"),
+    ],
+}
+# How many make a year, and the length of one.
+_STATA_PERIODS: dict[str, Any] = {
+    "%th": (2, 6, "M"),
+    "%tq": (4, 3, "M"),
+    "%tm": (12, 1, "M"),
+    "%tw": (52, 7, "D"),
+}
+_STAT_TIMES |= {"read_por": _STAT_TIMES["read_sav"], "read_sas7bdat": _STAT_TIMES["read_xport"]}
 
 
 @dataclass(frozen=True)
@@ -97,12 +127,14 @@ def _check_options(options: ReadOptions) -> None:
 def _as_frame(data: Any) -> Any:
     if isinstance(data, pd.DataFrame):
         return data
-    is_one_row = isinstance(data, Mapping) and data and all(map(np.isscalar, data.values()))
-    if is_one_row or isinstance(data, pd.Series):
-        raise DataError("data must be a table. For a single row, pass pandas.DataFrame([row]).")
+    if isinstance(data, pd.Series):
+        raise DataError("data must be a table. For a single row, pass row.to_dict().")
     try:
         if isinstance(data, Mapping):
-            return pd.DataFrame(data)
+            is_one_row = all(map(pd.api.types.is_scalar, data.values()))
+            return pd.DataFrame([data] if is_one_row else data)
+        if isinstance(data, pa.Table):
+            return arrow_frame(data)
         return nw.from_native(data, eager_only=True)
     except (TypeError, ValueError) as error:
         raise DataError(
@@ -134,6 +166,8 @@ def _read_file(given: str, wanted: Wanted, options: ReadOptions, verbatim: bool)
         return reader(path, wanted, options)
     except FlexlogitError:
         raise
+    except UnicodeError:
+        raise DataError(f"Name the encoding of {path.name} with encoding= (--encoding).") from None
     except Exception as error:  # Each of these libraries has errors of its own.
         raise DataError(f"{path.name} is damaged, or is not a {suffix} file: {error}") from error
 
@@ -173,19 +207,20 @@ def _read_workbook(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     used = frame if wanted.everything else frame[matching(wanted.names, frame.columns)]
     texts = (cell for cell in used[:200].to_numpy(object).flat if isinstance(cell, str))
     decimal = numbers.evident_mark(map(numbers.readings, texts))
-    return Table(frame, options, reading, "row", row_numbers, decimal)
+    return Table(frame, options, reading, "row", row_numbers, decimal, is_typed=False)
+
+
+def _needed(wanted: Wanted, names: list[str]) -> list[str] | None:
+    """With a name missing, all are read, so that the message can offer the nearest."""
+    columns = matching(wanted.names, names)
+    return columns if not wanted.everything and len(columns) >= len(set(wanted.names)) else None
 
 
 def _read_parquet(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     import pyarrow.parquet as pq
 
-    names = pq.read_schema(path).names
-    columns = matching(wanted.names, names)
-    # With a name missing, read them all, so that the message can offer the nearest.
-    partial = not wanted.everything and len(columns) >= len(set(wanted.names))
-    frame = pd.read_parquet(path, columns=columns if partial else None)
-    if any(frame.index.names):
-        frame = frame.reset_index()
+    with pq.ParquetFile(path) as file:
+        frame = arrow_frame(file.read(_needed(wanted, file.schema_arrow.names)))
     return _typed_table(frame, path, wanted, options)
 
 
@@ -196,16 +231,45 @@ def _read_stat_file(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
         raise DataError(
             f"Reading {path.suffix} files needs the extra stat-files: pip install pyreadstat"
         ) from None
-    frame, described = getattr(pyreadstat, _STAT_READERS[path.suffix.lower()])(str(path))
-    for name, labels in described.variable_value_labels.items():
+    reader, encoding = _STAT_READERS[path.suffix.lower()], options.get("encoding")
+    # A transport file names no encoding. Latin-1 keeps every byte, so that no label stops it.
+    is_raw = reader == "read_xport" and not encoding
+    given = {"encoding": "latin1" if is_raw else encoding} if reader != "read_por" else {}
+    read = partial(getattr(pyreadstat, reader), str(path), disable_datetime_conversion=True)
+    names = read(metadataonly=True, **given)[1].column_names
+    frame, described = read(usecols=_needed(wanted, names), **given)
+    table = _typed_table(frame, path, wanted, options)
+    for name, cells in frame.items():
+        is_text = described.readstat_variable_types[name] == "string"
+        if not is_text:
+            form = described.original_variable_types.get(name) or ""
+            cells = _stat_times(pd.to_numeric(cells), form, reader)
+        elif is_raw and matching(wanted.names, [name]):
+            cells = cells.str.encode("latin1").str.decode("utf-8")
+        labels = described.variable_value_labels.get(name, {})
+        # Stata's labels for .a to .z have text for a code.
+        labels = {code: text for code, text in labels.items() if isinstance(code, str) == is_text}
         # Only codes that all have labels are categories; a scale may label just its ends.
-        if frame[name].dropna().isin(list(labels)).all():
+        if labels and cells.dtype.kind not in "mM" and cells.dropna().isin(list(labels)).all():
             order = list(dict.fromkeys(label for _, label in sorted(labels.items())))
-            frame[name] = pd.Categorical(frame[name].map(labels), categories=order)
-    return _typed_table(frame, path, wanted, options)
+            table.codes[name], cells = cells, pd.Categorical(cells.map(labels), categories=order)
+        table.frame[name] = cells
+    return table
+
+
+def _stat_times(values: pd.Series, form: str, reader: str) -> pd.Series:
+    if period := _STATA_PERIODS.get(form.replace("-", "")[:3]):
+        years, rest = np.divmod(values.to_numpy(float), period[0])
+        days = np.datetime64("1960") + years.astype("m8[Y]") + rest * np.timedelta64(*period[1:])
+        return pd.Series(days.astype("M8[ms]"))
+    for pattern, unit, origin in _STAT_TIMES[reader]:
+        if re.fullmatch(rf"(?:{pattern})[\d.]*", form):
+            lengths = np.rint(values.to_numpy(float) * unit).astype("m8[ms]")
+            return pd.Series(lengths if origin is None else np.datetime64(origin, "ms") + lengths)
+    return values
 
 
 def _typed_table(frame: pd.DataFrame, path: Path, wanted: Wanted, options: ReadOptions) -> Table:
     reading = f"Read {path.name}: {len(frame):,} rows."
     row_numbers = np.arange(1, len(frame) + 1)
-    return Table(frame.reset_index(drop=True), options, reading, "row", row_numbers, wanted.decimal)
+    return Table(frame.copy(deep=False), options, reading, "row", row_numbers, wanted.decimal)

@@ -1,7 +1,7 @@
 """Which labels are the same level, and in what order levels stand."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -41,14 +41,12 @@ class Census:
 def learn_levels(name: str, parts: Iterable[Census]) -> tuple[tuple[str, ...], list[str]]:
     """The levels in order, and a note if spellings were joined."""
     counts: Counter[str] = Counter()
-    orders = set()
+    orders = []
     for part in parts:
         counts.update(part.counts)
-        orders.add(part.declared)
+        orders.append(part.declared)
     if None not in orders:
-        if len(orders) == 1:
-            return tuple(level for level in orders.pop() or () if level in counts), []
-        return _in_order(counts), []
+        return tuple(each for each in merged(filter(None, orders)) if each in counts), []
     spellings: dict[str, list[str]] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
         spellings.setdefault(spelling_key(label), []).append(label)
@@ -57,17 +55,20 @@ def learn_levels(name: str, parts: Iterable[Census]) -> tuple[tuple[str, ...], l
         for same in spellings.values()
         if len(same) > 1
     ]
-    return _in_order([same[0] for same in spellings.values()]), notes[:3]
+    return in_order([same[0] for same in spellings.values()]), notes[:3]
 
 
-def joined_spellings(name: str, labels: Labels) -> list[str]:
-    """The notes alone, for a column of identifiers, whose levels need no order."""
-    if labels.declared or len(set(map(spelling_key, labels.levels))) == len(labels.levels):
-        return []
-    return learn_levels(name, [Census.of(labels)])[1]
+def merged(parts: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    """An order of levels that agrees with the order in each part of the data, if one does."""
+    orders = sorted(dict.fromkeys(parts), key=len, reverse=True)
+    met = tuple(dict.fromkeys(level for order in orders for level in order))
+    for whole in (in_order(met), tuple(sorted(met)), met):
+        if all(tuple(filter(set(order).__contains__, whole)) == order for order in orders):
+            return whole
+    return in_order(met)
 
 
-def _in_order(labels: Iterable[str]) -> tuple[str, ...]:
+def in_order(labels: Collection[str]) -> tuple[str, ...]:
     try:
         return tuple(sorted(labels, key=lambda label: (float(label), label)))
     except ValueError:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from flexlogit.errors import DataError, suggestion
 
@@ -33,8 +33,8 @@ class Wanted:
 
 
 def tidy(text: object) -> str:
-    """With single spaces, and accents composed the one way."""
-    return unicodedata.normalize("NFC", " ".join(str(text).split()))
+    """With single spaces, no padding, and accents composed the one way."""
+    return unicodedata.normalize("NFC", " ".join(str(text).strip("\0").split()))
 
 
 def folded(name: object) -> str:
@@ -57,6 +57,8 @@ class Table:
     row_numbers: np.ndarray | None = None  # As the user's editor or spreadsheet shows them.
     usual_decimal: str | None = "."  # The mark to assume when a column itself does not tell.
     notes: list[str] = field(default_factory=list)
+    is_typed: bool = True  # The source can mark a value as missing, so that NA is only text.
+    codes: dict[str, pd.Series] = field(default_factory=dict)  # Behind columns of value labels.
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -92,17 +94,47 @@ class Table:
             raise DataError(f"{len(found)} columns are named {name!r}. Rename all but one.")
         return found[0]
 
+    def codes_of(self, name: str) -> pd.Series | None:
+        return self.codes.get(self.names[self.position(name)]) if self.codes else None
+
     def series(self, name: str) -> pd.Series:
         position = self.position(name)
         if isinstance(self.frame, pd.DataFrame):
             is_plain = name in self.frame.columns and self.frame.columns.is_unique
-            return self.frame[name] if is_plain else self.frame.iloc[:, position]
+            series = self.frame[name] if is_plain else self.frame.iloc[:, position]
+            is_arrow = isinstance(series.dtype, pd.ArrowDtype)
+            return _arrow_series(pa.array(series.array)) if is_arrow else series
         column = self.frame.get_column(self.frame.columns[position])
-        if column.dtype in (nw.Categorical, nw.Enum):
-            # Unordered ones list levels as they first appear, which must not set the baseline.
-            is_ordered = nw.is_ordered_categorical(column)
-            levels = column.cat.get_categories().to_list() if is_ordered else None
-            return pd.Series(pd.Categorical(column.to_native().to_pandas().astype(object), levels))
-        if column.dtype.is_float():
+        if column.dtype.is_float() or (column.dtype.is_integer() and not column.null_count()):
             return pd.Series(column.to_numpy(), copy=False)
-        return column.to_pandas()
+        return _arrow_series(column.to_arrow())
+
+
+def arrow_frame(table: pa.Table) -> pd.DataFrame:
+    """Columns stay Arrow's until they are used. What pandas noted on writing them is restored."""
+    frame = table.to_pandas(  # Periods and intervals are extension types, which pandas restores.
+        types_mapper=lambda t: None if isinstance(t, pa.ExtensionType) else pd.ArrowDtype(t)
+    )
+    frame = frame.reset_index(drop=not any(frame.index.names) or frame.index.name in frame)
+    for noted in (table.schema.pandas_metadata or {}).get("columns", ()):
+        if noted["pandas_type"] == "categorical" and noted["name"] in table.column_names:
+            frame[noted["name"]] = _arrow_series(table[noted["name"]], True).astype("category")
+    return frame
+
+
+def _arrow_series(column: pa.Array | pa.ChunkedArray, ordered: bool = False) -> pd.Series:
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        levels = _arrow_series(whole.dictionary)
+        # Unordered ones list levels as they first appear, which must not set the baseline.
+        order = levels.dropna().unique() if ordered or kind.ordered else None
+        coded = pd.Categorical(levels, order)
+        rows = whole.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return pd.Series(coded.take(rows, allow_fill=True))
+    if pa.types.is_decimal(kind):  # Through text, since a direct cast can miss the nearest float.
+        column = column.cast(pa.string())
+        column = column.cast(pa.float64()) if kind.scale else column
+    if pa.types.is_integer(kind):  # Beside a null, NumPy would round long ones.
+        return pd.Series(column, dtype=pd.ArrowDtype(kind))
+    return column.to_pandas(date_as_object=False)

@@ -48,10 +48,11 @@ def refuse_totals(table: Table, wanted: Wanted) -> None:
 
 def _is_labelled(table: Table, row: int, label: re.Pattern[str]) -> bool:
     """A word such as Average is a factor's level if a row above has it too."""
+    texts = (table.frame.iloc[:, i] for i, t in enumerate(table.frame.dtypes) if t.kind in "OU")
     return any(
-        not (table.frame.iloc[:row, column] == cell).any()
-        for column, cell in enumerate(table.frame.iloc[row])
-        if isinstance(cell, str) and label.fullmatch(folded(cell))
+        not cells.iloc[:row].isin([cell]).any()
+        for cells in texts
+        if isinstance(cell := cells.iloc[row], str) and label.fullmatch(folded(cell))
     )
 
 
