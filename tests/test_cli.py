@@ -83,6 +83,21 @@ def test_fit_save_and_predict(file, capsys, arguments):
     assert scored["'@o"].dtype == float
 
 
+def test_predict_counts_the_rows_left_unscored(file, capsys):
+    fl.smooth("y ~ x", file).save("m.json")
+    main(["predict", "m.json", file])
+    assert "1 of 400 rows was left unscored" in capsys.readouterr().err
+
+
+def test_redirected_output_is_utf8_in_any_code_page(data, tmp_path, monkeypatch):
+    data.assign(town="Łódź", note="=1+1").to_parquet(tmp_path / "in.parquet")
+    fl.smooth("y ~ x", data).save(tmp_path / "m.json")
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    main(["predict", str(tmp_path / "m.json"), str(tmp_path / "in.parquet")])
+    scored = pd.read_csv(io.BytesIO(sys.stdout.buffer.getvalue()))
+    assert list(scored.loc[0, ["town", "note"]]) == ["Łódź", "'=1+1"]
+
+
 def test_the_other_commands(file, capsys):
     main(["change-test", file, "y ~ 1", "--at", "u", "--output", "process.csv"])
     assert list(pd.read_csv("process.csv").columns) == ["location", "statistic"]

@@ -4,14 +4,22 @@
 flexlogit result, with its tables and plots, is `result_`. `sample_weight` holds frequency weights.
 """
 
+import datetime
 from collections.abc import Sequence
 from typing import Any, Self
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils.multiclass import check_classification_targets, type_of_target
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils.multiclass import check_classification_targets, type_of_target
+    from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        'flexlogit.estimators needs the extra sklearn: pip install "scikit-learn>=1.7"'
+    ) from error
 
 from flexlogit import api
 from flexlogit.design.syntax import quote
@@ -24,13 +32,25 @@ _FEWEST_CURVED_VALUES = 10
 Column = int | str
 
 
+def _timed_columns(x: Any) -> list[str]:
+    if isinstance(x, pd.DataFrame):
+        dtypes = [getattr(dtype, "categories", np.empty(0)).dtype for dtype in x.dtypes]
+        kinds = zip(x.columns, x.dtypes, dtypes, strict=True)
+        return [str(name) for name, own, levels in kinds if {own.kind, levels.kind} & {"m", "M"}]
+    if isinstance(frame := nw.from_native(x, pass_through=True, eager_only=True), nw.DataFrame):
+        return [name for name, dtype in frame.schema.items() if dtype.is_temporal()]
+    # Lists and arrays of objects have no type of their own, so the first row must tell.
+    first = x[0] if isinstance(x, np.ndarray | list | tuple) and np.ndim(x) == 2 and len(x) else ()
+    timed = np.datetime64 | np.timedelta64 | datetime.date | datetime.timedelta
+    return [f"x{place}" for place, cell in enumerate(first) if isinstance(cell, timed)]
+
+
 class _Estimator(BaseEstimator):
     family: str
 
     def _validated(self, x: Any, **checks: Any) -> Any:
         """scikit-learn would count time in ticks, whose length differs from table to table."""
-        dtypes = x.dtypes.items() if isinstance(x, pd.DataFrame) else ()
-        if timed := [str(name) for name, dtype in dtypes if dtype.kind in "mM"]:
+        if timed := _timed_columns(x):
             raise DataError(
                 f"X has dates or durations in {quoted(timed)}. Turn them into numbers such as days."
             )

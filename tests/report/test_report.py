@@ -1,4 +1,7 @@
+import base64
+import re
 import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -79,6 +82,15 @@ def test_the_report_in_a_browser(hostile, tmp_path):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
         browser.close()
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_that_matplotlib_cannot_draw_are_left_to_the_browser(data):
+    name = "年齢 <b> $x$"
+    page = fl.smooth(f"y ~ s(`{name}`)", data.rename(columns={"u": name})).report()
+    kind, content = re.search(r'src="data:([^;]*);base64,([^"]*)', page).groups()
+    assert kind == "image/svg+xml"
+    assert name in ElementTree.fromstring(base64.b64decode(content)).itertext()
 
 
 def test_a_ratio_for_a_small_unit_keeps_its_digits(data):

@@ -343,7 +343,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         gc.set_threshold(500_000)
         atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # A file or pipe gets UTF-8, as --output does: a code page would rewrite the user's text.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         with warnings.catch_warnings(record=True) as caught:
@@ -358,6 +360,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # The reader has seen enough, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+    except OSError as error:
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would try once more on exit, and print that failure too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # The reader has seen enough, as `head` does.
+            sys.exit(141)
+        place = f" ({error.filename})" if error.filename else ""
+        say(f"error: Cannot finish reading or writing{place}: {error.strerror or error}.")
+        sys.exit(2)

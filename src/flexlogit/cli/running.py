@@ -13,7 +13,7 @@ import pandas as pd
 
 from flexlogit import api
 from flexlogit.cli.options import Common, Outputs, Reading
-from flexlogit.cli.terminal import progress_bar
+from flexlogit.cli.terminal import progress_bar, say
 from flexlogit.errors import OptionError
 from flexlogit.report.files import replacing, write_csv
 from flexlogit.results.change import ChangeTest
@@ -90,6 +90,9 @@ def predict(
         print(added.to_json(orient="records", double_precision=15))
     elif output is None:
         write_csv(table, sys.stdout, for_terminal=sys.stdout.isatty())
+    if unscored := int(added["estimate"].isna().sum()):
+        were = "was" if unscored == 1 else "were"
+        say(f"{unscored:,} of {len(added):,} rows {were} left unscored, for a missing value.")
 
 
 def _given(reading: Reading | None) -> ReadOptions:

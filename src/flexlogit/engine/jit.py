@@ -3,11 +3,12 @@
 import hashlib
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import event
+from numba.core import caching, event
 
 # Numba renews a cached kernel only when the kernel's own file changes. Kernels in other files
 # call these helpers, so the helpers' text goes into the name under which each kernel is cached.
@@ -15,6 +16,21 @@ _SHARED_HELPERS = ("jit.py", "simd.py", "rowmath.py")
 _STAMP = hashlib.sha256(
     b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED_HELPERS)
 ).hexdigest()[:8]
+
+
+class _OptionalCache(caching.FunctionCache):
+    """Numba's own lets a full disk stop the call, although the kernel is compiled by then."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError:
+            with suppress(OSError):
+                self.flush()  # The index is written first, and could now name an older kernel.
 
 
 def _compiler(flags: set[str], entry: bool) -> Callable[[Callable[..., Any]], Any]:
@@ -28,10 +44,11 @@ def _compiler(flags: set[str], entry: bool) -> Callable[[Callable[..., Any]], An
 
     def decorate(function: Callable[..., Any]) -> Any:
         function.__qualname__ += f"_{_STAMP}"
-        try:
-            return numba.njit(function, cache=entry, **options)
-        except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
-            return numba.njit(function, **options)
+        dispatcher = numba.njit(function, **options)
+        if entry:
+            with suppress(RuntimeError):  # No folder for a cache is writable.
+                dispatcher._cache = _OptionalCache(function)  # All that cache=True does.
+        return dispatcher
 
     return decorate
 
@@ -47,7 +64,9 @@ class _CompileNotice(event.Listener):
     said = False
 
     def on_start(self, happening: Any) -> None:
-        ours = happening.data["dispatcher"].py_func.__module__.startswith("flexlogit.")
+        # It hears the user's code too, and the functions that Numba generates have no module.
+        function = getattr(happening.data["dispatcher"], "py_func", None)
+        ours = str(getattr(function, "__module__", None)).startswith("flexlogit.")
         if ours and not self.said:
             self.said = True
             print("flexlogit: compiling for this machine (first run only)...", file=sys.stderr)

@@ -25,10 +25,11 @@ def render_fragment(document: Document) -> str:
 
 
 def render_page(document: Document, panels: Sequence[Panel]) -> str:
-    from flexlogit.report.plots import png
+    from flexlogit.report.plots import image
 
     figures = []
     for panel in panels:
         description = f"{panel.title}: {panel.y_label} against {panel.x_label}"
-        figures.append((description, base64.b64encode(png(panel)).decode()))
+        kind, content = image(panel)
+        figures.append((description, f"data:{kind};base64,{base64.b64encode(content).decode()}"))
     return _templates().get_template("page.html").render(document=document, figures=figures)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import dates, ticker
+from matplotlib import dates, font_manager, rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from flexlogit.report.document import Layer, Panel, printable
 
@@ -116,19 +117,23 @@ def draw(panels: Sequence[Panel], ax: Any = None) -> Any:
     return ax
 
 
-def png(panel: Panel) -> bytes:
-    """Without pyplot, so that no window opens and no state is left behind."""
+def image(panel: Panel) -> tuple[str, bytes]:
+    """A media type and an image. Without pyplot, so that no window opens and no state is left."""
     figure, out = Figure(figsize=_PANEL_INCHES), io.BytesIO()
     # Fixed margins halve the time, since an automatic layout draws everything twice.
     figure.subplots_adjust(left=0.17, right=0.97, bottom=0.27, top=0.89)
     _draw_panel(figure.add_subplot(), panel)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(
-            out,
-            format="png",
-            dpi=160,
-            metadata={"Software": None},
-            pil_kwargs={"compress_level": 3},
-        )
-    return out.getvalue()
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    letters = {letter for text in figure.findobj(Text) for letter in text.get_text()}
+    if all(font.get_char_index(ord(letter)) for letter in letters - {"\n"}):
+        options: dict[str, Any] = {
+            "metadata": {"Software": None},
+            "pil_kwargs": {"compress_level": 3},
+        }
+        figure.savefig(out, format="png", dpi=160, **options)
+        return "image/png", out.getvalue()
+    # matplotlib's font lacks this script. As text in an SVG, the reader's browser draws it.
+    with warnings.catch_warnings(), rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(out, format="svg", dpi=160, metadata={"Creator": None, "Date": None})
+    return "image/svg+xml", out.getvalue()
