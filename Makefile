@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench studies
+.PHONY: demo test lint bench studies trust quick
 
 demo: .venv/.runtime
 	$(BIN)/flexlogit cluster example:betablocker "deaths ~ treated" --trials total --groups center
@@ -20,7 +20,14 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.run
 
 studies: .venv/.dev
-	for study in cluster smooth change explore; do $(BIN)/python -m studies.$$study || exit; done
+	$(BIN)/python -m studies
+
+trust: .venv/.dev
+	$(BIN)/python -m trust --page
+
+quick: .venv/.dev
+	$(BIN)/python -m trust --quick
+	$(BIN)/python -m studies --quick
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

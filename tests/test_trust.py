@@ -207,7 +207,10 @@ def test_a_placebo_that_is_given_an_effect_raises_every_event(test):
 
     noise = rng.uniform(size=200)
     data = call.data.assign(placebo=noise, y=call.data["y"] + 100 * (noise + 0.2) ** 4)
-    assert all(placebo.events(replace(calls[0], data=data).run()).values())
+    result = replace(calls[0], data=data).run()
+    assert all(placebo.events(result).values())
+    assert not any(placebos.tiny_p(calls[0], calls[0].run()))
+    assert any(placebos.tiny_p(calls[0], Doctored(result, p_value=1e-9)))
 
 
 def test_placebos_follow_the_kind_of_data():

@@ -51,7 +51,7 @@ class Job:
 
     @property
     def checks(self) -> list[str]:
-        own = ["sensible", *self.placebo.checks] if self.placebo else CHECKS[self.task]
+        own = ["sensible", "tiny-p", *self.placebo.checks] if self.placebo else CHECKS[self.task]
         return [*_OF_EVERY_CALL, *own]
 
     def row(self, check: str) -> str:
@@ -62,8 +62,9 @@ class Job:
         if not self.placebo:
             yield formulas.draw(self.problem, self.verb, rng)
             return
+        problem = placebos.thinned(self.problem, rng)
         for _ in range(-(-self.placebo.draws // problems.COUNTS[self.kind])):
-            yield placebos.draw(self.problem, self.task.removeprefix("placebo-"), rng)
+            yield placebos.draw(problem, self.task.removeprefix("placebo-"), rng)
 
 
 @dataclass
@@ -123,6 +124,7 @@ def _examine(outcome: Outcome, call: Call, wanted: set[str], seconds: float) -> 
         outcome.record("ends", None)
         if outcome.job.placebo:
             check("sensible", soundness.finite, call, result)
+            check("tiny-p", placebos.tiny_p, call, result)
             check("ends", partial(_count_events, outcome), call, result)
         else:
             for name, function in CHECKS[call.verb].items():

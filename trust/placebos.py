@@ -15,6 +15,23 @@ from trust.problems import Problem, pick
 # How often each event may happen, by the last word of its row's name.
 BOUNDS = {"5%": (0.03, 0.065), "0.1%": (0.0, 0.003), "band": (0.0, 0.065), "edf": (0.0, 0.065)}
 _WIGGLY_EDF = 3
+_TINY_P = 1e-7  # Sound tests give one such in a few hundred sweeps.
+_MOST_ROWS = 1_200  # Many draws are needed, and error rates go wrong on few rows first.
+
+
+def thinned(problem: Problem, rng: np.random.Generator) -> Problem:
+    """A panel keeps whole groups. A series keeps all of its rows."""
+    if problem.kind == "series":
+        return problem
+    unit = _units(problem)
+    rank = rng.permutation(unit.max() + 1)
+    return replace(problem, data=problem.data[rank[unit] < rank.size * _MOST_ROWS / unit.size])
+
+
+def _units(problem: Problem) -> np.ndarray:
+    if problem.kind == "panel":
+        return np.unique(problem.data["group"], return_inverse=True)[1]
+    return np.arange(len(problem.data))
 
 
 def noise(problem: Problem, rng: np.random.Generator, may_be_flag: bool) -> np.ndarray:
@@ -24,9 +41,7 @@ def noise(problem: Problem, rng: np.random.Generator, may_be_flag: bool) -> np.n
         shocks = rng.normal(size=size)
         shocks[0] /= np.sqrt(1 - rho**2)  # A stationary start.
         return signal.lfilter([1.0], [1.0, -rho], shocks)
-    unit = np.arange(size)
-    if problem.kind == "panel":
-        unit = np.unique(problem.data["group"], return_inverse=True)[1]
+    unit = _units(problem)
     units = unit.max() + 1
     shape = pick(rng, ["normal", "skewed", *["flag"] * may_be_flag])
     if shape == "flag":
@@ -44,6 +59,17 @@ def draw(problem: Problem, test: str, rng: np.random.Generator) -> Call:
     call = call_on(replace(problem, data=data), TESTS[test].verb, terms, **options)
     # The copies of a row would share its noise, and so would not be independent.
     return call.but(freq_weights=None)
+
+
+def tiny_p(call: Call, result: Any):
+    """A fault that is confined to one data set would be lost in a rate."""
+    if "at" in call.options:
+        p_values = [result.p_value]
+    elif "s(placebo)" in call.formula:
+        p_values = result.smooths.loc["s(placebo)", ["p_value", "p_nonlinear"]]
+    else:
+        p_values = [result.coefficients.loc["placebo", "p_value"]]
+    yield from (f"noise has p = {each:.2g}" for each in p_values if each < _TINY_P)
 
 
 def _rejections(name: str, p_value: float) -> dict[str, bool]:

@@ -58,8 +58,13 @@ def _usable(data: pd.DataFrame) -> pd.DataFrame:
             if column.nunique() > 1 and not np.isinf(column).any():
                 columns[name] = column.astype(float)
         elif 2 <= column.nunique() <= min(12, len(column) // 8):
-            columns[name] = column.map(str, na_action="ignore").astype("category")
+            columns[name] = column.map(_label, na_action="ignore").astype("category")
     return pd.DataFrame(columns)
+
+
+def _label(value: object) -> str:
+    """Without stray spaces, so that a coefficient's name can be foreseen."""
+    return " ".join(str(value).split()) or "blank"
 
 
 def _outcome_kinds(column: pd.Series) -> list[str]:

@@ -13,8 +13,8 @@ from threadpoolctl import threadpool_limits
 from trust import jobs, problems
 from trust.jobs import Job, Outcome
 
-# These take many fits each, so that each gets every other problem.
-_ALTERNATING = {"cluster": 0, "explore": 1}
+# These take many fits each, so that each gets every third problem.
+_TURNS = {"cluster": 0, "explore": 1}
 _HUNG_SECONDS = 900
 
 
@@ -53,7 +53,7 @@ class Sweep:
         batches = []
         for kind, count in self.tier.problems.items():
             for index in range(count):
-                tasks = [t for t in jobs.TASKS if _ALTERNATING.get(t, index % 2) == index % 2]
+                tasks = [t for t in jobs.TASKS if _TURNS.get(t, index % 3) == index % 3]
                 batch = [Job(self.seed, kind, index, task) for task in tasks]
                 batches.append(list(filter(self.wanted, batch)))
         return list(filter(None, batches))
