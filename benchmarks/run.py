@@ -29,7 +29,7 @@ _PATIENCE = 60  # Seconds after which a peer is stopped, unless it is a headline
 _DASK = "## Beyond memory"
 _KEPT = "This table is kept from an earlier run. `python -m benchmarks.run --dask` renews it."
 _PASSES = re.compile(
-    "mixture_pass|_cross|_times|_row_terms|_locate|_entries|_quadratic|scan_chunk|_step_maxima"
+    "mixture_pass|_gram|_sums|_times|_row_terms|_locate|_entries|_quadratic|scan_chunk|_step_maxima"
     "|.*(sort|cumsum)' of.*"
 )
 

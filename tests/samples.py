@@ -10,14 +10,11 @@ from scipy.special import expit
 import flexlogit as fl
 
 REFERENCE = Path(__file__).parent / "reference"
+_OPTIONS = "family", "link", "trials", "offset", "freq_weights"
 
 
-def cases(kind):
-    return [
-        each
-        for each in json.loads((REFERENCE / "expected.json").read_text())
-        if each["kind"] == kind
-    ]
+def cases(kind, file="expected.json"):
+    return [each for each in json.loads((REFERENCE / file).read_text()) if each["kind"] == kind]
 
 
 def case_arguments(case):
@@ -25,9 +22,7 @@ def case_arguments(case):
     return {
         "formula": case["formula"],
         "data": data,
-        "family": case["family"],
-        "trials": case.get("trials"),
-    }
+    } | {name: case[name] for name in _OPTIONS if isinstance(case.get(name), str)}
 
 
 def mixed(n=400, seed=0):
@@ -52,6 +47,29 @@ def mixed(n=400, seed=0):
         count=rng.poisson(np.exp(0.6 * eta + table.o)),
         level=eta + rng.normal(scale=0.5, size=n),
         split=rng.binomial(table.m, expit(np.where(table.hidden, 1.5 - table.x, table.x - 1.5))),
+    )
+
+
+# For each family and link: the outcome in `outcomes`, and the options.
+FAMILIES = {
+    "probit": ("y", {"link": "probit"}),
+    "cloglog": ("y", {"link": "cloglog"}),
+    "risk ratio": ("y", {"link": "log"}),
+    "risk difference": ("y", {"link": "identity"}),
+    "negative binomial": ("spread", {"family": "negative_binomial"}),
+    "beta-binomial": ("split", {"family": "beta_binomial", "trials": "m"}),
+    "gamma": ("amount", {"family": "gamma"}),
+    "ordinal": ("grade", {"family": "ordinal"}),
+}
+
+
+def outcomes(n=400, seed=0):
+    """`mixed`, with outcomes for the other families."""
+    table, rng = mixed(n, seed), np.random.default_rng([seed, 1])
+    return table.assign(
+        spread=rng.poisson(np.exp(1 + table.level)),
+        amount=np.exp(table.level),
+        grade=np.digitize(table.level + rng.logistic(size=n), [-1, 0, 1.5]),
     )
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import flexlogit as fl
-from flexlogit.cli import commands, main, options
+from flexlogit.cli import main
 
 
 @pytest.fixture
@@ -153,14 +153,11 @@ def test_slips_of_the_shell_are_named(file, capsys, rest, message):
 @pytest.mark.parametrize(
     "verb", ["cluster", "smooth", "change_test", "threshold", "explore", "change_power"]
 )
-def test_commands_mirror_the_verbs(verb):
-    def defaults(function):
-        return {name: each.default for name, each in inspect.signature(function).parameters.items()}
-
-    offered = defaults(options.Common) | defaults(getattr(commands, verb)) | {"client": None}
-    assert defaults(getattr(fl, verb)).items() - offered.items() <= {
-        ("reading", inspect.Parameter.empty)
-    }
+def test_commands_offer_every_option_of_their_verb(verb, capsys):
+    main([verb.replace("_", "-"), "--help"])
+    shown = capsys.readouterr().out
+    for name in inspect.signature(getattr(fl, verb)).parameters.keys() - {"formula", "data"}:
+        assert "--" + name.replace("client", "scheduler").replace("_", "-") in shown
 
 
 def test_help_loads_nothing_numerical():

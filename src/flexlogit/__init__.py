@@ -18,7 +18,7 @@ from flexlogit.version import __version__
 if TYPE_CHECKING:
     from flexlogit import datasets
     from flexlogit.api import change_power, change_test, cluster, explore, smooth, threshold
-    from flexlogit.results.loading import load
+    from flexlogit.saving.storage import load
 
 __all__ = [
     "DataError",
@@ -47,7 +47,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"flexlogit.{name}")
     if name in __all__:
         return getattr(
-            import_module("flexlogit.results.loading" if name == "load" else "flexlogit.api"), name
+            import_module("flexlogit.saving.storage" if name == "load" else "flexlogit.api"), name
         )
     raise AttributeError(f"module 'flexlogit' has no attribute {name!r}")
 

@@ -1,220 +1,55 @@
 """The verbs. Each takes a formula and data, and returns a result.
 
-Options that mean the same in every verb:
-
-data
-    A pandas, polars or pyarrow table; a path; or "example:NAME".
-family
-    "binomial", "gaussian" or "poisson".
-trials
-    Column of binomial totals. The outcome is then a count, or a proportion if it has fractions.
-freq_weights
-    Column of whole numbers. Every result equals that of repeating the rows.
-offset
-    Column added to the linear predictor, or an expression such as "log(exposure)".
-event
-    The level of a two-level outcome whose probability is modelled.
-level
-    Of all confidence intervals, in the verbs that give any.
-seed, n_jobs
-    The same seed gives the same answer, however many threads `n_jobs` allows (default: all cores).
-sheet, decimal, dayfirst, encoding
-    Settle a file that could be read in more than one way.
+Their options are declared in `flexlogit.options`, and `help` on a verb lists them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Unpack
+import inspect
+import textwrap
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, ParamSpec, TypeVar
 
-from flexlogit.analyses import change as _change
+from flexlogit import options
+from flexlogit.analyses import smooth as _smooth
+from flexlogit.analyses.change import fitting as _threshold
+from flexlogit.analyses.change import testing as _change_test
 from flexlogit.analyses.cluster import analysis as _cluster
-from flexlogit.analyses.cluster.options import ClusterOptions
 from flexlogit.analyses.explore import verdict as _explore
-from flexlogit.analyses.job import Job
-from flexlogit.analyses.smooth import analysis as _smooth
-from flexlogit.design.dataset import Request
 from flexlogit.errors import OptionError, check_between, check_whole
 from flexlogit.methods.change import power as _power
-from flexlogit.results.change import ChangeTest
-from flexlogit.results.cluster import ClusterModel
-from flexlogit.results.exploration import Exploration
-from flexlogit.results.smooth import SmoothModel
-from flexlogit.results.threshold import ThresholdModel
-from flexlogit.tables.table import ReadOptions
+
+P = ParamSpec("P")
+Given = TypeVar("Given", bound=options.Options)
+Result = TypeVar("Result")
 
 
-def cluster(
-    formula: str,
-    data: Any,
-    *,
-    k: int | Iterable[int] | None = None,
-    criterion: str = "bic",
-    groups: str | None = None,
-    membership: str | None = None,
-    shared: str | Sequence[str] | None = None,
-    effort: float = 1.0,
-    draws: int = 199,
-    lam: float = 2.0,
-    penalty: float | Callable[[int, float, int], float] | None = None,
-    min_size: int | None = None,
-    family: str = "binomial",
-    trials: str | None = None,
-    freq_weights: str | None = None,
-    offset: str | None = None,
-    event: Any = None,
-    level: float = 0.95,
-    seed: int = 0,
-    n_jobs: int | None = None,
-    client: Any = None,
-    **reading: Unpack[ReadOptions],
-) -> ClusterModel:
-    """Find hidden groups, each with a regression of its own, and how many there are.
+def _verb(
+    name: str, kind: Callable[P, Given], analyse: Callable[[Given], Result]
+) -> Callable[P, Result]:
+    """A function with the signature and the help of its options."""
+    declared: Any = kind
 
-    `help(flexlogit.api)` describes the options that all verbs share.
+    def verb(*arguments: P.args, **given: P.kwargs) -> Result:
+        declared.check_names(given)
+        return analyse(kind(*arguments, **given))
 
-    Parameters
-    ----------
-    k
-        A number of clusters, or several to choose from. By default, upward from 1 until the
-        criterion stops improving.
-    criterion
-        "bic", "aic", "icl" or "bootstrap" for a mixture; "lgc" for Criterion LG-C's hard partition.
-    groups
-        Column whose rows share a cluster, such as a person or a site.
-    membership
-        Terms that predict who falls in which cluster, as in "~ age + sex".
-    shared
-        Terms with one coefficient across all clusters.
-    effort
-        Multiplies the number of starting points.
-    draws
-        The most data sets that the bootstrap simulates for each test.
-    lam, penalty, min_size
-        For LG-C: the exponent in A_n; a number for A_n itself, or a function of (k, n, p) for the
-        whole penalty; and the fewest rows in a cluster.
-    client
-        A Dask client or a scheduler's address. `data` may then be a Dask frame or a Parquet folder.
-    """
-    request = Request(formula, family, trials, freq_weights, offset, event, groups)
-    options = ClusterOptions(
-        k, criterion, membership, shared, effort, draws, lam, penalty, min_size
+    signature = inspect.signature(kind).replace(return_annotation=analyse.__annotations__["return"])
+    helps = {each.name: each.metadata["help"] for each in fields(declared)}
+    described = (
+        f"{each}\n{textwrap.indent(textwrap.fill(helps[each], 76), '    ')}"
+        for each in signature.parameters
     )
-    return _cluster.analyse(Job(request, data, seed, n_jobs, level, client, reading), options)
+    verb.__name__ = verb.__qualname__ = name
+    verb.__doc__ = "\n".join([f"{inspect.getdoc(kind)}\n\nParameters\n----------", *described])
+    verb.__dict__["__signature__"] = signature
+    return verb
 
 
-def smooth(
-    formula: str,
-    data: Any,
-    *,
-    firth: bool = False,
-    cov_type: str | None = None,
-    groups: str | None = None,
-    dispersion: float | None = None,
-    family: str = "binomial",
-    trials: str | None = None,
-    freq_weights: str | None = None,
-    offset: str | None = None,
-    event: Any = None,
-    level: float = 0.95,
-    seed: int = 0,
-    n_jobs: int | None = None,
-    client: Any = None,
-    **reading: Unpack[ReadOptions],
-) -> SmoothModel:
-    """Fit a regression in which terms written as s(u, k=, order=, by=, lam=, knots=) are curves.
-
-    `help(flexlogit.api)` describes the options that all verbs share.
-
-    Parameters
-    ----------
-    firth
-        Add Firth's penalty, which keeps estimates finite under separation.
-    cov_type
-        "model", "robust" (that is, "HC3"), "HC0", "HC1", or "cluster". The default is "model",
-        or "robust" for gaussian curves whose variance is not constant.
-    groups
-        Column that names the clusters of a cluster-robust covariance, which it implies.
-    dispersion
-        Fix the variance's multiple of the family's. By default it is estimated: always if
-        gaussian, and for counts if they are over-dispersed.
-    client
-        A Dask client or a scheduler's address. `data` may then be a Dask frame or a Parquet folder.
-    """
-    request = Request(formula, family, trials, freq_weights, offset, event, groups)
-    return _smooth.analyse(
-        Job(request, data, seed, n_jobs, level, client, reading), firth, cov_type, dispersion
-    )
-
-
-def change_test(
-    formula: str,
-    data: Any,
-    at: str,
-    *,
-    shape: str = "step",
-    trim: float = 0.1,
-    method: str = "auto",
-    draws: int | None = None,
-    dispersion: float | None = None,
-    family: str = "binomial",
-    trials: str | None = None,
-    freq_weights: str | None = None,
-    offset: str | None = None,
-    event: Any = None,
-    seed: int = 0,
-    n_jobs: int | None = None,
-    **reading: Unpack[ReadOptions],
-) -> ChangeTest:
-    """Test whether the outcome changes at some unknown value of `at`.
-
-    The formula is the null model. `help(flexlogit.api)` describes the shared options.
-
-    Parameters
-    ----------
-    at
-        Column of numbers or dates.
-    shape
-        "step", "segmented", "hinge" (flat before), "plateau" (flat after) or "step_slope".
-    trim
-        The share of rows at each end in which no change is sought.
-    method
-        "auto" picks a calibration that holds its size for these data. "multiplier" is the
-        published bootstrap test, and "asymptotic" its limit, computed without simulation.
-    draws
-        The most draws for a simulated p-value.
-    dispersion
-        Fix the variance's multiple of the family's, instead of allowing for any.
-    """
-    request = Request(formula, family, trials, freq_weights, offset, event)
-    options = _change.ChangeOptions(at, shape, trim, method, draws, dispersion)
-    return _change.test(Job(request, data, seed, n_jobs, reading=reading), options)
-
-
-def threshold(
-    formula: str,
-    data: Any,
-    at: str,
-    *,
-    shape: str = "segmented",
-    trim: float = 0.1,
-    draws: int | None = None,
-    dispersion: float | None = None,
-    family: str = "binomial",
-    trials: str | None = None,
-    freq_weights: str | None = None,
-    offset: str | None = None,
-    event: Any = None,
-    level: float = 0.95,
-    seed: int = 0,
-    n_jobs: int | None = None,
-    **reading: Unpack[ReadOptions],
-) -> ThresholdModel:
-    """Fit a change at the best value of `at`, with its interval and a p-value for the search.
-
-    The options are those of `change_test`.
-    """
-    request = Request(formula, family, trials, freq_weights, offset, event)
-    options = _change.ChangeOptions(at, shape, trim, "auto", draws, dispersion)
-    return _change.fit(Job(request, data, seed, n_jobs, level, reading=reading), options)
+cluster = _verb("cluster", options.ClusterOptions, _cluster.analyse)
+smooth = _verb("smooth", options.SmoothOptions, _smooth.analyse)
+change_test = _verb("change_test", options.ChangeTestOptions, _change_test.analyse)
+threshold = _verb("threshold", options.ThresholdOptions, _threshold.analyse)
+explore = _verb("explore", options.ExploreOptions, _explore.analyse)
 
 
 def change_power(
@@ -261,34 +96,3 @@ def change_power(
     if n is not None:
         return _power.power(check_whole("n", n, 5, 10**12), jump, *design)
     return _power.sample_size(check_between("power", power, alpha, 1), jump, *design)
-
-
-def explore(
-    formula: str,
-    data: Any,
-    *,
-    groups: str | None = None,
-    alpha: float = 0.05,
-    family: str = "binomial",
-    trials: str | None = None,
-    freq_weights: str | None = None,
-    offset: str | None = None,
-    event: Any = None,
-    level: float = 0.95,
-    seed: int = 0,
-    n_jobs: int | None = None,
-    **reading: Unpack[ReadOptions],
-) -> Exploration:
-    """Ask whether the plain regression is enough, or hides a curve, a threshold or clusters.
-
-    `help(flexlogit.api)` describes the options that all verbs share.
-
-    Parameters
-    ----------
-    groups
-        Column whose rows would share a cluster.
-    alpha
-        The chance of any false finding across the whole search.
-    """
-    request = Request(formula, family, trials, freq_weights, offset, event, groups)
-    return _explore.analyse(Job(request, data, seed, n_jobs, level, reading=reading), alpha)

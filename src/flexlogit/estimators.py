@@ -6,11 +6,13 @@ flexlogit result, with its tables and plots, is `result_`. `sample_weight` holds
 
 import datetime
 from collections.abc import Sequence
-from typing import Any, Self
+from dataclasses import field, fields, make_dataclass
+from typing import Any, ClassVar, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+from scipy import special
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -24,6 +26,7 @@ except ImportError as error:
 from flexlogit import api
 from flexlogit.design.syntax import quote
 from flexlogit.errors import DataError, OptionError, quoted, suggestion
+from flexlogit.options import ClusterOptions, Options, SmoothOptions, ThresholdOptions
 from flexlogit.results.model import Model
 
 _OUTCOME, _WEIGHTS, _GROUPS = "(outcome)", "(weight)", "(group)"
@@ -46,7 +49,7 @@ def _timed_columns(x: Any) -> list[str]:
 
 
 class _Estimator(BaseEstimator):
-    family: str
+    _passed: ClassVar[tuple[str, ...]]  # The parameters that are the verb's own options.
 
     def _validated(self, x: Any, **checks: Any) -> Any:
         """scikit-learn would count time in ticks, whose length differs from table to table."""
@@ -58,7 +61,8 @@ class _Estimator(BaseEstimator):
 
     def _fit(self, x: np.ndarray, y: np.ndarray, sample_weight: Any, groups: Any) -> Self:
         table = self._table(x).assign(**{_OUTCOME: y})
-        options = {"family": self.family}
+        options = {name: getattr(self, name) for name in self._passed}
+        options["seed"] = getattr(self, "random_state", None) or 0
         extras = [("freq_weights", _WEIGHTS, sample_weight), ("groups", _GROUPS, groups)]
         for option, name, values in extras:
             if values is not None:
@@ -111,8 +115,6 @@ class _Estimator(BaseEstimator):
 
 
 class _Classifier(ClassifierMixin, _Estimator):
-    family = "binomial"
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         x, y = self._validated(X, y=y, ensure_min_samples=2)
         check_classification_targets(y)
@@ -123,7 +125,10 @@ class _Classifier(ClassifierMixin, _Estimator):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The log odds of the second class."""
-        return self._predicted(X, "link")
+        check_is_fitted(self)
+        if self.result_.family.link_name == "logit":
+            return self._predicted(X, "link")
+        return special.logit(np.clip(self._predicted(X, "response"), 1e-300, 1 - 1e-16))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         second = self._predicted(X, "response")
@@ -153,19 +158,8 @@ def _formula(linear: Sequence[str], curves: Sequence[str] = ()) -> str:
 
 
 class _Clusters(_Estimator):
-    k: int | Sequence[int] | None
-    criterion: str
-    random_state: int | None
-
     def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
-        return api.cluster(
-            _formula(columns),
-            table,
-            k=self.k,
-            criterion=self.criterion,
-            seed=self.random_state or 0,
-            **options,
-        )
+        return api.cluster(_formula(columns), table, **options)
 
 
 class _Smooths(_Estimator):
@@ -183,129 +177,81 @@ class _Smooths(_Estimator):
         settings = "".join(f", {key}={value}" for key, value in given.items() if value is not None)
         linear = [name for name in columns if name not in curved]
         formula = _formula(linear, [f"s({quote(name)}{settings})" for name in curved])
-        return api.smooth(formula, table, firth=getattr(self, "firth", False), **options)
+        return api.smooth(formula, table, **options)
 
 
 class _Thresholds(_Estimator):
-    at: Column
-    shape: str
-    trim: float
-    random_state: int | None
-
     def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
-        at = self._named(table, self.at)
+        at = options["at"] = self._named(table, options["at"])
         if "groups" in options:
             raise OptionError("A threshold model takes no groups.")
-        formula = _formula([name for name in columns if name != at])
-        return api.threshold(
-            formula,
-            table,
-            at,
-            shape=self.shape,
-            trim=self.trim,
-            seed=self.random_state or 0,
-            **options,
-        )
+        return api.threshold(_formula([name for name in columns if name != at]), table, **options)
 
 
-class ClusterClassifier(_Clusters, _Classifier):
-    """A mixture of logistic regressions. Pass `groups` to `fit` if rows share a cluster."""
-
-    def __init__(
-        self,
-        k: int | Sequence[int] | None = None,
-        criterion: str = "bic",
-        random_state: int | None = 0,
-    ) -> None:
-        self.k = k
-        self.criterion = criterion
-        self.random_state = random_state
+# The parameters that no verb has, and those whose default differs from the verb's.
+_DEFAULTS = {"smooth": None, "k": None, "order": 2, "lam": None, "random_state": 0}
+_CHANGED = {"at": 0, "family": "gaussian"}
 
 
-class ClusterRegressor(_Clusters, _Regressor):
-    """A mixture of gaussian or Poisson regressions."""
-
-    def __init__(
-        self,
-        k: int | Sequence[int] | None = None,
-        criterion: str = "bic",
-        family: str = "gaussian",
-        random_state: int | None = 0,
-    ) -> None:
-        self.k = k
-        self.criterion = criterion
-        self.family = family
-        self.random_state = random_state
-
-
-class SmoothClassifier(_Smooths, _Classifier):
-    """Additive logistic regression.
-
-    `smooth` lists the curved columns: by default, all with 10 distinct values or more.
-    """
-
-    def __init__(
-        self,
-        smooth: Sequence[Column] | None = None,
-        k: int | None = None,
-        order: int = 2,
-        lam: float | None = None,
-        firth: bool = False,
-    ) -> None:
-        self.smooth = smooth
-        self.k = k
-        self.order = order
-        self.lam = lam
-        self.firth = firth
+def _estimator(
+    name: str, bases: tuple[type, type], options: type[Options], positional: str, text: str
+) -> Any:
+    """Its parameters are the `positional` ones and then, by keyword, the verb's other options."""
+    declared = {each.name: each.default for each in fields(options) if each.metadata["estimator"]}
+    if bases[1] is _Classifier:
+        del declared["family"]
+    defaults = _DEFAULTS | {name: _CHANGED.get(name, each) for name, each in declared.items()}
+    first = positional.split()
+    parameters = [
+        (each, Any, field(default=defaults[each], kw_only=each not in first))
+        for each in dict.fromkeys([*first, *declared])
+    ]
+    own = {"_passed": tuple(declared), "__doc__": text, "__module__": __name__}
+    made = make_dataclass(name, parameters, bases=bases, namespace=own, eq=False, repr=False)
+    made.__module__ = __name__  # For pickle, which Python 3.11 would send to the module types.
+    return made
 
 
-class SmoothRegressor(_Smooths, _Regressor):
-    """Additive gaussian or Poisson regression."""
-
-    def __init__(
-        self,
-        smooth: Sequence[Column] | None = None,
-        k: int | None = None,
-        order: int = 2,
-        lam: float | None = None,
-        family: str = "gaussian",
-    ) -> None:
-        self.smooth = smooth
-        self.k = k
-        self.order = order
-        self.lam = lam
-        self.family = family
-
-
-class ThresholdClassifier(_Thresholds, _Classifier):
-    """Logistic regression with a threshold in the column `at`."""
-
-    def __init__(
-        self,
-        at: Column = 0,
-        shape: str = "segmented",
-        trim: float = 0.1,
-        random_state: int | None = 0,
-    ) -> None:
-        self.at = at
-        self.shape = shape
-        self.trim = trim
-        self.random_state = random_state
-
-
-class ThresholdRegressor(_Thresholds, _Regressor):
-    """Gaussian or Poisson regression with a threshold in the column `at`."""
-
-    def __init__(
-        self,
-        at: Column = 0,
-        shape: str = "segmented",
-        trim: float = 0.1,
-        family: str = "gaussian",
-        random_state: int | None = 0,
-    ) -> None:
-        self.at = at
-        self.shape = shape
-        self.trim = trim
-        self.family = family
-        self.random_state = random_state
+ClusterClassifier = _estimator(
+    "ClusterClassifier",
+    (_Clusters, _Classifier),
+    ClusterOptions,
+    "k criterion random_state",
+    "A mixture of binary regressions. Pass `groups` to `fit` if rows share a cluster.",
+)
+ClusterRegressor = _estimator(
+    "ClusterRegressor",
+    (_Clusters, _Regressor),
+    ClusterOptions,
+    "k criterion family random_state",
+    "A mixture of regressions for measurements, counts or ordered numbers.",
+)
+SmoothClassifier = _estimator(
+    "SmoothClassifier",
+    (_Smooths, _Classifier),
+    SmoothOptions,
+    "smooth k order lam firth",
+    "Additive binary regression. `smooth` lists the curved columns: by default, all with 10 "
+    "distinct values or more.",
+)
+SmoothRegressor = _estimator(
+    "SmoothRegressor",
+    (_Smooths, _Regressor),
+    SmoothOptions,
+    "smooth k order lam family",
+    "Additive regression for measurements, counts or ordered numbers.",
+)
+ThresholdClassifier = _estimator(
+    "ThresholdClassifier",
+    (_Thresholds, _Classifier),
+    ThresholdOptions,
+    "at shape trim random_state",
+    "Binary regression with a threshold in the column `at`.",
+)
+ThresholdRegressor = _estimator(
+    "ThresholdRegressor",
+    (_Thresholds, _Regressor),
+    ThresholdOptions,
+    "at shape trim family random_state",
+    "Regression for measurements, counts or ordered numbers, with a threshold in the column `at`.",
+)

@@ -6,8 +6,10 @@ import pytest
 from scipy import special, stats
 
 import flexlogit as fl
-from flexlogit.engine.families import FAMILIES, Outcome
+from flexlogit.families import Family, Outcome
 from flexlogit.methods.cluster import continuous
+from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.starts import Proposer
 from flexlogit.methods.cluster.units import Units
 from studies.explore import generate
 from tests import samples
@@ -74,13 +76,12 @@ def test_errors_that_are_not_normal_are_not_clusters(errors):
     )
 
 
-def test_continuous_rivals_against_direct_maximisation():
+def test_continuous_spreads_against_direct_maximisation():
     rng = np.random.default_rng(0)
     y = rng.poisson(np.exp(1 + 0.7 * rng.normal(size=300))).astype(float)
     units = Units.of(np.ones((1, 300)), np.ones((1, 300)), Outcome.of(y))
-    normal, conjugate = continuous.rivals(
-        units, FAMILIES["poisson"], np.log([y.mean()]), np.arange(1)
-    )
+    layout, pooled = Layout(Family.of("poisson"), (False,), 1), np.log([y.mean(), 1])
+    normal, conjugate = continuous.spreads(units, Proposer(units, layout, pooled))
     nodes = stats.norm.ppf((np.arange(4000) + 0.5) / 4000)[:, None]
     values, counts = np.unique(y, return_counts=True)
     grid = [(a, s) for a in np.linspace(0.85, 1.15, 16) for s in np.linspace(0.6, 0.8, 11)]
@@ -149,4 +150,5 @@ def test_frequency_weights_equal_repeated_rows(data):
 
 def test_an_exact_fit_is_plain(data):
     result = fl.explore("I(x + 3 * u) ~ x + u", data, family="gaussian")
-    assert (result.verdict, result.notes) == ("plain", [])
+    assert result.verdict == "plain"
+    assert [note[:16] for note in result.notes] == ["The fit is exact"]

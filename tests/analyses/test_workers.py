@@ -14,7 +14,7 @@ from flexlogit import progress
 from flexlogit.cli import main
 from flexlogit.engine import partitions
 from flexlogit.engine.chunks import Chunks
-from flexlogit.engine.families import Outcome
+from flexlogit.families import Outcome
 from tests import samples
 
 
@@ -31,7 +31,7 @@ def client():
 
 @pytest.fixture(scope="module")
 def table():
-    table = samples.mixed(12_000).sort_values("g", ignore_index=True)
+    table = samples.outcomes(12_000).sort_values("g", ignore_index=True)
     return table.assign(
         x=table.x.mask(table.index % 97 == 0), pair=table.index % 3000 * 2 + table.hidden
     )
@@ -64,7 +64,16 @@ each_analysis = pytest.mark.parametrize(
             "count ~ scale(x) + s(u)",
             {"family": "poisson", "groups": "pair", "freq_weights": "w"},
         ),
-        (fl.smooth, "I(level * exp(2 * u)) ~ x + s(u)", {"family": "gaussian"}),  # Turns robust.
+        (fl.smooth, "I(level * exp(2 * u)) ~ x + s(u)", {"family": "gaussian"}),
+        (fl.smooth, "y ~ x + s(u, k=10)", {"link": "identity"}),
+        (fl.smooth, "I(y * (g != 'c')) ~ x + g", {"link": "probit"}),
+        (fl.smooth, "spread ~ x + s(u)", {"family": "negative_binomial"}),
+        (fl.smooth, "spread ~ x", {"family": "poisson", "offset": "I(4 * o)"}),
+        (fl.smooth, "split ~ x + s(u)", {"family": "beta_binomial", "trials": "m"}),
+        (fl.smooth, "amount ~ x + s(u)", {"family": "gamma"}),
+        (fl.smooth, "grade ~ x + s(u)", {"family": "ordinal", "groups": "pair"}),
+        (fl.cluster, "split ~ x + s(u)", {"family": "beta_binomial", "trials": "m", "k": 2}),
+        (fl.cluster, "I(amount * 30^hidden) ~ x", {"family": "gamma", "k": 2}),
         (fl.cluster, "split ~ x + g", {"trials": "m", "k": [1, 2]}),
         (fl.cluster, "split ~ x", {"trials": "m", "k": 2, "groups": "pair"}),
     ],

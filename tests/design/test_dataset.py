@@ -37,7 +37,7 @@ def changed(data, row, **values):
         ("y ~ x", {"w": 1.5}, {"freq_weights": "w"}, "1.5 in row 7, but must be a whole number"),
         ("y ~ x + y", {}, {}, "both sides"),
         ("~ x", {}, {}, "no outcome"),
-        ("y ~ x", {}, {"family": "gamma"}, "family cannot be 'gamma'"),
+        ("y ~ x", {}, {"family": "weibull"}, "family cannot be 'weibull'"),
         ("y ~ x", {}, {"weights": "w"}, "no option 'weights'"),
     ],
 )

@@ -3,14 +3,14 @@ import pytest
 from scipy import special, stats
 
 from flexlogit.engine import newton, parallel
-from flexlogit.engine.families import FAMILIES, Outcome
 from flexlogit.engine.matrix import Matrix, Pieces
+from flexlogit.families import Family, Outcome
 
 
 def test_binomial_rows_keep_their_digits_at_the_extremes():
     eta = np.concatenate([np.linspace(-250, 250, 2001), [-1e-12, 1e-12]])
     y, trials = np.resize([0.0, 3.0, 7.0], eta.size), np.full(eta.size, 7.0)
-    loglik, residual, weight = FAMILIES["binomial"].rows(eta, Outcome.of(y, trials=trials))
+    loglik, residual, weight = Family.of("binomial").rows(eta, Outcome.of(y, trials=trials))
     p, q = special.expit(eta), special.expit(-eta)
     np.testing.assert_allclose(
         loglik, y * special.log_expit(eta) + (7 - y) * special.log_expit(-eta), rtol=2e-15
@@ -21,8 +21,8 @@ def test_binomial_rows_keep_their_digits_at_the_extremes():
 
 def test_poisson_rows_with_their_constant_are_the_density():
     eta, outcome = np.linspace(-5, 5, 50), Outcome.of(np.arange(50.0))
-    family = FAMILIES["poisson"]
-    found = family.rows(eta, outcome).loglik.sum() + family.constant(outcome)
+    family = Family.of("poisson")
+    found = family.rows(eta, outcome).loglik.sum() + family.distribution.constant(outcome)
     assert found == pytest.approx(stats.poisson.logpmf(outcome.y, np.exp(eta)).sum(), rel=1e-13)
 
 

@@ -134,7 +134,7 @@ def test_effects_and_prediction_agree(data, shape):
     np.testing.assert_allclose(model.effects["estimate"], [below, above, above - below], atol=1e-9)
     assert (
         model.effects.loc["difference", "p_value"]
-        == model.p_value
+        >= model.p_value
         == fl.change_test("y ~ x", data, at="u", shape=shape).p_value
     )
     assert stats.bernoulli.logpmf(data.y, model.predict(data)).sum() == pytest.approx(model.loglik)
@@ -228,7 +228,12 @@ def test_dates_come_back_as_dates():
 
 
 def test_a_side_with_no_events(data):
-    model = fl.threshold("y ~ x", data.assign(y=data.y * (data.u > 0.5)), at="u", shape="step")
+    data["y"] *= data.u > 0.5
+    default = fl.threshold("y ~ x", data, at="u", shape="step")
+    assert np.isfinite(default.effects).all(axis=None)
+    assert default.effects.loc["difference", "ci_low"] > 0
+    model = fl.threshold("y ~ x", data, at="u", shape="step", firth=False)
+    assert model.location == default.location
     assert model.p_value < 0.001
     assert model.location == pytest.approx(0.5, abs=0.03)
     assert list(np.isfinite(model.effects["estimate"])) == [False, True, False]

@@ -34,7 +34,7 @@ def test_reference_cases_for_twenty_seeds(case):
                 np.array(list(component["coef"].values())),
             )
             if (case["name"], cluster) == ("trypanosome_mixture", 1):
-                assert found[["std_error", "p_value"]].isna().all(axis=None)
+                assert np.isfinite(found).all(axis=None)
                 assert "Separation in cluster 1" in model.summary()
             else:
                 assert (
@@ -207,7 +207,7 @@ def test_a_cluster_too_many_is_kept_and_named():
         ("split ~ x", {"k": 10**9, "trials": "m"}, "k must be a whole number"),
         ("y ~ x", {"criterion": "lgc"}, "sorts them by outcome"),
         ("y ~ x", {"groups": "g", "membership": "u"}, "constant within 'g'"),
-        ("y ~ s(x)", {}, "poly"),
+        ("split ~ s(x)", {"criterion": "lgc", "trials": "m"}, "poly"),
     ],
 )
 def test_refusals(data, formula, options, message):

@@ -17,7 +17,7 @@ SANDWICHES = json.loads((samples.REFERENCE / "sandwich.json").read_text())
 @pytest.mark.parametrize("cov_type", ["HC0", "HC1", "HC3"])
 @pytest.mark.parametrize("case", SANDWICHES, ids=lambda case: case["name"])
 def test_robust_errors_equal_those_of_r(case, cov_type):
-    model = fl.smooth(**samples.case_arguments(case), offset=case.get("offset"), cov_type=cov_type)
+    model = fl.smooth(**samples.case_arguments(case), cov_type=cov_type)
     found = model.coefficients["std_error"].to_dict()
     assert found == pytest.approx(case["se"][cov_type], rel=1e-6)
 

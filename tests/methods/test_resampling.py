@@ -7,24 +7,21 @@ import pytest
 import statsmodels.api as sm
 from scipy import stats
 
-from flexlogit.analyses.change import ChangeOptions
-from flexlogit.analyses.change.problem import Problem
-from flexlogit.analyses.job import Job
-from flexlogit.design.dataset import Request
-from flexlogit.design.formula import Input
-from flexlogit.design.syntax import Name
+from flexlogit.analyses.change.problem import loaded_problem
+from flexlogit.methods.change.bootstrap import ScoreBootstrap
 from flexlogit.methods.change.contrasts import Contrasts
+from flexlogit.methods.change.freedman_lane import FreedmanLane
 from flexlogit.methods.change.permutations import random_orders
-from flexlogit.methods.change.redrawing import Redrawing
-from flexlogit.methods.change.shuffling import Shuffling
+from flexlogit.options import ChangeOptions
 
 SHAPES = ["step", "segmented", "step_slope"]
 
 
-def written_out(data, request, shape):
+def written_out(data, formula, family, shape):
     """The contrasts, the null's columns, and the change's columns in rows."""
-    with Job(request, data).loaded([Input.of(Name("u"))]) as dataset:
-        problem = Problem(dataset, ChangeOptions("u", shape), 0)
+    with loaded_problem(
+        ChangeOptions(formula, data, "u", family=family, shape=shape), ""
+    ) as problem:
         contrasts = Contrasts(problem.null, problem.shape)
     by_stop = [problem.shape.columns(problem.series.z, stop) for stop in contrasts.stops]
     changes = np.concatenate(np.swapaxes(by_stop, 0, 1))
@@ -34,8 +31,8 @@ def written_out(data, request, shape):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("formula", ["level ~ x", "level ~ x + g + site + o + m + w"])
 def test_shuffled_scores_equal_those_of_written_out_columns(data, formula, shape):
-    contrasts, x, changes = written_out(data, Request(formula, "gaussian"), shape)
-    shuffling = Shuffling(contrasts, np.random.default_rng(0), None)
+    contrasts, x, changes = written_out(data, formula, "gaussian", shape)
+    shuffling = FreedmanLane(contrasts, np.random.default_rng(0), None)
     scores, variances, pairs = shuffling.scores(np.random.default_rng(1), 5)
 
     leftover = np.eye(len(data)) - x @ np.linalg.pinv(x)
@@ -54,16 +51,16 @@ def test_shuffled_scores_equal_those_of_written_out_columns(data, formula, shape
     ("formula", "family"), [("y ~ x + g", "binomial"), ("count ~ x + offset(o)", "poisson")]
 )
 def test_redrawn_scores_equal_those_of_exact_refits(data, formula, family, shape):
-    contrasts, x, changes = written_out(data, Request(formula, family), shape)
-    redrawing = Redrawing(contrasts)
-    scores, variances, pairs = redrawing.scores(np.random.default_rng(1), 35)
-    outcomes = redrawing.outcomes(np.random.default_rng(1), 35)
+    contrasts, x, changes = written_out(data, formula, family, shape)
+    bootstrap = ScoreBootstrap(contrasts)
+    scores, variances, pairs = bootstrap.scores(np.random.default_rng(1), 35)
+    outcomes = bootstrap.outcomes(np.random.default_rng(1), 35)
 
     assert (outcomes.sum(axis=0) == contrasts.series.outcome.y.sum()).all()
     theirs = sm.families.Binomial() if family == "binomial" else sm.families.Poisson()
     for draw in (0, 31, 32, 34):
         y = outcomes[:, draw]
-        mean = sm.GLM(y, x, theirs, offset=redrawing.offset).fit().mu
+        mean = sm.GLM(y, x, theirs, offset=bootstrap.offset).fit().mu
         weight = theirs.variance(mean)
         columns = changes - changes * weight @ x @ np.linalg.solve(x.T * weight @ x, x.T)
         sd = np.sqrt(columns**2 @ weight)

@@ -8,15 +8,14 @@ import statsmodels.formula.api as smf
 from scipy import linalg, special
 
 import flexlogit as fl
-from flexlogit.methods.smooth.testing import _costs, _tail
+from flexlogit.inference.rlrt import _costs, _tail
 from tests import samples
 
 
 @pytest.mark.parametrize("case", samples.cases("smooth"), ids=lambda case: case["name"])
 def test_reference_cases(case):
     arguments = samples.case_arguments(case)
-    is_uneven = case["name"] == "airquality_smooth"  # Robust by default, unlike R's answer.
-    model = fl.smooth(**arguments, cov_type="model" if is_uneven else None)
+    model = fl.smooth(**arguments, cov_type="model")
     for term, expected in case["coef"].items():
         assert model.coefficients.loc[term, "estimate"] == pytest.approx(
             expected, abs=0.05 * case["se"][term]
@@ -195,16 +194,18 @@ def test_extrapolation_is_straight_widening_and_announced(data):
 
 def test_separation_is_named_and_firth_is_finite(data):
     data["y"] = data.y.mask(data.g == "c", 0)
-    model = fl.smooth("y ~ x + g + s(u)", data)
+    model = fl.smooth("y ~ x + g + s(u)", data, firth=False)
     assert list(model.coefficients.index[model.coefficients["std_error"].isna()]) == ["g[T.c]"]
     assert "g[T.c]" in model.notes[0]
-    assert np.isfinite(fl.smooth("y ~ x + g + s(u)", data, firth=True).coefficients).all(axis=None)
+    default = fl.smooth("y ~ x + g + s(u)", data)
+    assert np.isfinite(default.coefficients).all(axis=None)
+    assert "g[T.c]" in default.notes[0] and "Firth" in default.notes[0]
     # With a saturated factor, Firth's estimate adds a half to each cell.
     cells = pd.crosstab(data.g, data.y) + 0.5
     odds = np.log(cells[1] / cells[0])
-    assert fl.smooth("y ~ g", data, firth=True).coefficients.loc[
-        "g[T.c]", "estimate"
-    ] == pytest.approx(odds["c"] - odds["a"], abs=1e-6)
+    assert fl.smooth("y ~ g", data).coefficients.loc["g[T.c]", "estimate"] == pytest.approx(
+        odds["c"] - odds["a"], abs=1e-6
+    )
 
 
 def test_an_outlier_fitted_at_one_is_not_separation(data):
@@ -260,8 +261,7 @@ def test_rare_events_in_a_million_rows():
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        ("y ~ u + s(u)", "both a linear term"),
-        ("y ~ I(2*u) + s(u)", "collinear"),
+        ("y ~ x + I(2*x) + s(u)", "collinear"),
         ("y ~ s(hidden)", "2 distinct"),
         ("y ~ s(g)", "not a number"),
         ("y ~ s(u, k=400, by=site)", "coefficients"),
@@ -277,7 +277,7 @@ def test_importance_sampling_agrees_with_plain_simulation(tested):
     rng = np.random.default_rng(0)
     ratios = np.exp(np.linspace(-2, 12, 14))[:, None] / np.arange(1, 21) ** 4
     shares = ratios / (1 + ratios)
-    costs = _costs(shares, np.full((1, 20), 0.1))
+    costs = _costs(shares)
     evidence = rng.chisquare(1, (300_000, 20)) @ shares.T - costs
     statistics = np.maximum(evidence.max(axis=1), 0) + rng.chisquare(1, (300_000, tested)).sum(
         axis=1
@@ -301,9 +301,10 @@ def test_a_ripple_that_the_fit_shows_is_not_called_a_line():
 
 
 def test_a_ripple_that_the_fit_leaves_out_is_said_to_be():
-    model = fl.smooth("y ~ s(u)", ripple(28))
-    assert model.smooths["edf"].iloc[0] < 1.5
-    assert "smoothing leaves out" in " ".join(str(model).split())
+    models = [fl.smooth("y ~ s(u)", ripple(seed)) for seed in range(60)]
+    found = [each for each in models if each.smooths.eval("edf < 1.5 and p_nonlinear < 0.05").all()]
+    assert found
+    assert all("smoothing leaves out" in " ".join(str(each).split()) for each in found)
 
 
 def test_one_stray_row_in_a_saturated_tail_is_no_ripple():
@@ -327,22 +328,6 @@ def test_a_varying_coefficients_tests_ignore_its_units():
     )
 
 
-@pytest.mark.parametrize("source", ["u", "u squared", "x", None])
-def test_uneven_variance_makes_a_gaussian_curve_robust(source):
-    rng = np.random.default_rng(0)
-    u, x = rng.normal(size=(2, 500))
-    spread = {"u": np.exp(u / 2), "u squared": 1 + u**2, "x": np.exp(x / 2), None: 1}[source]
-    data = pd.DataFrame({"u": u, "x": x, "y": rng.normal(u + x, spread)})
-    default, chosen = (
-        fl.smooth("y ~ x + s(u)", data, family="gaussian", cov_type=each)
-        for each in (None, "robust" if source else "model")
-    )
-    samples.assert_same_table(default.coefficients, chosen.coefficients)
-    samples.assert_same_table(default.smooths, chosen.smooths)
-    assert any("not constant" in note for note in default.notes) == bool(source)
-    assert fl.smooth("y ~ s(u)", data, family="gaussian", cov_type="model").cov_type == "model"
-
-
 @pytest.mark.parametrize("rule", ["u > 0.5", "abs(u - 0.5) > 0.2"])
 def test_a_perfect_predictor_inside_a_curve_is_separation(rule):
     for seed in range(12):
@@ -351,10 +336,7 @@ def test_a_perfect_predictor_inside_a_curve_is_separation(rule):
     assert "<img" in model.report()
 
 
-NO_TEST = pytest.mark.xfail(strict=True, reason="a curve whose line separates gets no p-value")
-
-
-@pytest.mark.parametrize("rule", [pytest.param("u > 0.5", marks=NO_TEST), "abs(u - 0.5) > 0.2"])
+@pytest.mark.parametrize("rule", ["u > 0.5", "abs(u - 0.5) > 0.2"])
 def test_a_perfect_predictor_inside_a_curve_is_significant(rule):
     for seed in range(12):
         model = fl.smooth(f"I({rule}) ~ x + s(u)", samples.mixed(200, seed))

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import flexlogit as fl
-from flexlogit.results import storage
+from flexlogit.saving import schema, storage
 from tests import samples
 
 KINDS = ["cluster", "smooth", "threshold"]
@@ -51,7 +51,41 @@ def test_models_saved_by_earlier_releases(path):
     assert model.about.formula in model.summary()
 
 
-@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
+def assert_within(old, new, path=""):
+    """Everything in `old` is in `new`, which may have more."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_within(value, new[key], f"{path}/{key}")
+    elif isinstance(old, list):
+        for each, other in zip(old, new, strict=True):
+            assert_within(each, other, path)
+    else:
+        assert new == (pytest.approx(old, rel=1e-7) if isinstance(old, float) else old), path
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_format_1_opens_whole(kind, tmp_path):
+    """Beside each model is what 0.1.2 said of it. Saving it again loses nothing either."""
+    said = json.loads((SAVED / "format-1" / f"{kind}.said.json").read_text())
+    fl.load(SAVED / "format-1" / f"{kind}.model.json").save(tmp_path / "again.json")
+    model = fl.load(tmp_path / "again.json")
+    found = model.to_dict()
+    if kind == "smooth":
+        found["curve"] = model.curve("s(u):g[b]", points=5).to_dict("list")
+    if kind == "threshold":
+        found["profile"] = model.profile[::50].to_dict("list")
+    assert_within(said, found)
+
+
+def test_many_curves_make_a_small_file(tmp_path):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.uniform(size=(3000, 13))).add_prefix("u")
+    formula = "y ~ " + " + ".join(f"s({name})" for name in data)
+    fl.smooth(formula, data.assign(y=rng.random(3000) < data.u0)).save(tmp_path / "m.json")
+    assert (tmp_path / "m.json").stat().st_size < 1.5e6
+
+
+@pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
 def test_every_format_has_a_fixture_of_each_kind(version):
     assert (
         sorted(
@@ -75,7 +109,7 @@ def test_no_training_rows_are_saved(tmp_path):
         (lambda text: text[:-40], "not whole JSON"),
         (lambda text: text.replace('"rows": 400', '"rows": 401'), "changed since"),
         (
-            lambda text: text.replace('"format_version": 1', '"format_version": 2'),
+            lambda text: text.replace('"format_version": 2', '"format_version": 3'),
             "newer flexlogit",
         ),
         (lambda text: "[1]", "not a saved"),

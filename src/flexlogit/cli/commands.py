@@ -13,9 +13,10 @@ from typing import Any, Literal
 
 from cyclopts import App, CycloptsError, UnusedCliTokensError
 
-from flexlogit.cli.options import Common, Data, Flag, Outputs, Reading, Shape, cluster_counts
+from flexlogit.cli.declaring import Data, Flag, command, reading_options, with_options
 from flexlogit.cli.terminal import say
 from flexlogit.errors import FlexlogitError, FlexlogitWarning
+from flexlogit.options import VERBS
 from flexlogit.version import __version__
 
 _PYTHON_OPTION = re.compile(r"\b(trials|event|family|groups|offset|shared)=(?=[ .,;]|$)")
@@ -33,227 +34,10 @@ app = App(
 )
 
 
-def _run(verb: str, given: dict[str, Any]) -> None:
-    from flexlogit.cli.running import run
-
-    if "scheduler" in given:
-        given["client"] = given.pop("scheduler")
-    run(verb, **given)
+for _place, (_verb, _options) in enumerate(VERBS.items()):
+    app.command(command(_verb, _options), sort_key=_place)
 
 
-@app.command(sort_key=0)
-def explore(
-    data: Data,
-    formula: str,
-    /,
-    *,
-    groups: str | None = None,
-    alpha: float = 0.05,
-    level: float = 0.95,
-    common: Common | None = None,
-    reading: Reading | None = None,
-    outputs: Outputs | None = None,
-) -> None:
-    """Ask whether one straight regression is enough, and if not, what is there.
-
-    Parameters
-    ----------
-    data
-        A file, - for standard input, or example:NAME.
-    formula
-        The plain model, as "y ~ age + dose".
-    groups
-        Column whose rows would share a cluster.
-    alpha
-        The chance of any false finding across the whole search.
-    level
-        Of the confidence intervals.
-    """
-    _run("explore", locals())
-
-
-@app.command(sort_key=1)
-def cluster(
-    data: Data,
-    formula: str,
-    /,
-    *,
-    k: str | None = None,
-    criterion: Literal["bic", "aic", "icl", "bootstrap", "lgc"] = "bic",
-    groups: str | None = None,
-    membership: str | None = None,
-    shared: str | None = None,
-    effort: float = 1.0,
-    draws: int = 199,
-    lam: float = 2.0,
-    penalty: float | None = None,
-    min_size: int | None = None,
-    level: float = 0.95,
-    scheduler: str | None = None,
-    common: Common | None = None,
-    reading: Reading | None = None,
-    outputs: Outputs | None = None,
-) -> None:
-    """Find hidden groups, each with a regression of its own, and how many there are.
-
-    Parameters
-    ----------
-    data
-        A file, a folder of Parquet files, - for standard input, or example:NAME.
-    formula
-        Each cluster's regression, as "deaths ~ treated".
-    k
-        The number of clusters, or those to choose from: 3, 1-5 or 2,4. By default, upward from 1.
-    criterion
-        How to choose k; lgc is Criterion LG-C's hard partition.
-    groups
-        Column whose rows share a cluster.
-    membership
-        Terms that predict who falls in which cluster, as "age + sex".
-    shared
-        Terms with one coefficient across all clusters.
-    effort
-        Multiplies the number of starting points.
-    draws
-        The most data sets that the bootstrap simulates for each test.
-    lam
-        LG-C: the exponent in A_n.
-    penalty
-        LG-C: your own A_n.
-    min_size
-        LG-C: the fewest rows in a cluster.
-    level
-        Of the confidence intervals.
-    scheduler
-        The address of a Dask scheduler.
-    """
-    _run("cluster", locals() | {"k": cluster_counts(k)})
-
-
-@app.command(sort_key=2)
-def smooth(
-    data: Data,
-    formula: str,
-    /,
-    *,
-    firth: Flag = False,
-    cov_type: Literal["model", "robust", "cluster", "HC0", "HC1", "HC3"] | None = None,
-    groups: str | None = None,
-    dispersion: float | None = None,
-    curves: Path | None = None,
-    level: float = 0.95,
-    scheduler: str | None = None,
-    common: Common | None = None,
-    reading: Reading | None = None,
-    outputs: Outputs | None = None,
-) -> None:
-    """Fit a regression in which some effects are curves.
-
-    Parameters
-    ----------
-    data
-        A file, a folder of Parquet files, - for standard input, or example:NAME.
-    formula
-        With s() around each curved term, as "ret ~ gly + s(dur)".
-    firth
-        Add Firth's penalty, which keeps estimates finite under separation.
-    cov_type
-        The covariance; by default model, or robust if a gaussian variance is not constant.
-    groups
-        Column that names the clusters of a cluster-robust covariance.
-    dispersion
-        Fix the variance's multiple of the family's.
-    curves
-        Write the odds-ratio curves, with their bands, as CSV.
-    level
-        Of the confidence intervals.
-    scheduler
-        The address of a Dask scheduler.
-    """
-    _run("smooth", locals())
-
-
-@app.command(sort_key=3)
-def change_test(
-    data: Data,
-    formula: str,
-    /,
-    *,
-    at: str,
-    shape: Shape = "step",
-    trim: float = 0.1,
-    method: Literal["auto", "multiplier", "asymptotic"] = "auto",
-    draws: int | None = None,
-    dispersion: float | None = None,
-    common: Common | None = None,
-    reading: Reading | None = None,
-    outputs: Outputs | None = None,
-) -> None:
-    """Test whether the outcome changes at some unknown value of a covariate.
-
-    Parameters
-    ----------
-    data
-        A file, - for standard input, or example:NAME.
-    formula
-        The model with no change, as "flow ~ 1".
-    at
-        Column of numbers or dates in which to look.
-    shape
-        What may change. A hinge is flat before its threshold, and a plateau after.
-    trim
-        The share of rows at each end in which no change is sought.
-    method
-        auto holds its size for the data at hand; the others are the published test.
-    draws
-        The most draws for a simulated p-value.
-    dispersion
-        Fix the variance's multiple of the family's.
-    """
-    _run("change_test", locals())
-
-
-@app.command(sort_key=4)
-def threshold(
-    data: Data,
-    formula: str,
-    /,
-    *,
-    at: str,
-    shape: Shape = "segmented",
-    trim: float = 0.1,
-    draws: int | None = None,
-    dispersion: float | None = None,
-    level: float = 0.95,
-    common: Common | None = None,
-    reading: Reading | None = None,
-    outputs: Outputs | None = None,
-) -> None:
-    """Fit a threshold, with its interval and the effects on either side.
-
-    Parameters
-    ----------
-    data
-        A file, - for standard input, or example:NAME.
-    formula
-        The model with no change, as "cases ~ age".
-    at
-        Column of numbers or dates in which the threshold lies.
-    shape
-        What changes. A hinge is flat before its threshold, and a plateau after.
-    trim
-        The share of rows at each end in which no threshold is sought.
-    draws
-        The most draws for a simulated p-value.
-    dispersion
-        Fix the variance's multiple of the family's.
-    level
-        Of the confidence intervals.
-    """
-    _run("threshold", locals())
-
-
-@app.command(sort_key=5)
 def predict(
     model: Path,
     data: Data,
@@ -263,7 +47,7 @@ def predict(
     level: float | None = None,
     output: Path | None = None,
     json: Flag = False,
-    reading: Reading | None = None,
+    **reading: Any,
 ) -> None:
     """Score new rows with a saved model.
 
@@ -271,8 +55,6 @@ def predict(
     ----------
     model
         A file written by --save.
-    data
-        A file, - for standard input, or example:NAME.
     scale
         Probabilities, counts or means; or the linear predictor.
     level
@@ -285,6 +67,9 @@ def predict(
     from flexlogit.cli import running
 
     running.predict(model, data, output, json, reading, scale=scale, level=level)
+
+
+app.command(with_options(predict, reading_options()), sort_key=5)
 
 
 @app.command(sort_key=6)
@@ -347,10 +132,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         encoding = None if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
-        command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+        function, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", FlexlogitWarning)
-            command(*bound.args, **bound.kwargs)
+            function(*bound.args, **bound.kwargs)
         for warning in caught:
             say(f"warning: {warning.message}")
         sys.stdout.flush()

@@ -12,34 +12,30 @@ from typing import Any, cast
 import pandas as pd
 
 from flexlogit import api
-from flexlogit.cli.options import Common, Outputs, Reading
+from flexlogit.cli.declaring import Outputs
 from flexlogit.cli.terminal import progress_bar, say
 from flexlogit.errors import OptionError
 from flexlogit.report.files import replacing, write_csv
 from flexlogit.results.change import ChangeTest
 from flexlogit.results.cluster import ClusterModel
 from flexlogit.results.exploration import Exploration
-from flexlogit.results.loading import load
 from flexlogit.results.model import Model
+from flexlogit.saving.storage import load
 from flexlogit.tables.files import Piped, example_path, is_partitioned, open_table
 from flexlogit.tables.table import ReadOptions
 
 
-def run(
-    verb: str,
-    data: str,
-    formula: str,
-    common: Common | None,
-    reading: Reading | None,
-    outputs: Outputs | None,
-    curves: Path | None = None,
-    **own: Any,
-) -> None:
-    outputs, options = outputs or Outputs(), _given(reading)
+def run(verb: str, data: str, formula: str, outputs: Outputs, given: dict[str, Any]) -> None:
+    curves = outputs.curves
+    options = cast(
+        ReadOptions, {name: given[name] for name in given.keys() & ReadOptions.__optional_keys__}
+    )
     if "~" in data and "~" not in formula:
         raise OptionError("The data come first, and then the formula. Swap the two.")
-    if outputs.save and verb == "change_test":
-        raise OptionError("A test has no model to save. Use the threshold command, which fits one.")
+    if (outputs.save or curves) and verb == "change_test":
+        raise OptionError(
+            "A test has no model or curves to save. Use the threshold command, which fits one."
+        )
     if outputs.output and is_partitioned(data):
         raise OptionError(
             "--output would load the whole folder. Use --save, then predict file by file."
@@ -50,15 +46,15 @@ def run(
     _check_targets([data], [outputs.report, outputs.save, outputs.output, curves])
     source = _source(data)
     with _stopping_at_once(), progress_bar():
-        result = getattr(api, verb)(formula, source, **vars(common or Common()), **options, **own)
+        result = getattr(api, verb)(formula, source, **given)
+        model: Any = result.best if isinstance(result, Exploration) else result
         page = result.report() if outputs.report else ""
         tables = {}
         if outputs.output:
             tables[outputs.output] = _output_table(result, source, options)
         if curves:
-            tables[curves] = result.curves()
+            tables[curves] = model.curves()
     if outputs.save:
-        model = result.best if isinstance(result, Exploration) else result
         model.save(outputs.save)
     if outputs.report:
         with replacing(outputs.report) as stream:
@@ -74,15 +70,15 @@ def predict(
     data: str,
     output: Path | None,
     as_json: bool,
-    reading: Reading | None,
+    reading: Any,
     **options: Any,
 ) -> None:
     _check_targets([str(model_path), data], [output])
     _check_tables(output)
     with _stopping_at_once():
-        model, source, given = load(model_path), _source(data), _given(reading)
-        added = _scores(model, source, given, **options)
-        table = _beside_input(added, model, source, given)
+        model, source = load(model_path), _source(data)
+        added = _scores(model, source, reading, **options)
+        table = _beside_input(added, model, source, reading)
     if output is not None:
         with replacing(output) as stream:
             write_csv(table, stream)
@@ -95,17 +91,15 @@ def predict(
         say(f"{unscored:,} of {len(added):,} rows {were} left unscored, for a missing value.")
 
 
-def _given(reading: Reading | None) -> ReadOptions:
-    given = {name: value for name, value in vars(reading or Reading()).items() if value is not None}
-    return cast(ReadOptions, given)
-
-
 def _source(data: str) -> Any:
     return Piped(sys.stdin.buffer.read()) if data == "-" else data
 
 
 def _scores(model: Model, source: Any, reading: ReadOptions, **options: Any) -> pd.DataFrame:
     scores = model.predict(source, interval=True, **options, **reading)
+    if model.family.levels:
+        chances = model.predict(source, "probabilities", **reading)
+        scores = pd.concat([scores, chances.add_prefix("probability_")], axis=1)
     if isinstance(model, ClusterModel):
         return pd.concat([model.assign(source, **reading), scores], axis=1)
     return scores

@@ -10,15 +10,22 @@ import numpy as np
 
 from flexlogit.design import learning
 from flexlogit.design.encoding import Encoding, Variable
-from flexlogit.design.formula import Formula, Input, has_dot, read_formula, wanted_columns
+from flexlogit.design.formula import (
+    Formula,
+    Input,
+    has_dot,
+    raw_inputs,
+    read_formula,
+    wanted_columns,
+)
 from flexlogit.design.frame import Frame
 from flexlogit.design.response import Response, has_fractions
 from flexlogit.design.syntax import Name, parse_expression
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks, spans
-from flexlogit.engine.families import FAMILIES, Family
-from flexlogit.engine.glm import Rows
-from flexlogit.errors import DataError, FormulaError, OptionError, check_choice
+from flexlogit.errors import DataError, FormulaError, OptionError
+from flexlogit.families import Family
+from flexlogit.fitting.rows import Rows
 from flexlogit.tables.columns import Labels, as_labels, label_of
 from flexlogit.tables.levels import Census, learn_levels
 from flexlogit.tables.table import Table, Wanted
@@ -29,7 +36,7 @@ class Request:
     """A formula, and the options that say how to read the outcome."""
 
     formula: str
-    family: str = "binomial"
+    family: Family
     trials: str | None = None
     freq_weights: str | None = None
     offset: str | None = None
@@ -37,13 +44,17 @@ class Request:
     groups: str | None = None
 
     def __post_init__(self) -> None:
-        check_choice("family", self.family, FAMILIES)
+        distribution = self.family.distribution
         for option in ("trials", "freq_weights", "offset", "groups"):
             if not isinstance(getattr(self, option), str | None):
                 raise OptionError(f"{option} must be the name of a column. Add it to the table.")
-        if self.family != "binomial" and (self.trials or self.event is not None):
+        if distribution.support != "successes" and (self.trials or self.event is not None):
             raise OptionError(
                 "trials and event are for the binomial family. For exposure, use offset."
+            )
+        if distribution.needs_trials and not self.trials:
+            raise OptionError(
+                f"The {self.family.title} family needs the totals. Name them in trials=."
             )
         if self.trials and self.event is not None:
             raise OptionError("With trials the outcome is a count, so leave out event.")
@@ -52,10 +63,17 @@ class Request:
                 f"{self.formula[:60]!r} has no outcome. Write it as 'outcome ~ terms'."
             )
 
+    @property
+    def _outcome_treatment(self) -> str:
+        support = self.family.distribution.support
+        if support == "levels" or self.event is not None:
+            return "labels"
+        return "plain" if support == "successes" and not self.trials else "numbers"
+
     def wanted(self, extra: Sequence[Input] = ()) -> Wanted:
         formula = read_formula(self.formula)
         outcome = formula.response
-        if outcome is not None and self.event is not None:
+        if outcome is not None and self._outcome_treatment == "labels":
             outcome = replace(outcome, treatment="labels")
         roles = [
             column_input(name, "numbers") for name in (self.trials, self.freq_weights, self.offset)
@@ -90,9 +108,7 @@ class Request:
                     "Give it once."
                 )
             offsets += (offset,)
-        is_binary = self.family == "binomial" and not self.trials
-        treatment = "numbers" if not is_binary else "plain" if self.event is None else "labels"
-        outcome = replace(formula.response, treatment=treatment)
+        outcome = replace(formula.response, treatment=self._outcome_treatment)
         trials, counts = (
             column_input(name, "numbers") for name in (self.trials, self.freq_weights)
         )
@@ -130,6 +146,7 @@ class Dataset:
     groups: Input | None
     frames: Chunks[Frame]
     variables: dict[Input, Variable]
+    raw: tuple[Variable, ...]  # The columns that terms read only through expressions.
     totals: Totals
     dropped: int
     reading: str | None
@@ -137,7 +154,7 @@ class Dataset:
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.response.family]
+        return self.response.family
 
     def encoding(self, formula: Formula, centered: bool = True) -> Encoding:
         variables = [self.variables[each] for each in formula.inputs]
@@ -155,21 +172,31 @@ def prepare(
     groups = column_input(request.groups, "labels")
     extra = [each.with_pi(_names_of_pi(first)) for each in extra]
     terms = list(dict.fromkeys([*formula.inputs, *extra]))
-    inputs = [*response.inputs, *terms, *filter(None, [groups])]
+    raw = raw_inputs(terms)
+    inputs = [*response.inputs, *terms, *raw, *filter(None, [groups])]
     if not tables.is_local:  # A partition has only the columns that were found, so ask here.
         for column in (column for each in inputs for column in each.columns):
             first.position(column)
     if groups is not None:
         tables = tables.derive(_with_exact_identifiers, groups.label)
     frames = tables.derive(_complete_rows, inputs, response)
-    surveys = list(frames.map(_survey, response, terms))
+    surveys = list(frames.map(_survey, response, terms + raw))
     notes, dropped = _dropping_notes(surveys)
     surveys = [survey for survey in surveys if survey.rows]
 
     censuses = [survey.outcome for survey in surveys if isinstance(survey.outcome, Census)]
     if censuses:
         levels, joined = learn_levels(response.outcome.label, censuses)
-        response = response.with_levels(levels, _event(first, response.outcome, request.event))
+        if response.family.distribution.support == "levels" and len(levels) > 1:
+            # pandas sorts categories by itself, so that order counts only if it is called one.
+            column = response.outcome.column
+            is_ordered = column and getattr(first.series(column).dtype, "ordered", False)
+            is_meant = bool(is_ordered) or list(levels) != sorted(levels)
+            response = response.with_order(
+                levels, is_meant and all(each.declared for each in censuses)
+            )
+        else:
+            response = response.with_levels(levels, _event(first, response.outcome, request.event))
         notes += joined
     else:
         response = replace(response, is_proportion=any(survey.outcome for survey in surveys))
@@ -179,9 +206,22 @@ def prepare(
             source, [s.terms[place] for s in surveys]
         )
         notes += joined
+    described = tuple(
+        learning.learn_raw(source, [s.terms[place] for s in surveys])
+        for place, source in enumerate(raw, len(terms))
+    )
     totals = _check_outcome(frames, response)
     return Dataset(
-        formula, response, groups, frames, variables, totals, dropped, first.reading, tuple(notes)
+        formula,
+        response,
+        groups,
+        frames,
+        variables,
+        described,
+        totals,
+        dropped,
+        first.reading,
+        tuple(notes),
     )
 
 
@@ -275,7 +315,7 @@ def _check_outcome(frames: Chunks[Frame], response: Response) -> Totals:
     lows, highs, parts = zip(*frames.map(_outcome_extent, response), strict=True)
     low, high = min(lows), max(highs)
     # An equal count over unequal exposures, or an equal proportion, still says something.
-    informative = (response.offsets and response.family != "binomial" and low) or (
+    informative = (response.offsets and response.family.distribution.means[1] > 1 and low) or (
         response.trials and 0 < low < 1
     )
     if low == high and not informative:

@@ -12,9 +12,9 @@ from flexlogit import limits
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
 from flexlogit.design.response import level_codes
-from flexlogit.design.splines import Spline
 from flexlogit.engine.matrix import Matrix, Pieces
 from flexlogit.engine.simd import LANES
+from flexlogit.engine.splines import Spline
 from flexlogit.errors import DataError, LimitError
 from flexlogit.tables.columns import Numbers
 
@@ -49,6 +49,10 @@ class Variable:
                 f"The model knows {self.source.label!r} as {kinds}. Convert the column."
             )
         return frame.numbers(self.source)
+
+    def is_like(self, other: "Variable") -> bool:
+        """Whether the two always have the same values, as `u` and `poly(u, 2)` do."""
+        return (self.source.source, self.levels) == (other.source.source, other.levels)
 
     def width(self, full: bool) -> int:
         return len(self.levels) - (not full) if self.levels else self.source.degree

@@ -1,7 +1,7 @@
 """What a formula asks for: its response, its linear terms and its smooths."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -11,6 +11,7 @@ from flexlogit.design.expressions import check_expression
 from flexlogit.design.syntax import Call, Chain, Dot, Literal, Name, Node
 from flexlogit.errors import FormulaError, LimitError, check_whole, quoted
 from flexlogit.tables.columns import label_of
+from flexlogit.tables.dates import looks_like_date
 from flexlogit.tables.table import Wanted
 
 
@@ -47,6 +48,33 @@ class Input:
     def columns(self) -> list[str]:
         return syntax.columns_in(syntax.parse_expression(self.source))
 
+    @property
+    def column(self) -> str | None:
+        """The column's name, if the expression is nothing more."""
+        node = syntax.parse_expression(self.source)
+        return node.name if isinstance(node, Name) else None
+
+
+def raw_inputs(inputs: Sequence[Input]) -> list[Input]:
+    """The columns that the inputs read only through expressions."""
+    known = {each.column for each in inputs}
+    kinds = {name: "numbers" for each in inputs for name in each.columns if name not in known}
+    for name, relation, text in (found for each in inputs for found in _compared(each)):
+        if name in kinds:
+            is_date = relation not in ("==", "!=") and looks_like_date(text)
+            kinds[name] = "numbers" if is_date else "labels"
+    return [Input.of(Name(name), kind) for name, kind in kinds.items()]
+
+
+def _compared(source: Input) -> Iterator[tuple[str, str, str]]:
+    """Each column that is compared with text, with the relation and the text."""
+    for node in syntax.walk(syntax.parse_expression(source.source)):
+        match node:
+            case Chain(Name(name), ((relation, Literal(text=str(text))),)):
+                yield name, relation, text
+            case Chain(Literal(text=str(text)), ((relation, Name(name)),)):
+                yield name, relation, text
+
 
 def wanted_columns(
     inputs: Sequence[Input], factors: Container[Input] = (), everything: bool = False
@@ -57,12 +85,7 @@ def wanted_columns(
         names += each.columns
         if each.treatment == "labels" or each in factors:
             labels += each.columns
-        for node in syntax.walk(syntax.parse_expression(each.source)):
-            match node:
-                case Chain(Name(name), ((_, Literal(text=str())),)):
-                    labels.append(name)
-                case Chain(Literal(text=str()), ((_, Name(name)),)):
-                    labels.append(name)
+        labels += [name for name, _, _ in _compared(each)]
     return Wanted(tuple(names), tuple(labels), everything)
 
 

@@ -1,6 +1,7 @@
 """Learning an encoding from summaries of the data's parts."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -17,7 +18,7 @@ from flexlogit.errors import DataError, FormulaError, LimitError, OptionError, q
 from flexlogit.tables.columns import Labels
 from flexlogit.tables.levels import Census, learn_levels, places
 
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS = 1_000
 
 
 class Moments(NamedTuple):
@@ -56,6 +57,16 @@ def learn_variable(source: Input, parts: Sequence[Census | Moments]) -> tuple[Va
         unit = math.sqrt(variance) or 1.0
     extent = float(lows.min()), float(highs.max())
     return Variable(source, (), mean, extent, shift, unit, bool(is_date.any())), []
+
+
+def learn_raw(source: Input, parts: Sequence[Census | Moments]) -> Variable:
+    """Of a column that is no term itself. Only its commonest level is kept."""
+    counts = sum(
+        (Counter(part.counts) for part in parts if isinstance(part, Census)), Counter[str]()
+    )
+    if not counts:
+        return learn_variable(source, parts)[0]
+    return Variable(source, (max(sorted(counts), key=counts.__getitem__),), 0.0, (0.0, 0.0))
 
 
 def _learn_factor(source: Input, censuses: list[Census]) -> tuple[Variable, list[str]]:
@@ -107,7 +118,10 @@ def learn_encoding(
         raise FormulaError("Two terms give columns of the same name. Keep one, or rename a column.")
     sample = np.sort(np.hstack(list(frames.map(_sample, encoding))), axis=1)
     # Medians leave indicator columns sparse, and are not dragged off by an outlier.
-    center = sample[:, sample.shape[1] // 2] * (centered and encoding.has_intercept)
+    # The median of the distinct values, which repeating a row does not move.
+    ranks = np.cumsum(np.diff(sample, axis=1, prepend=sample[:, :1]) > 0, axis=1)
+    middle = np.argmax(ranks >= ranks[:, -1:] // 2, axis=1)
+    center = sample[np.arange(len(sample)), middle] * (centered and encoding.has_intercept)
     center[:1] = 0.0
     distances = np.sort(np.abs(sample - center[:, None]), axis=1)
     typical = distances[:, 3 * sample.shape[1] // 4]

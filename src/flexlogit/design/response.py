@@ -5,10 +5,11 @@ from typing import Self
 
 import numpy as np
 
+from flexlogit import limits
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
-from flexlogit.engine.families import Outcome
-from flexlogit.errors import DataError, OptionError, quoted
+from flexlogit.errors import DataError, LimitError, OptionError, quoted
+from flexlogit.families import Family, Outcome
 from flexlogit.tables.columns import Labels, label_of
 from flexlogit.tables.levels import places
 
@@ -20,12 +21,12 @@ _EVENT_WORDS = {
 
 @dataclass(frozen=True)
 class Response:
-    family: str
+    family: Family
     outcome: Input
     trials: Input | None
     counts: Input | None
     offsets: tuple[Input, ...]
-    levels: tuple[str, ...] = ()  # For a labelled outcome: the other level, then the event.
+    levels: tuple[str, ...] = ()  # Of an ordinal outcome; or the other level, then the event.
     is_proportion: bool = False
 
     @property
@@ -35,12 +36,16 @@ class Response:
     @property
     def exposures(self) -> tuple[Input, ...]:
         """The offsets of counts, where log(0) means that no event could occur."""
-        return self.offsets if self.family == "poisson" else ()
+        return self.offsets if self._support == "counts" and self.family.link_name == "log" else ()
+
+    @property
+    def _support(self) -> str:
+        return self.family.distribution.support
 
     @property
     def event(self) -> str | None:
         """What counts as a success, if the outcome has two levels."""
-        if self.family != "binomial" or self.trials:
+        if self._support != "successes" or self.trials:
             return None
         return self.levels[1] if self.levels else "1"
 
@@ -48,18 +53,45 @@ class Response:
     def label(self) -> str:
         """What the mean of the outcome is, for an axis."""
         name = self.outcome.label
-        if self.family != "binomial":
-            return name
+        if self._support != "successes":
+            return f"Mean level of {name}" if self.levels else name
         return f"Probability of {name}" + (f" = {self.event}" if self.levels else "")
 
     @property
     def description(self) -> str:
-        name = self.outcome.label
+        name, family = self.outcome.label, self.family
+        is_usual = family.link_name == family.distribution.default_link
+        title = family.title.capitalize()
+        ending = "." if is_usual else f"; {family.link_name} link."
         if self.trials:
-            return f"Binomial: {name} out of {self.trials.label}."
+            return f"{title}: {name} out of {self.trials.label}{ending}"
+        if family.levels:
+            return f"{title} outcome {name}: {' < '.join(self.levels)}{ending}"
         if self.event is None:
-            return f"{self.family.capitalize()} outcome {name}."
-        return f"Binary outcome; the event is {name} = {self.event}."
+            return f"{title} outcome {name}{ending}"
+        return f"Binary outcome; the event is {name} = {self.event}{ending}"
+
+    def with_order(self, levels: tuple[str, ...], is_declared: bool) -> Self:
+        """Levels that are numbers count for themselves in the mean, and others for 1, 2, 3..."""
+        name = self.outcome.label
+        if len(levels) > limits.ORDINAL_LEVELS:
+            raise LimitError(
+                f"The outcome {name!r} has {len(levels):,} levels, and an ordinal one can have "
+                f"{limits.ORDINAL_LEVELS}. Join some, or use family='gaussian'."
+            )
+        try:
+            scores = np.array(levels, dtype=float)
+        except ValueError:
+            if not is_declared:
+                raise DataError(
+                    f"The order of the levels of {name!r} is unknown: {quoted(levels)}. Code them "
+                    "as numbers, or make the column an ordered categorical."
+                ) from None
+            scores = np.zeros(len(levels))
+        if not (np.isfinite(scores).all() and (np.diff(scores) > 0).all()):
+            scores = np.arange(1.0, len(levels) + 1)
+        family = replace(self.family, levels=tuple(scores.tolist()))
+        return replace(self, family=family, levels=levels)
 
     def with_levels(self, levels: tuple[str, ...], event: object) -> Self:
         name = self.outcome.label
@@ -118,9 +150,13 @@ class Response:
         if self.levels:
             return level_codes(frame, self.outcome, self.levels).astype(float)
         y = frame.numbers(self.outcome)
-        if self.family == "gaussian":
+        if self._support == "measurements":
+            low = self.family.distribution.means[0]
+            if np.isfinite(low):
+                problem = f"but a {self.family.title} outcome must be above {low:g}."
+                frame.require(y > low, self.outcome, problem)
             return y
-        if self.family == "poisson":
+        if self._support == "counts":
             problem = (
                 "but counts are whole numbers, 0 or more. For a rate, use the count and offset=."
             )

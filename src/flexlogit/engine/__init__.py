@@ -1,1 +1,1 @@
-"""Families, compiled row kernels, the Newton solver and chunked map-reduce."""
+"""Compiled row arithmetic, the model matrix, the Newton solver and chunked map-reduce."""

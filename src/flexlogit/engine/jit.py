@@ -4,11 +4,12 @@ import hashlib
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, event
+from numba.core import caching, ccallback, event
 
 # Numba renews a cached kernel only when the kernel's own file changes. Kernels in other files
 # call these helpers, so the helpers' text goes into the name under which each kernel is cached.
@@ -58,6 +59,38 @@ def _compiler(flags: set[str], entry: bool) -> Callable[[Callable[..., Any]], An
 kernel = _compiler({"contract"}, entry=True)
 helper = _compiler({"contract"}, entry=False)
 summing = _compiler({"contract", "reassoc", "nsz"}, entry=False)
+
+
+class Routine:
+    """A compiled function of counts and pointers, which kernels reach by its address.
+
+    So a kernel is compiled once for all families, and a family only when it is first used.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        function.__qualname__ += f"_{_STAMP}"
+        self._function = function
+
+    @cached_property
+    def _compiled(self) -> Any:
+        *kinds, _ = self._function.__annotations__.values()
+        pointer = numba.types.CPointer(numba.float64)
+        arguments = tuple(numba.int64 if kind is int else pointer for kind in kinds)
+        options = {"fastmath": {"contract"}, "error_model": "numpy"}
+        compiled = ccallback.CFunc(self._function, (arguments, numba.void), {}, options)
+        with suppress(RuntimeError):
+            compiled._cache = _OptionalCache(self._function)
+        compiled.compile()
+        _KEPT_ALIVE.append(compiled)  # Two threads may both get here, and each use its own.
+        return compiled
+
+    @property
+    def address(self) -> int:
+        return int(self._compiled.address)
+
+
+Pointer = Any  # To doubles, in a routine's signature.
+_KEPT_ALIVE: list[Any] = []
 
 
 class _CompileNotice(event.Listener):

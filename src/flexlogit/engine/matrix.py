@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from flexlogit.engine.families import packed
 from flexlogit.engine.jit import helper, kernel
-from flexlogit.engine.rowmath import BLOCK, add_gram, dot, scratch, tiled
-from flexlogit.engine.simd import LANES, add_scaled
+from flexlogit.engine.rowmath import BLOCK, add_gram, dot, packed, scratch, tiled
+from flexlogit.engine.simd import LANES, add_outer, add_scaled
 
+MANY_BANDS = 8  # With this many, their products with each other take most of a pass.
 # A loop of fixed length is unrolled, which outweighs its idle steps.
 _MOST_POWERS = 6  # Those of a spline of order 3, the highest that a formula allows.
 
@@ -61,13 +61,40 @@ class Matrix:
         return out
 
     def cross(self, weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """X' diag(weights) X, and X' values."""
-        width = self.pieces.width
-        room = width + self.pieces.polynomials.shape[2]
-        gram, sums = np.zeros((room, room)), np.zeros(room)
-        _cross(*self._arrays(), packed(weights), packed(values), gram, sums)
+        return self.gram(weights), self.sums(values)
+
+    def gram(self, weights: np.ndarray) -> np.ndarray:
+        """X' diag(weights) X."""
+        first, width, count = self.pieces.first, self.pieces.width, len(self.dense)
+        lanes = self.pieces.polynomials.shape[2]
+        # Adding to lanes that overlap a recent store stalls the processor. So with many bands,
+        # each cell has lanes of its own, which are folded in at the end.
+        is_apart = len(self.cells) >= MANY_BANDS and len(self) > 8 * first.size
+        gram = np.zeros((width + lanes, width + lanes))
+        if is_apart:
+            slots = lanes * (-(-count // lanes) + np.arange(first.size))
+            apart = np.zeros(len(gram) * (slots[-1] + lanes) + LANES)
+            skipped = -apart.ctypes.data // 8 % LANES  # To a vector's boundary.
+            apart = apart[skipped : skipped - LANES].reshape(len(gram), -1)
+            _gram(*self._arrays(), slots, packed(weights), apart)
+            _fold(apart, count, slots, first, lanes, gram)
+        else:
+            _gram(*self._arrays(), first, packed(weights), gram)
         _mirror(gram)
-        return gram[:width, :width], sums[:width]
+        return gram[:width, :width]
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """X' values."""
+        width, values = self.pieces.width, packed(values)
+        sums = np.zeros(width + self.pieces.polynomials.shape[2])
+        _sums(*self._arrays(), values, sums)
+        return sums[:width]
+
+    def prepended(self, columns: list[np.ndarray]) -> Self:
+        pieces, count = self.pieces, len(columns)
+        pieces = Pieces(pieces.first + count, pieces.polynomials, pieces.width + count)
+        dense = np.concatenate([*(each[None] for each in columns), self.dense])
+        return type(self)(dense, self.cells, self.positions, self.factors, pieces)
 
     def entries(self) -> tuple[np.ndarray, np.ndarray]:
         """The columns and values of each row's entries, both of shape (rows, entries)."""
@@ -93,7 +120,8 @@ class Matrix:
         return totals.reshape(count, width)
 
     def variances(self, covariance: np.ndarray) -> np.ndarray:
-        """x' covariance x for each row x."""
+        """x' covariance x for each row x. Parameters past the columns are left out."""
+        covariance = covariance[: self.pieces.width, : self.pieces.width]
         if not len(self.cells):
             return np.maximum(np.einsum("ij,ij->j", covariance @ self.dense, self.dense), 0.0)
         out = np.empty(len(self))
@@ -102,10 +130,18 @@ class Matrix:
 
     def _arrays(self) -> tuple[np.ndarray, ...]:
         pieces = self.pieces
-        own = (self.dense, self.cells, self.positions, self.factors)
-        return (*own, pieces.first, pieces.polynomials)
+        return (
+            self.dense,
+            self.cells,
+            self.positions,
+            self.factors,
+            pieces.first,
+            pieces.polynomials,
+        )
 
     def _padded(self, coefficients: np.ndarray) -> np.ndarray:
+        if not len(self.cells):
+            return packed(coefficients)
         return np.concatenate([coefficients, np.zeros(self.pieces.polynomials.shape[2])])
 
 
@@ -194,7 +230,7 @@ def _times(
 @helper
 def _add_band_pair(
     gram: np.ndarray,
-    weights: np.ndarray,
+    rows: int,
     left: np.ndarray,
     left_first: np.ndarray,
     right: np.ndarray,
@@ -203,61 +239,98 @@ def _add_band_pair(
     room, lanes = gram.shape[1], left.shape[1]
     for a in range(0, lanes, LANES):
         for b in range(0, lanes, LANES):
-            for i in range(weights.size):
+            for i in range(rows):
                 corner = (left_first[i] + a) * room + right_first[i] + b
-                for lane in range(LANES):
-                    factor = weights[i] * left[i, np.uint32(a + lane)]
-                    add_scaled(gram, corner + lane * room, factor, right, i * lanes + b)
+                add_outer(gram, corner, room, left, i * lanes + a, right, i * lanes + b)
 
 
 @kernel
-def _cross(
+def _sums(
     dense: np.ndarray,
     cells: np.ndarray,
     positions: np.ndarray,
     factors: np.ndarray,
     first: np.ndarray,
     polynomials: np.ndarray,
-    weights: np.ndarray,
     values: np.ndarray,
-    gram: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Fills the upper triangle of `gram`."""
+    """Each cell sums the powers of its rows' positions, and its polynomials then combine those."""
+    for column in range(dense.shape[0]):
+        sums[column] = dot(dense[column], values, values.size)
+    count, powers, lanes = polynomials.shape
+    moments = np.zeros((count, _MOST_POWERS))
+    for band in range(cells.shape[0]):
+        for i in range(values.size):
+            own, position = np.uint32(cells[band, i]), positions[band, i]
+            monomial = values[i] * factors[band, i] if factors.shape[0] else values[i]
+            for power in range(_MOST_POWERS):
+                moments[own, power] += monomial
+                monomial *= position
+    for cell in range(count):
+        for power in range(powers):
+            for lane in range(lanes):
+                sums[first[cell] + lane] += moments[cell, power] * polynomials[cell, power, lane]
+
+
+@kernel
+def _gram(
+    dense: np.ndarray,
+    cells: np.ndarray,
+    positions: np.ndarray,
+    factors: np.ndarray,
+    first: np.ndarray,
+    polynomials: np.ndarray,
+    slots: np.ndarray,
+    weights: np.ndarray,
+    gram: np.ndarray,
+) -> None:
+    """Fills the upper triangle. A cell's rows start at its `first`, and columns at its slot."""
     count, bands, lanes = dense.shape[0], cells.shape[0], polynomials.shape[2]
     plain = scratch(tiled(count), BLOCK + 8)  # Off a power of two, to spread over the cache.
     corner = np.zeros((tiled(count), tiled(count)))
-    band_values = np.empty((bands, BLOCK, lanes))
-    band_first = np.empty((bands, BLOCK), dtype=np.int64)
+    band_values, weighted = np.empty((bands, BLOCK, lanes)), np.empty((BLOCK, lanes))
+    band_first, at = np.empty((bands, BLOCK), dtype=np.int64), np.empty(BLOCK, dtype=np.int64)
     for start in range(0, weights.size, BLOCK):
         block_weights = weights[start : start + BLOCK]
-        block_values = values[start : start + BLOCK]
         rows = block_weights.size
         for column in range(count):
             source = dense[column][start:]
             for i in range(rows):
                 plain[column, i] = source[i]
-            sums[column] += dot(source, block_values, rows)
         add_gram(corner, plain, block_weights, count, rows)
         for band in range(bands):
-            here, at = band_values[band], band_first[band]
+            here = band_values[band]
             _band_rows(cells, positions, factors, polynomials, band, start, rows, here)
             for i in range(rows):
-                at[i] = first[cells[band, start + i]]
+                cell = np.uint32(cells[band, start + i])
+                band_first[band, i], at[i] = first[cell], slots[cell]
             for lane in range(0, lanes, LANES):
                 for i in range(rows):
-                    source_at = i * lanes + lane
-                    add_scaled(sums, at[i] + lane, block_values[i], here, source_at)
+                    for each in range(LANES):
+                        place = np.uint32(lane + each)
+                        weighted[i, place] = block_weights[i] * here[i, place]
+                for i in range(rows):
                     for column in range(count):
-                        target_at = column * sums.size + at[i] + lane
-                        add_scaled(
-                            gram, target_at, plain[column, i] * block_weights[i], here, source_at
-                        )
+                        target = column * gram.shape[1] + at[i] + lane
+                        add_scaled(gram, target, plain[column, i], weighted, i * lanes + lane)
             for other in range(band + 1):
-                _add_band_pair(gram, block_weights, band_values[other], band_first[other], here, at)
+                _add_band_pair(gram, rows, band_values[other], band_first[other], weighted, at)
     for a in range(count):
         for b in range(a, count):
             gram[a, b] = corner[a, b]
+
+
+@kernel
+def _fold(
+    apart: np.ndarray, count: int, slots: np.ndarray, first: np.ndarray, lanes: int, out: np.ndarray
+) -> None:
+    for row in range(apart.shape[0]):
+        for column in range(count):
+            out[row, column] = apart[row, column]
+        for cell in range(first.size):
+            for lane in range(lanes):
+                out[row, first[cell] + lane] += apart[row, slots[cell] + lane]
 
 
 @kernel

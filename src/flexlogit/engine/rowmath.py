@@ -9,9 +9,12 @@ import math
 import numpy as np
 
 from flexlogit.engine.jit import helper, kernel, summing
-from flexlogit.engine.simd import bits_of_float, float_from_bits
+from flexlogit.engine.simd import bits_of_float, call, float_from_bits
 
-BINOMIAL, GAUSSIAN, POISSON = range(3)
+# A family reaches compiled code as one array: the addresses of its routines; the range of eta, and
+# the stiffness of the wall at each end; whether weights are expected ones; its extra parameters.
+ROWS, EXTRA_ROWS, INVERSE, DENSITY, LOW, HIGH, LOW_WALL, HIGH_WALL = range(8)
+IS_EXPECTED, EXTRA_COUNT, EXTRAS = range(8, 11)
 BLOCK = 512  # Rows whose working arrays stay in the fastest caches.
 
 _LN2 = math.log(2)
@@ -23,8 +26,16 @@ _MANTISSA = (1 << 52) - 1
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 
 
+def packed(values: np.ndarray) -> np.ndarray:
+    """The one array layout that kernels are compiled for."""
+    flags = values.flags
+    if flags.c_contiguous and flags.writeable and values.dtype == np.float64:
+        return values
+    return np.array(values, dtype=np.float64, order="C")
+
+
 @helper
-def _polynomial(series: tuple[float, ...], x: float) -> float:
+def polynomial(series: tuple[float, ...], x: float) -> float:
     """An even number of terms, highest first. Taken in pairs, they wait less for each other."""
     square, total = x * x, series[0] * x + series[1]
     for term in range(2, len(series), 2):
@@ -40,7 +51,7 @@ def exp(x: float) -> float:
     shifted = x * (1 / _LN2) + _ROUNDER
     twos = shifted - _ROUNDER
     rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
-    return _polynomial(_EXP_SERIES, rest) * float_from_bits((bits_of_float(shifted) + 1023) << 52)
+    return polynomial(_EXP_SERIES, rest) * float_from_bits((bits_of_float(shifted) + 1023) << 52)
 
 
 @helper
@@ -50,50 +61,30 @@ def log1p(x: float) -> float:
     twos = bits >> 52
     rest = x if twos == 0 else float_from_bits((bits & _MANTISSA) + _SQRT_HALF_BITS) - 1.0
     ratio = rest / (2.0 + rest)
-    return _polynomial(_ATANH_SERIES, ratio * ratio) * ratio + twos * _LN2
+    return polynomial(_ATANH_SERIES, ratio * ratio) * ratio + twos * _LN2
+
+
+@helper
+def log(x: float) -> float:
+    """log(x) for finite x, taken to be at least 1e-300."""
+    bits = bits_of_float(x if x > 1e-300 else 1e-300) - _SQRT_HALF_BITS
+    rest = float_from_bits((bits & _MANTISSA) + _SQRT_HALF_BITS) - 1.0
+    ratio = rest / (2.0 + rest)
+    return polynomial(_ATANH_SERIES, ratio * ratio) * ratio + (bits >> 52) * _LN2
 
 
 @helper
 def family_rows(
-    family: int,
+    family: np.ndarray,
     eta: np.ndarray,
     y: np.ndarray,
     trials: np.ndarray,
-    precision: float,
     loglik: np.ndarray,
-    residual: np.ndarray,
+    score: np.ndarray,
     weight: np.ndarray,
 ) -> None:
-    """Each row's log-likelihood less its constant, and its first two derivatives in eta."""
-    if family == BINOMIAL:
-        # Three short loops overlap more of their rows' work than one long loop would.
-        for i in range(y.size):
-            weight[i] = exp(-abs(eta[i]))
-        for i in range(y.size):
-            loglik[i] = log1p(weight[i])
-        for i in range(y.size):
-            odds = weight[i]
-            likelier = 1.0 / (1.0 + odds)
-            rarer = odds * likelier
-            # Counting the rarer outcome keeps every digit when probabilities near 0 or 1.
-            high = eta[i] > 0.0
-            surprises = trials[i] - y[i] if high else y[i]
-            excess = surprises - trials[i] * rarer
-            loglik[i] = -surprises * abs(eta[i]) - trials[i] * loglik[i]
-            residual[i] = -excess if high else excess
-            weight[i] = trials[i] * likelier * rarer
-    elif family == POISSON:
-        for i in range(y.size):
-            mean = exp(eta[i])
-            loglik[i] = y[i] * eta[i] - mean
-            residual[i] = y[i] - mean
-            weight[i] = mean
-    else:
-        for i in range(y.size):
-            error = y[i] - eta[i]
-            loglik[i] = -0.5 * precision * error * error
-            residual[i] = precision * error
-            weight[i] = precision
+    """Each row's log-likelihood less its constant, its slope in eta, and minus its curvature."""
+    call(family[ROWS], (y.size, family, eta, y, trials, loglik, score, weight))
 
 
 @summing

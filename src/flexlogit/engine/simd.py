@@ -27,6 +27,23 @@ def bits_of_float(_typing: Any, _value: Any) -> Any:
     return types.int64(types.float64), generate
 
 
+@intrinsic
+def call(_typing: Any, _address: Any, given: Any) -> Any:
+    """Run the routine at an address, which a double holds exactly. Arrays go as pointers."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        values = [
+            context.make_array(kind)(context, builder, value).data
+            if isinstance(kind, types.Array)
+            else value
+            for kind, value in zip(given, cgutils.unpack_tuple(builder, arguments[1]), strict=True)
+        ]
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in values]).as_pointer()
+        builder.call(builder.inttoptr(builder.fptoui(arguments[0], ir.IntType(64)), kind), values)
+
+    return types.void(types.float64, given), generate
+
+
 def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, of: Any) -> Any:
     data = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [at]), of.as_pointer())
@@ -53,6 +70,29 @@ def add_scaled(_typing: Any, target: Any, _at: Any, _factor: Any, source: Any, _
         builder.store(total, into, align=8)
 
     return types.void(target, types.int64, types.float64, source, types.int64), generate
+
+
+@intrinsic
+def add_outer(
+    _typing: Any, target: Any, _at: Any, _stride: Any, left: Any, _i: Any, right: Any, _j: Any
+) -> Any:
+    """Add the outer product of LANES values from left.flat[i] and right.flat[j], unchecked."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        array, at, stride, rows, i, columns, j = arguments
+        vector = ir.VectorType(ir.DoubleType(), LANES)
+        origin, sums = _address(context, builder, right, columns, j, vector), []
+        for lane in map(stride.type, range(LANES)):
+            factor = _address(context, builder, left, rows, builder.add(i, lane), ir.DoubleType())
+            start = builder.add(at, builder.mul(stride, lane))
+            into = _address(context, builder, target, array, start, vector)
+            old = builder.load(into, align=8)
+            sums.append((_plus_multiple(builder, old, builder.load(factor), origin), into))
+        for total, into in sums:  # Only now, or each store would force the factors to be read anew.
+            builder.store(total, into, align=8)
+
+    whole = types.int64
+    return types.void(target, whole, whole, left, whole, right, whole), generate
 
 
 @intrinsic

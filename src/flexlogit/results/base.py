@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -46,10 +46,12 @@ class About:
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Result:
-    title: ClassVar[str]
-
     about: About
     notes: list[str]
+
+    @property
+    def title(self) -> str:
+        raise NotImplementedError
 
     @property
     def n_rows(self) -> int:

@@ -69,8 +69,6 @@ class Calibration:
 class ChangeTest(Result):
     """A test of no change against a change at some unknown value."""
 
-    title = "Change-point test"
-
     variable: Variable
     shape: str
     calibration: Calibration
@@ -117,6 +115,10 @@ class ChangeTest(Result):
         """The statistic at each candidate `location`. The test's is the largest in size."""
         locations = on_axis(self.stops, self.variable.is_date)
         return pd.DataFrame({"location": locations, "statistic": self.heights})
+
+    @property
+    def title(self) -> str:
+        return "Change-point test"
 
     def _finding(self) -> list[str]:
         name, change = self.variable.source.label, CHANGES[self.shape]

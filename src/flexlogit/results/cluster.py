@@ -1,7 +1,7 @@
 """The result of `cluster`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Unpack
 
@@ -13,13 +13,12 @@ from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
 from flexlogit.design.response import Response
-from flexlogit.errors import check_whole, require
+from flexlogit.errors import OptionError, check_whole, require
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.report.document import Panel, Section, listed, section
-from flexlogit.results.codec import UNSAVED
-from flexlogit.results.estimates import wald_table
-from flexlogit.results.model import Linear, Model
+from flexlogit.results.curves import CurvedModel
+from flexlogit.results.model import Linear
 from flexlogit.results.panels import cluster as panels
 from flexlogit.results.units import as_units
 from flexlogit.tables.files import open_table
@@ -32,14 +31,12 @@ _CRITERIA = {
     "bootstrap": "a bootstrap test",
     "lgc": "LG-C",
 }
-_COUNTED = {"k": int, "df": int, "identified": bool, "starts": int, "starts_at_best": int}
+_COUNTED = {"k": int, "identified": bool, "starts": int, "starts_at_best": int}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class ClusterModel(Model):
+class ClusterModel(CurvedModel):
     """A mixture of regressions, or with criterion "lgc" a hard partition. Clusters count from 0."""
-
-    title = "Clusters"
 
     k: int
     mixture_k: int  # What the mixture's BIC chooses among the numbers tried.
@@ -51,7 +48,7 @@ class ClusterModel(Model):
     proportions: np.ndarray  # Falling.
     proportion_errors: np.ndarray
     entropy: float  # From 0, if posteriors say nothing, to 1, if every unit's cluster is certain.
-    partition: np.ndarray | None = field(default=None, metadata=UNSAVED)
+    partition: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,7 +62,16 @@ class ClusterModel(Model):
     @cached_property
     def selection(self) -> pd.DataFrame:
         """A row for each k tried. Lower criteria are better; `bootstrap` is a p-value."""
-        return pd.DataFrame(self.selection_columns).astype(_COUNTED).set_index("k")
+        counted = _COUNTED if self._terms else _COUNTED | {"df": int}
+        return pd.DataFrame(self.selection_columns).astype(counted).set_index("k")
+
+    @property
+    def aic(self) -> float:
+        return float(self.selection.loc[self.k, "aic"])
+
+    @property
+    def bic(self) -> float:
+        return float(self.selection.loc[self.k, "bic"])
 
     @property
     def starts_at_best(self) -> int:
@@ -75,16 +81,31 @@ class ClusterModel(Model):
     @property
     def sigma(self) -> np.ndarray | None:
         """Each cluster's residual standard deviation, if the family is gaussian."""
-        layout = self._layout
-        if not layout.has_sigma:
-            return None
-        return np.exp(layout.unpack(self.estimates.values)[:, layout.columns])
+        return (
+            self.family_parameters["sigma"].to_numpy()
+            if "sigma" in self.family_parameters
+            else None
+        )
+
+    @cached_property
+    def family_parameters(self) -> pd.DataFrame:
+        """Each cluster's `sigma`, `shape`, `theta` or `phi`, as its family has."""
+        distribution, index = self.family.distribution, pd.RangeIndex(self.k, name="cluster")
+        if distribution.extra_name is None:
+            return pd.DataFrame(index=index)
+        extras = self.estimates.values[self._layout.slots[:, self._layout.columns]]
+        return pd.DataFrame({distribution.extra_name: distribution.shown(extras)}, index)
 
     @cached_property
     def membership(self) -> pd.DataFrame:
         """Log odds of belonging to each cluster rather than to cluster 0."""
-        layout = self._layout
-        return self._by_cluster(self.membership_encoding, layout.slots[1:, layout.lead :], 1)
+        layout, encoding = self._layout, self.membership_encoding
+        order = encoding.display_order
+        contrasts = np.zeros((self.k, order.size, layout.size + 1))
+        for own, places in zip(contrasts, layout.membership_slots, strict=True):
+            own[:, places] = encoding.to_user_units()[order]
+        index = self._index([encoding.names[i] for i in order])
+        return self._table(np.concatenate(contrasts)[order.size :, :-1], index[order.size :])
 
     @cached_property
     def posterior(self) -> pd.DataFrame:
@@ -130,7 +151,7 @@ class ClusterModel(Model):
         if cluster is not None:
             check_whole("cluster", cluster, 0, self.k - 1)
         frame = self._frame(data, self.response.offsets, reading)
-        return self._predicted(frame, scale, interval, level, cluster=cluster)
+        return self._predicted(frame, scale, interval, level, cluster)
 
     @cached_property
     def _layout(self) -> Layout:
@@ -147,7 +168,7 @@ class ClusterModel(Model):
     def _columns(self, values: list[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
         own = len(self.encoding.variables)
         z = self.membership_encoding.matrix(values[own:], slice(None), count)
-        return self._matrix(values[:own], count).to_dense(), z.to_dense()
+        return self._matrix(values, count).to_dense(), z.to_dense()
 
     def _observed(self, response: Response) -> list[Input]:
         """What a posterior rests on, besides the covariates."""
@@ -178,46 +199,75 @@ class ClusterModel(Model):
         chances = mixture.posterior(units, layout, point).T[rows]
         return np.eye(self.k)[chances.argmax(axis=1)] if self.criterion == "lgc" else chances
 
+    def _level_chances(self, frame: Frame, part: int | None) -> np.ndarray:
+        if part is not None:
+            return super()._level_chances(frame, part)
+        shares = self._posterior(frame, None).T
+        return np.sum([shares[c] * self._level_chances(frame, c) for c in range(self.k)], axis=0)
+
     def _linear(
-        self, values: list[np.ndarray], offset: np.ndarray, errors: bool, cluster: int | None = None
+        self, values: list[np.ndarray], offset: np.ndarray, errors: str | None, part: int | None
     ) -> Linear:
-        layout, family = self._layout, self.family
+        """With no part, eta links to the mean Σ π μ, of gradient Σ π ∂μ + Σ (μ − mean) ∂π."""
+        layout, point = self._layout, self.estimates.values
         x, z = self._columns(values, len(offset))
-        etas = layout.unpack(self.estimates.values)[:, : layout.columns] @ x + offset
-        chances = mixture.prior(z, layout, self.estimates.values)
-        if cluster is not None or self.k == 1:
-            only = cluster or 0
-            eta = etas[only]
-            by_own = np.eye(self.k)[only, :, None]
+        etas = layout.unpack(point)[:, : layout.columns] @ x + offset
+        chances, families = mixture.prior(z, layout, point), layout.families(point)
+        if part is not None or self.k == 1:
+            eta, by_own = etas[part or 0], np.eye(self.k)[part or 0, :, None]
             by_membership = 0 * chances
         else:
-            means = family.mean(etas)
+            means = np.array([each.mean(at) for each, at in zip(families, etas, strict=True)])
             mean = (chances * means).sum(axis=0)
-            if family.name == "binomial":
-                mean = np.clip(mean, 1e-300, 1 - 1e-16)
-            eta, slope = family.link(mean), family.unit_variance(mean)
-            by_own = chances * family.unit_variance(means) / slope
-            by_membership = chances * (means - mean) / slope
-        if not errors:
+            is_chance = self.family.link.means[1] == 1 and not self.family.levels
+            eta = families[0].eta(np.clip(mean, 1e-300, 1 - 1e-16) if is_chance else mean)
+        if errors is None:
             return eta, None
+        if part is None and self.k > 1:
+            slope = np.maximum(families[0].mean_slopes(eta)[0], 1e-300)
+            slopes = np.array(
+                [each.mean_slopes(at)[0] for each, at in zip(families, etas, strict=True)]
+            )
+            by_own, by_membership = chances * slopes / slope, chances * (means - mean) / slope
         gradient = np.zeros((layout.size + 1, len(offset)))
         for place, slots in enumerate(layout.slots):
             gradient[slots[: layout.columns]] += by_own[place] * x
             gradient[slots[layout.lead :]] += by_membership[place] * z
+            if errors == "response":
+                gradient[self._extra_places(place)] += by_own[place] * self._through_extras(
+                    etas[place], place
+                )
         return eta, self.estimates.std_errors(gradient[:-1].T)
 
-    def _by_cluster(self, encoding: Encoding, slots: np.ndarray, first: int) -> pd.DataFrame:
-        order = encoding.display_order
-        contrasts = np.zeros((len(slots), order.size, self._layout.size))
-        for own, places in zip(contrasts, slots, strict=True):
-            own[:, places] = encoding.to_user_units()[order]
-        levels = [range(first, self.k), [encoding.names[i] for i in order]]
-        index = pd.MultiIndex.from_product(levels, names=["cluster", "term"])
-        stacked = contrasts.reshape(-1, self._layout.size)
-        return wald_table(self.estimates, stacked, index, self.about.level)
+    @property
+    def _parts(self) -> int:
+        return self.k
 
-    def _coefficient_table(self) -> pd.DataFrame:
-        return self._by_cluster(self.encoding, self._layout.slots[:, : self._layout.columns], 0)
+    def _part(self, cluster: int | None) -> int:
+        if cluster is None and self.k > 1:
+            raise OptionError(
+                f"Each cluster has its own curve. Name one from 0 to {self.k - 1} in cluster=."
+            )
+        return check_whole("cluster", cluster or 0, 0, self.k - 1)
+
+    def _matrix_places(self, part: int) -> np.ndarray:
+        return self._layout.slots[part, : self._layout.columns]
+
+    def _extra_places(self, part: int, every: bool = False) -> np.ndarray:
+        layout = self._layout
+        return layout.slots[
+            part, layout.columns : layout.lead if every or self.family.levels else 0
+        ]
+
+    def _index(self, names: list[str]) -> pd.Index:
+        return pd.MultiIndex.from_product([range(self.k), names], names=["cluster", "term"])
+
+    def _curve_index(self) -> pd.Index:
+        return self._index([term.label for term in self._terms])
+
+    @property
+    def title(self) -> str:
+        return "Clusters"
 
     def _finding(self) -> list[str]:
         units = "rows" if self.groups is None else f"{self.groups.label} groups"
@@ -243,8 +293,8 @@ class ClusterModel(Model):
         return sentences
 
     def _sections(self) -> list[Section]:
-        sizes = pd.DataFrame(
-            {"share": self.proportions, "std_error": self.proportion_errors, "sigma": self.sigma}
+        sizes = pd.DataFrame({"share": self.proportions, "std_error": self.proportion_errors}).join(
+            self.family_parameters
         )
         sizes = sizes.dropna(axis=1, how="all").rename_axis("cluster")
         selection = self.selection.drop(columns=["starts", "starts_at_best", "aic", "icl"])
@@ -256,7 +306,8 @@ class ClusterModel(Model):
         selection[""] = np.where(selection.index == self.k, "<- chosen", "")
         sections = [
             section("Number of clusters", selection),
-            self._coefficient_section("Each cluster's regression"),
+            *self._curve_sections(),
+            *self._coefficient_sections("Each cluster's regression"),
         ]
         if self.k > 1:
             sections.insert(1, section("Sizes", sizes))
@@ -268,28 +319,33 @@ class ClusterModel(Model):
     def _method(self) -> str:
         if self.criterion == "lgc":
             return (
-                f"We partitioned the data into {self.family.name} regressions by Criterion LG-C "
+                f"We partitioned the data into {self.family.title} regressions by Criterion LG-C "
                 "(Qian, Rao, Wu and Shao), searching from many starts with splits, merges and "
                 "exchanges."
             )
         chosen = ""
         if len(self.selection) > 1:
             chosen = f" The number of clusters was chosen by {_CRITERIA[self.criterion]}."
+        if self._terms:
+            chosen += " Smooth terms were penalised B-splines, smoothed in each cluster by REML."
         return (
-            f"We fitted mixtures of {self.family.name} regressions by maximum likelihood, from "
-            f"many starting points.{chosen} Standard errors come from the mixture's observed "
-            "information, given that number."
+            f"We fitted mixtures of {self.family.title} regressions with the "
+            f"{self.family.link_name} link by maximum likelihood, from many starting points."
+            f"{chosen} Standard errors come from the mixture's observed information, given that "
+            "number."
         )
 
     def _fields(self) -> dict[str, Any]:
         choice = self._attributes("k", "criterion", "mixture_k")
-        fit = self._attributes("loglik", "event", "proportions", "sigma", "entropy")
-        return choice | fit | self._attributes("selection", "coefficients", "membership")
+        fit = self._attributes("loglik", "aic", "bic", "proportions", "sigma", "entropy")
+        tables = self._attributes("selection", "membership", "family_parameters", "smooths")
+        return choice | fit | tables | self._model_fields()
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
         return {
             "clusters": partial(panels.clusters, self),
             "selection": partial(panels.selection, self),
+            **self._curve_plots(),
             **self._checks(),
         }
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from flexlogit.engine.estimates import Estimates
-from flexlogit.engine.families import Family
+from flexlogit.families import Family
+from flexlogit.inference.estimates import Estimates
 
 COLUMNS = ["estimate", "std_error", "ci_low", "ci_high", "p_value"]
 _HEADER = pd.Index(COLUMNS)  # Building an index of text costs as much as a small table's numbers.
@@ -17,8 +17,8 @@ def wald_table(
     estimate, error = contrasts @ estimates.values, estimates.std_errors(contrasts)
     estimate = np.where(estimates.is_unbounded(contrasts), np.copysign(np.inf, estimate), estimate)
     with np.errstate(divide="ignore", invalid="ignore"):
-        p_value = estimates.two_sided(estimate / error)
-    margin = estimates.multiplier(level) * error
+        p_value = estimates.two_sided(estimate / error, contrasts)
+    margin = estimates.multiplier(level, contrasts) * error
     cells = np.column_stack([estimate, error, estimate - margin, estimate + margin, p_value])
     return pd.DataFrame(cells, index, _HEADER.view(), copy=False)
 
@@ -47,6 +47,6 @@ def interval_columns(
     """On the link scale, or given a family on the response's."""
     low, high = eta - multiplier * error, eta + multiplier * error
     if family is not None:
+        error = error * family.mean_slopes(eta)[0]
         eta, low, high = family.mean(eta), family.mean(low), family.mean(high)
-        error = error * family.unit_variance(eta)
     return dict(zip(COLUMNS, (eta, error, low, high), strict=False))

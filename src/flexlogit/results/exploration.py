@@ -49,8 +49,6 @@ def _frame(records: tuple[Any, ...], kind: type) -> pd.DataFrame:
 class Exploration(Result):
     """What the plain regression misses, if anything."""
 
-    title = "Exploring"
-
     alpha: float
     found: tuple[Finding, ...]
     tests: tuple[Examined, ...]
@@ -75,6 +73,10 @@ class Exploration(Result):
     def call(self) -> str:
         """Python that refits `best`."""
         return self.best.about.call
+
+    @property
+    def title(self) -> str:
+        return "Exploring"
 
     def _finding(self) -> list[str]:
         if self.found:

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
+from itertools import pairwise
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,18 +16,18 @@ from flexlogit.design.expressions import check_expression
 from flexlogit.design.formula import Input, wanted_columns
 from flexlogit.design.frame import Frame
 from flexlogit.design.response import Response
+from flexlogit.design.scenario import Scenario, as_series
 from flexlogit.design.syntax import parse_expression
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import spans
-from flexlogit.engine.estimates import Estimates
-from flexlogit.engine.families import FAMILIES, Family
 from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import DataError, OptionError, check_between, check_choice, require
-from flexlogit.report.document import Panel, Section, section
-from flexlogit.results import storage
+from flexlogit.families import Family
+from flexlogit.inference.estimates import Estimates
+from flexlogit.report.document import Panel, Section, listed, section
+from flexlogit.results import axes
 from flexlogit.results.base import Result
-from flexlogit.results.codec import UNSAVED
-from flexlogit.results.estimates import as_ratios, for_display, interval_columns
+from flexlogit.results.estimates import as_ratios, for_display, interval_columns, wald_table
 from flexlogit.results.panels import diagnostics
 from flexlogit.tables.files import open_table
 from flexlogit.tables.table import ReadOptions, Wanted
@@ -36,20 +38,28 @@ Linear = tuple[np.ndarray, np.ndarray | None]
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Model(Result):
+    """A `part` is one regression: the only one, or a cluster's."""
+
     response: Response
     encoding: Encoding
+    raw: tuple[Variable, ...]  # The columns that terms read only through expressions.
     estimates: Estimates
     loglik: float
     # For per-row results and plots. Absent from a loaded model, and from a fit on Dask.
-    training: Frame | None = field(default=None, metadata=UNSAVED)
+    training: Frame | None = None
 
     def __post_init__(self) -> None:
-        require(self.response.family in FAMILIES, "unknown family")
+        family = Family.of(self.family.name, self.family.link_name)
+        levels = len(self.response.levels) * (family.distribution.support == "levels")
+        require(
+            len(self.family.levels) == levels, "the outcome's levels and scores differ in number"
+        )
+        require(all(each.source.column for each in self.raw), "a raw column is an expression")
         self.encoding.check_scaling()
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.response.family]
+        return self.response.family
 
     @property
     def event(self) -> str | None:
@@ -59,12 +69,40 @@ class Model(Result):
     @cached_property
     def coefficients(self) -> pd.DataFrame:
         """On the link scale, indexed by term."""
-        return self._coefficient_table()
+        return self._table(*self._coefficient_contrasts())
+
+    @cached_property
+    def covariance(self) -> pd.DataFrame:
+        """Of `coefficients`."""
+        contrasts, index = self._coefficient_contrasts()
+        bounded = np.where(self.estimates.is_unbounded(contrasts)[:, None], np.nan, contrasts)
+        return pd.DataFrame(bounded @ self.estimates.covariance @ bounded.T, index, index)
+
+    @cached_property
+    def cut_points(self) -> pd.DataFrame:
+        """Between an ordinal outcome's levels: link(P(at most a level)) = cut − terms."""
+        if not self.family.levels:
+            raise OptionError("Only an ordinal model has cut points.")
+        names = [f"{low}|{high}" for low, high in pairwise(self.response.levels)]
+        contrasts = np.zeros((self._parts, len(names), self.estimates.values.size))
+        for part, own in enumerate(contrasts):
+            intercept = self.encoding.to_user_units()[0]
+            own[:, self._places(part)[: intercept.size]] = -intercept
+            own[1:, self._extra_places(part)] = np.eye(len(names) - 1)
+        return self._table(np.concatenate(contrasts), self._index(names))
+
+    @cached_property
+    def typical(self) -> pd.DataFrame:
+        """The row at which figures hold other columns: each one's mean, or its commonest level."""
+        return pd.DataFrame({name: as_series(each) for name, each in self._typical(1).raw.items()})
 
     def ratios(self) -> pd.DataFrame:
-        """The coefficients as odds ratios, or as rate ratios for counts."""
+        """The coefficients as odds, risk, rate or hazard ratios, as the link makes them."""
         if self.family.ratio_name is None:
-            raise OptionError("A gaussian model has no ratios: its coefficients are differences.")
+            raise OptionError(
+                f"With the {self.family.link_name} link there are no ratios: the coefficients are "
+                "differences."
+            )
         return as_ratios(self.coefficients)
 
     def predict(
@@ -79,18 +117,21 @@ class Model(Result):
 
         The response scale is a probability per trial, an expected count or a mean. With
         `interval`, a frame of estimate, std_error, ci_low and ci_high. Without `data`, the rows
-        of the fit.
+        of the fit. For an ordinal outcome, scale="probabilities" gives a column for each level.
         """
         frame = self._frame(data, self.response.offsets, reading)
         return self._predicted(frame, scale, interval, level)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, for `flexlogit.load`. No row of the data goes into it."""
-        storage.write(self, path)
+        import_module("flexlogit.saving.storage").write(self, path)  # Which knows every model.
 
     def rehearse(self) -> None:
         """Summarise and predict once, so that a damaged model fails on opening, not in use."""
-        for source in (*(each.source for each in self._variables), *self.response.inputs):
+        for source in (
+            *(each.source for each in self._variables + self.raw),
+            *self.response.inputs,
+        ):
             check_expression(parse_expression(source.source))
         self.summary()
         self.to_json()
@@ -103,11 +144,44 @@ class Model(Result):
         return replace(wanted, decimal=None) if self.about.had_decimal_commas else wanted
 
     def link_along(
-        self, variable: Variable | None, grid: np.ndarray, errors: bool = False, **options: Any
+        self,
+        variable: Variable | None,
+        grid: np.ndarray,
+        errors: bool = False,
+        part: int | None = None,
     ) -> Linear:
         """For plots: the linear predictor along a variable, the rest typical, with no offset."""
-        values = self._typical(grid.size, {variable.source: grid} if variable else {})
-        return self._linear(values, np.zeros(grid.size), errors, **options)
+        rows = self._typical(grid.size)
+        rows = rows if variable is None else rows.where(variable, grid)
+        return self._linear(rows.values, np.zeros(grid.size), "response" if errors else None, part)
+
+    def fitted_family(self, part: int | None = None) -> Family:
+        """With its extra parameters as estimated. Its mean goes with the linear predictor."""
+        extras = self._extra_places(part or 0, every=True)
+        return (
+            self.family.with_extras(self.estimates.values[extras]) if extras.size else self.family
+        )
+
+    def held(self, *moving: Variable | None) -> str:
+        """Words for the columns that a figure along `moving` holds at their typical values."""
+        names = {name for each in moving if each for name in each.source.columns}
+        others = [
+            name for each in self._variables for name in each.source.columns if name not in names
+        ]
+        described, words = self._typical(1).described, []
+        for name in dict.fromkeys(others):
+            if (each := described.get(name)) is not None:
+                value = (
+                    each.levels[int(each.typical)]
+                    if each.levels
+                    else axes.spelled(each.typical, each.is_date, 4)
+                )
+                words.append(f"{name} = {value}")
+        if not others:
+            return ""
+        return "other terms at typical values" + (
+            f" ({listed(words)})" if 0 < len(words) <= 6 else ""
+        )
 
     def link_at(self, frame: Frame) -> np.ndarray:
         """For plots: the linear predictor of checked rows, offset included."""
@@ -119,7 +193,7 @@ class Model(Result):
 
     @property
     def _factors(self) -> set[Input]:
-        factors = {each.source for each in self._variables if each.levels}
+        factors = {each.source for each in self._variables + self.raw if each.levels}
         return factors | {self.response.outcome} if self.response.levels else factors
 
     def _frame(self, data: Any, more: Iterable[Input], reading: ReadOptions) -> Frame:
@@ -135,15 +209,36 @@ class Model(Result):
         exposures = set(self.response.exposures) - set(inputs)
         return Frame.of(table, [*inputs, *more], self._factors, exposures)
 
+    def _weighted_frame(self, data: Any) -> tuple[Frame, np.ndarray]:
+        """Rows to average over, and their shares: by frequency weight, if `data` has those."""
+        counts = self.response.counts
+        more = [*self.response.offsets, *(each.source for each in self.raw)]
+        table = open_table(data, self.wanted([*more, *filter(None, [counts])]), {})
+        counts = counts if counts and table.has(counts.label) else None
+        frame = self._frame(table, [*more, *filter(None, [counts])], {})
+        weights = frame.numbers(counts) if counts else np.ones(len(frame))
+        if counts:
+            frame.require(weights >= 0, counts, "but a frequency weight cannot be negative.")
+        if not weights.sum():
+            raise OptionError("data has no complete row to average over.")
+        return frame, weights / weights.sum()
+
     def _level(self, level: float | None) -> float:
         return self.about.level if level is None else check_between("level", level, 0, 1)
 
     def _predicted(
-        self, frame: Frame, scale: str, interval: bool, level: float | None, **options: Any
+        self, frame: Frame, scale: str, interval: bool, level: float | None, part: int | None = None
     ) -> pd.Series | pd.DataFrame:
-        check_choice("scale", scale, ("response", "link"))
-        eta, error = self._link(frame, interval, **options)
-        family = self.family if scale == "response" else None
+        check_choice(
+            "scale", scale, ("response", "link", *["probabilities"] * bool(self.family.levels))
+        )
+        if scale == "probabilities":
+            if interval:
+                raise OptionError("Intervals are for scale='response' or 'link'.")
+            chances = self._level_chances(frame, part).T
+            return pd.DataFrame(frame.spread(chances), frame.index, list(self.response.levels))
+        eta, error = self._link(frame, scale if interval else None, part)
+        family = self.fitted_family(part) if scale == "response" else None
         if error is None:
             values = family.mean(eta) if family else eta
             return pd.Series(frame.spread(values), index=frame.index, name="estimate")
@@ -152,7 +247,10 @@ class Model(Result):
         spread = {name: frame.spread(each) for name, each in columns.items()}
         return pd.DataFrame(spread, frame.index)
 
-    def _link(self, frame: Frame, errors: bool = False, **options: Any) -> Linear:
+    def _level_chances(self, frame: Frame, part: int | None) -> np.ndarray:
+        return self.fitted_family(part).chances(self._link(frame, None, part)[0])
+
+    def _link(self, frame: Frame, errors: str | None = None, part: int | None = None) -> Linear:
         """The linear predictor, offset included, a chunk at a time."""
         values = [each.read(frame) for each in self._variables]
         offset = self.response.offset(frame)
@@ -162,7 +260,7 @@ class Model(Result):
 
         def chunk(rows: slice) -> Linear:
             shift = np.zeros(rows.stop - rows.start) if offset is None else offset[rows]
-            return self._linear([each[rows] for each in values], shift, errors, **options)
+            return self._linear([each[rows] for each in values], shift, errors, part)
 
         with parallel.using(None):
             etas, spreads = zip(*parallel.in_order(chunk, spans(len(frame))), strict=True)
@@ -170,34 +268,91 @@ class Model(Result):
         eta[unexposed] = -np.inf
         return eta, np.concatenate(spreads) if errors else None
 
-    def _linear(self, values: list[np.ndarray], offset: np.ndarray, errors: bool) -> Linear:
+    def _linear(
+        self, values: list[np.ndarray], offset: np.ndarray, errors: str | None, part: int | None
+    ) -> Linear:
+        """`errors` is the scale that any standard errors are for. They are in units of eta."""
         matrix = self._matrix(values, len(offset))
         eta = matrix.times(self.estimates.values) + offset
-        return eta, self.estimates.row_errors(matrix) if errors else None
+        if errors is None:
+            return eta, None
+        extra = self._through_extras(eta, 0) if errors == "response" else np.zeros((0, eta.size))
+        return eta, self.estimates.row_errors(matrix, extra)
+
+    def _through_extras(self, eta: np.ndarray, part: int) -> np.ndarray:
+        """How the mean moves with an ordinal outcome's cut points, over how it moves with eta."""
+        if not self.family.levels:
+            return np.zeros((0, eta.size))
+        slopes = self.fitted_family(part).mean_slopes(eta)
+        return slopes[1:] / np.maximum(slopes[0], 1e-300)
 
     def _matrix(self, values: list[np.ndarray], count: int) -> Matrix:
-        return self.encoding.matrix(values, slice(None), count)
+        return self.encoding.matrix(values[: len(self.encoding.variables)], slice(None), count)
 
-    def _typical(self, count: int, given: dict[Input, np.ndarray | float]) -> list[np.ndarray]:
-        """Rows in which every variable that is not `given` has its typical value."""
-        columns = []
-        for each in self._variables:
-            value = given.get(each.source, each.typical)
-            columns.append(np.full(count, value, dtype=np.int32 if each.levels else float))
-        return columns
+    def _typical(self, count: int) -> Scenario:
+        return Scenario.typical(self._variables, self.raw, count)
 
-    def _coefficient_table(self) -> pd.DataFrame:
-        raise NotImplementedError
+    def _design(self, rows: Scenario, part: int) -> np.ndarray:
+        """For each row, the gradient of its linear predictor in all the estimates."""
+        design = np.zeros((rows.size, self.estimates.values.size))
+        design[:, self._matrix_places(part)] = self._matrix(rows.values, rows.size).to_dense().T
+        return design
 
-    def _linear_contrasts(self) -> tuple[np.ndarray, list[str]]:
-        """From the encoding's linear columns to the user's terms, in the formula's order."""
-        order = self.encoding.display_order
-        return self.encoding.to_user_units()[order], [self.encoding.names[i] for i in order]
+    @property
+    def _parts(self) -> int:
+        return 1
 
-    def _coefficient_section(self, title: str = "Coefficients") -> Section:
-        table = self.coefficients
+    def _part(self, cluster: int | None) -> int:
+        if cluster is not None:
+            raise OptionError("cluster is only for a mixture.")
+        return 0
+
+    def _matrix_places(self, part: int) -> np.ndarray:
+        """Among the estimates, those of `_matrix`'s columns."""
+        return np.arange(self.encoding.width)
+
+    def _places(self, part: int) -> np.ndarray:
+        """Those of the encoding's columns, which come last in the matrix."""
+        return self._matrix_places(part)[-self.encoding.width :]
+
+    def _extra_places(self, part: int, every: bool = False) -> np.ndarray:
+        """Those of the family's extra parameters that the mean depends on, or of `every` one."""
+        size = self.estimates.values.size
+        return np.arange(size - self.family.estimated * bool(every or self.family.levels), size)
+
+    def _index(self, names: list[str]) -> pd.Index:
+        """Of a table with these rows for each part."""
+        return pd.Index(names, name="term")
+
+    def _table(self, contrasts: np.ndarray, index: pd.Index) -> pd.DataFrame:
+        return wald_table(self.estimates, contrasts, index, self.about.level)
+
+    def _coefficient_contrasts(self) -> tuple[np.ndarray, pd.Index]:
+        """To the user's terms, in their order. An ordinal intercept is in the cut points."""
+        order = self.encoding.display_order[bool(self.family.levels) :]
+        change = self.encoding.to_user_units()[order]
+        contrasts = np.zeros((self._parts, len(order), self.estimates.values.size))
+        for part, own in enumerate(contrasts):
+            own[:, self._places(part)[: change.shape[1]]] = change
+        return np.concatenate(contrasts), self._index([self.encoding.names[i] for i in order])
+
+    def _coefficient_sections(self, title: str = "Coefficients") -> list[Section]:
+        table, level = self.coefficients, self.about.level
         is_level = np.asarray(table.index.get_level_values(-1) == "Intercept")
-        return section(title, for_display(table, self.family, is_level), self.about.level)
+        sections = [section(title, for_display(table, self.family, is_level), level)] * bool(
+            len(table)
+        )
+        if self.family.levels:
+            sections.append(section("Cut points", self.cut_points.drop(columns="p_value"), level))
+        return sections
+
+    def _model_fields(self) -> dict[str, Any]:
+        names = "event", "coefficients", *["cut_points"] * bool(self.family.levels)
+        return {"link": self.family.link_name} | self._attributes(*names)
+
+    def _described(self) -> str:
+        article = "an" if self.family.title[0] in "aeiou" else "a"
+        return f"{article} {self.family.title} regression with the {self.family.link_name} link"
 
     def _checks(self) -> dict[str, Callable[..., list[Panel]]]:
         """Plots of the fit against the rows, for a model that has them."""
@@ -207,7 +362,7 @@ class Model(Result):
 
         def panels(make: Callable[..., Panel]) -> list[Panel]:
             outcome = self.response.read(frame)
-            return [make(self.family, outcome, self.link_at(frame), self.response.label)]
+            return [make(self.fitted_family(), outcome, self.link_at(frame), self.response.label)]
 
         return {
             "calibration": lambda: panels(diagnostics.calibration),

@@ -6,47 +6,48 @@ from functools import cached_property
 
 import numpy as np
 
-from flexlogit.analyses.change.options import ChangeOptions
-from flexlogit.analyses.job import Job, known_dispersion
+from flexlogit.analyses.job import loaded, refuse_partitions
+from flexlogit.analyses.regression import completed, fit_regression, fit_rows, known_dispersion
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.formula import Formula, Input, term_label
 from flexlogit.design.syntax import Name
 from flexlogit.engine.matrix import Matrix
-from flexlogit.errors import DataError, FormulaError, OptionError
+from flexlogit.errors import DataError, OptionError, check_choice
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import Sampling, Verdict
 from flexlogit.methods.change.scores import default_test
 from flexlogit.methods.change.series import SHAPES, Series
+from flexlogit.options import ChangeOptions
 from flexlogit.report.document import listed
 from flexlogit.results.change import Calibration
 
 _NO_LOCATION = "The outcome is fitted perfectly without a change, so the location means nothing."
 
 
-class Problem:
+class ChangeProblem:
     """The null model along `at`, ready to be tested or to have its threshold fitted."""
 
-    def __init__(self, dataset: Dataset, options: ChangeOptions, seed: int) -> None:
+    def __init__(self, dataset: Dataset, options: ChangeOptions) -> None:
         self.dataset = dataset
         self.options = options
         self.shape = SHAPES[options.shape]
-        self.sampling = Sampling(seed, options.draws)
+        self.sampling = Sampling(options.seed, options.draws)
         self.dispersion = known_dispersion(dataset, options.dispersion)
         self.notes = list(dataset.notes)
         self._source = Input.of(Name(options.at))
         self.variable = dataset.variables[self._source]
         self._check_variable()
-        self.formula = self._null_formula()
-        self.encoding = dataset.encoding(self.formula)
+        self.formula, added = completed(dataset, self._null_formula())
+        self.notes += added
+        if self.formula.smooths:  # The null model settles their knots.
+            self.encoding = fit_regression(dataset, self.formula, self.dispersion)[0]
+        else:
+            self.encoding = dataset.encoding(self.formula)
         self.series = self._series()
         self._check_size()
 
     def _check_variable(self) -> None:
-        at, variable, smooths = self.options.at, self.variable, self.dataset.formula.smooths
-        if smooths:
-            raise FormulaError(
-                f"A change is not fitted beside {smooths[0].label}. For a curve, use poly()."
-            )
+        at, variable = self.options.at, self.variable
         if self._source.source == self.dataset.response.outcome.source:
             raise OptionError(
                 f"at={at!r} is the outcome. Name the covariate in which to look for a change."
@@ -62,7 +63,10 @@ class Problem:
     def _null_formula(self) -> Formula:
         formula, trend = self.dataset.formula, (self._source,)
         if self.shape.has_trend:
-            return formula.with_term(trend)
+            lone = [term[0] for term in formula.terms if len(term) == 1]
+            lines = [each for each in lone if each.treatment in ("center", "scale", "poly")]
+            has_line = any(each.source == self._source.source for each in lines)
+            return formula if has_line else formula.with_term(trend)
         if self.shape.bends and trend in formula.terms:
             self.notes.append(
                 f"A {self.options.shape} is flat on one side, "
@@ -90,7 +94,7 @@ class Problem:
                 f"No candidate is left after trimming: no value of {self.options.at!r} has at "
                 f"least {self.options.trim:.0%} of the rows on each side. Lower trim."
             )
-        parameters = self.encoding.width + self.shape.changes + (self.dispersion is None)
+        parameters = len(self.encoding.names) + self.shape.changes + (self.dispersion is None)
         if self.dataset.totals.observations <= parameters:
             raise DataError("There are too few rows for the terms and a change. Use fewer terms.")
 
@@ -101,15 +105,22 @@ class Problem:
 
     @cached_property
     def null(self) -> Null:
-        return Null.of(self.series, self.encoding.names, bool(self.dataset.response.offsets))
+        rows = self.series.chunks
+        fit = fit_rows(self.dataset, self.formula, self.encoding, rows, self.dispersion)
+        return Null.of(self.series, fit)
 
     def default_test(self) -> Verdict:
-        return default_test(self.null, self.shape, self.sampling, self.dispersion)
+        return default_test(self.null, self.shape, self.sampling)
 
     def calibration(self, verdict: Verdict) -> Calibration:
         at = (self.variable.source,)
         others = [term_label(term) for term in self.formula.terms if term and term != at]
         effect = "a straight line in" if at in self.formula.terms else "no effect of"
+        for smooth in self.formula.smooths:
+            if smooth.covariate.source == at[0].source and smooth.by is None:
+                effect = "a smooth curve in"
+            else:
+                others.append(smooth.label)
         null_model = f"{effect} {self.options.at}"
         if others:
             terms = listed(others) if len(others) < 9 else f"{len(others)} terms"
@@ -125,7 +136,8 @@ class Problem:
             return [note]
         at = self.options.at
         notes = []
-        if verdict.p_value <= 0.05 and (self.variable.source,) not in self.formula.terms:
+        has_trend = any(self.options.at in each.columns for each in self.formula.inputs)
+        if verdict.p_value <= 0.05 and not has_trend:
             cure = f"add {at} to the formula" if self.shape.jumps else "use shape='segmented'"
             notes.append(
                 f"A steady trend in {at} would also reject this null model. "
@@ -136,7 +148,7 @@ class Problem:
                 "The location is on the edge of the searched range; the change may lie beyond "
                 f"it. Try a smaller trim than {self.options.trim:g}."
             )
-        is_count = self.dataset.family.name != "gaussian" and self.dispersion is None
+        is_count = self.dataset.family.distribution.variance == "tested" and self.dispersion is None
         if is_count and self.series.observations < 15:
             notes.append(
                 "So few rows give a weak test when over-dispersion is allowed for. If the "
@@ -149,7 +161,8 @@ class Problem:
 
 
 @contextmanager
-def loaded_problem(job: Job, options: ChangeOptions, verb: str) -> Iterator[Problem]:
-    job.refuse_partitions(verb)
-    with job.loaded([Input.of(Name(options.at))]) as dataset:
-        yield Problem(dataset, options, job.seed)
+def loaded_problem(options: ChangeOptions, verb: str) -> Iterator[ChangeProblem]:
+    check_choice("shape", options.shape, SHAPES)
+    refuse_partitions(options, verb)
+    with loaded(options, [Input.of(Name(options.at))]) as dataset:
+        yield ChangeProblem(dataset, options)

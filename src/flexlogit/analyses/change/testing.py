@@ -1,24 +1,23 @@
 """`change_test`, from checked data to result."""
 
-from flexlogit.analyses.change.options import ChangeOptions
-from flexlogit.analyses.change.problem import Problem, loaded_problem
-from flexlogit.analyses.job import Job
+from flexlogit.analyses.change.problem import ChangeProblem, loaded_problem
+from flexlogit.analyses.job import about
 from flexlogit.errors import OptionError
-from flexlogit.methods.change import two_means
-from flexlogit.methods.change.locating import Profile
+from flexlogit.methods.change import estimation, two_means
 from flexlogit.methods.change.resampling import Verdict
+from flexlogit.options import ChangeTestOptions
 from flexlogit.results.change import ChangeTest
 
 
-def test(job: Job, options: ChangeOptions) -> ChangeTest:
-    with loaded_problem(job, options, "change_test") as problem:
+def analyse(options: ChangeTestOptions) -> ChangeTest:
+    with loaded_problem(options, "change_test") as problem:
         series = problem.series
         is_two_means = problem.null.is_constant and options.shape == "step"
         if options.method == "auto":
             verdict = problem.default_test()
-            location = Profile(problem.null, problem.shape).location
+            location = estimation.best_location(problem.null, problem.shape)
         elif is_two_means:
-            verdict, location = _published_test(problem)
+            verdict, location = _published_test(problem, options.method)
             problem.notes.append(
                 "The published test assumes equal variances and a large sample. "
                 "method='auto' does not."
@@ -30,7 +29,7 @@ def test(job: Job, options: ChangeOptions) -> ChangeTest:
             )
         alpha, beta = series.means_around(location) if is_two_means else (None, None)
         return ChangeTest(
-            about=job.about("change_test", problem.dataset, options.settings()),
+            about=about("change_test", options, problem.dataset),
             notes=problem.notes + problem.cautions(verdict, location),
             variable=problem.variable,
             shape=options.shape,
@@ -44,9 +43,9 @@ def test(job: Job, options: ChangeOptions) -> ChangeTest:
         )
 
 
-def _published_test(problem: Problem) -> tuple[Verdict, float]:
+def _published_test(problem: ChangeProblem, method: str) -> tuple[Verdict, float]:
     """The verdict, and the location of the step."""
     process, location = two_means.least_squares(problem.series)
-    if problem.options.method == "multiplier":
+    if method == "multiplier":
         return two_means.multiplier(problem.series, process, problem.sampling), location
     return two_means.asymptotic(problem.series, process), location

@@ -1,43 +1,53 @@
 """`cluster`, from checked data to result."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from flexlogit.analyses.cluster.choosing import by_mixture
-from flexlogit.analyses.cluster.options import ClusterOptions, read_terms, shared_terms
+from flexlogit.analyses.cluster.choosing import Choice, by_mixture, estimates_of
+from flexlogit.analyses.cluster.outliers import check_outliers
 from flexlogit.analyses.cluster.partitioning import by_partition
-from flexlogit.analyses.cluster.problem import Problem
-from flexlogit.analyses.cluster.strays import check_strays
-from flexlogit.analyses.job import Job, separation_note, training_rows
+from flexlogit.analyses.cluster.problem import MixtureProblem, read_terms, shared_terms
+from flexlogit.analyses.job import loaded, model_fields, refuse_partitions
+from flexlogit.analyses.notes import separation_note
 from flexlogit.errors import FormulaError
+from flexlogit.inference.curves import CurveSummary
+from flexlogit.methods.cluster import smoothing
+from flexlogit.methods.cluster.separation import with_firth
+from flexlogit.options import ClusterOptions
 from flexlogit.results.cluster import ClusterModel
 
 
-def analyse(job: Job, options: ClusterOptions) -> ClusterModel:
-    options = options.checked()
-    membership = read_terms(options.membership, "membership")
-    shared = shared_terms(options.shared)
+def analyse(options: ClusterOptions) -> ClusterModel:
+    membership, shared = read_terms(options.membership, "membership"), shared_terms(options.shared)
     if () not in membership.terms:
         raise FormulaError("membership needs its intercept. Remove the 0 or -1.")
+    if membership.smooths:
+        raise FormulaError("membership takes only linear terms. For a curve, use poly().")
     if options.criterion in ("lgc", "bootstrap"):
-        job.refuse_partitions(f"criterion={options.criterion!r}")
-    with job.loaded([*membership.inputs, *(each for term in shared for each in term)]) as dataset:
-        problem = Problem(dataset, membership, shared)
-        mixtures = problem.mixtures(job.seed, options.effort, max(options.ks or [2]))
+        refuse_partitions(options, f"criterion={options.criterion!r}")
+    with loaded(options, [*membership.inputs, *shared.inputs]) as dataset:
+        problem = MixtureProblem(dataset, membership, shared)
+        if options.criterion == "lgc" and problem.encoding.curves:
+            raise FormulaError(
+                "LG-C's penalty is for linear terms. Use poly(), or another criterion."
+            )
+        mixtures = problem.mixtures(options.seed, options.effort, max(options.ks or [2]))
         chooser = by_partition if options.criterion == "lgc" else by_mixture
         choice = chooser(problem, mixtures, options)
-        strays = check_strays(problem, mixtures, options.ks, choice.mixture_k)
-        model = ClusterModel(
-            about=job.about("cluster", dataset, options.settings()),
-            notes=[*dataset.notes, *strays, *choice.notes],
-            response=dataset.response,
+        outliers = check_outliers(problem, mixtures, options.ks, choice.mixture_k)
+        plain = ClusterModel(
+            **model_fields("cluster", options, dataset),
+            notes=[*dataset.notes, *problem.notes, *outliers, *choice.notes],
             encoding=problem.encoding,
-            estimates=choice.estimates,
+            estimates=problem.in_coefficients(choice.estimates, choice.k),
             loglik=choice.loglik,
-            training=training_rows(dataset),
+            summaries=_curve_summaries(problem, choice),
+            smoothing_variance=np.zeros((0, 0)),
             k=choice.k,
             mixture_k=choice.mixture_k,
             criterion=options.criterion,
-            shared=problem.layout.shared,
+            shared=tuple(problem.shared),
             membership_encoding=problem.membership,
             groups=dataset.groups,
             selection_columns=choice.selection_columns,
@@ -46,18 +56,46 @@ def analyse(job: Job, options: ClusterOptions) -> ClusterModel:
             entropy=choice.entropy,
             partition=choice.partition,
         )
-    model.notes.extend(_separation_notes(model))
-    return model
+        if not plain.estimates.diverging.size:
+            return plain
+        has_firth = options.firth is None and choice.partition is None
+        plain.notes.extend(_separation_notes(plain, has_firth))
+        if not has_firth:
+            return plain
+        level = float(np.clip(mixtures.search.pooled[0], -5, 5))
+        finite = with_firth(mixtures.search.chunks, mixtures[choice.k].appraisal, level)
+        return replace(
+            plain,
+            estimates=problem.in_coefficients(
+                estimates_of(finite, mixtures[choice.k].identified), choice.k
+            ),
+        )
 
 
-def _separation_notes(model: ClusterModel) -> list[str]:
+def _curve_summaries(problem: MixtureProblem, choice: Choice) -> tuple[CurveSummary, ...]:
+    """For each cluster in turn."""
+    appraisal = choice.appraisal
+    if problem.curved is None or appraisal is None:
+        return ()
+    layout, found = appraisal.layout, []
+    for slots, family in zip(layout.slots, layout.families(appraisal.point), strict=True):
+        scale = np.exp(2 * family.extras[0]) if family.has_scale else 1.0
+        for span in problem.curved.terms.spans:
+            freedom, penalty = appraisal.freedom[slots], layout.penalty[slots[span.stop - 1]]
+            lam = float(np.sqrt(scale * penalty / (2 * problem.dataset.totals.trials)))
+            p_values = smoothing.p_values(appraisal, slots, span)
+            found.append(CurveSummary(float(freedom[span.whole].sum()), *p_values, np.nan, lam))
+    return tuple(found)
+
+
+def _separation_notes(model: ClusterModel, has_firth: bool) -> list[str]:
     notes: list[str] = []
-    if not model.estimates.diverging.size:
-        return notes
     tables = {"cluster": model.coefficients, "the membership of cluster": model.membership}
     for what, table in tables.items():
         infinite = table.index[np.isinf(table["estimate"])]
         for cluster in infinite.get_level_values(0).unique():
             terms = [term for owner, term in infinite if owner == cluster]
-            notes += separation_note(terms, where=f" in {what} {cluster}")
+            notes += separation_note(
+                terms, has_firth and what == "cluster", f" in {what} {cluster}"
+            )
     return notes

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flexlogit.analyses.cluster.options import ClusterOptions
-from flexlogit.analyses.cluster.problem import Problem
-from flexlogit.engine.estimates import Estimates
+from flexlogit.analyses.cluster.problem import MixtureProblem
+from flexlogit.engine.algebra import symmetric
 from flexlogit.errors import FitError
+from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.cluster import selection
+from flexlogit.methods.cluster.inference import Appraisal
 from flexlogit.methods.cluster.selection import Mixtures
+from flexlogit.options import ClusterOptions
 from flexlogit.report.document import listed
 
 Columns = dict[str, tuple[float, ...]]
@@ -30,9 +32,15 @@ class Choice:
     entropy: float
     notes: list[str]
     partition: np.ndarray | None = None
+    appraisal: Appraisal | None = None
 
 
-def by_mixture(problem: Problem, mixtures: Mixtures, options: ClusterOptions) -> Choice:
+def estimates_of(appraisal: Appraisal, is_identified: bool) -> Estimates:
+    covariance = symmetric(appraisal.covariance) * (1.0 if is_identified else np.nan)
+    return Estimates(appraisal.point, covariance, appraisal.diverging)
+
+
+def by_mixture(problem: MixtureProblem, mixtures: Mixtures, options: ClusterOptions) -> Choice:
     ks = options.ks
     if ks:
         _check_feasible(mixtures, ks)
@@ -52,10 +60,7 @@ def by_mixture(problem: Problem, mixtures: Mixtures, options: ClusterOptions) ->
 
     chosen = mixtures[k]
     appraisal = chosen.appraisal
-    covariance = appraisal.covariance
-    if not chosen.identified:
-        covariance = np.full_like(covariance, np.nan)
-    estimates = Estimates(appraisal.point, covariance, appraisal.diverging)
+    estimates = estimates_of(appraisal, chosen.identified)
     greatest_entropy = mixtures.search.units * np.log(k)
     return Choice(
         k=k,
@@ -67,6 +72,7 @@ def by_mixture(problem: Problem, mixtures: Mixtures, options: ClusterOptions) ->
         proportion_errors=estimates.std_errors(appraisal.proportion_slopes),
         entropy=1.0 if k == 1 else float(1 - appraisal.entropy / greatest_entropy),
         notes=notes,
+        appraisal=appraisal,
     )
 
 
@@ -95,7 +101,7 @@ def _identification_notes(
         str(each) for each in tried if not mixtures[each].identified and each not in by_chance
     ]
     if unidentified:
-        exact = ", or some would fit their rows exactly" if mixtures.layout.has_sigma else ""
+        exact = ", or some would fit their rows exactly" if mixtures.layout.family.has_scale else ""
         verb = "is" if len(unidentified) == 1 else "are"
         if mixtures[k].identified:
             consequence = "That cannot be chosen."
@@ -132,7 +138,7 @@ def mixture_columns(mixtures: Mixtures, tried: list[int]) -> Columns:
     columns: dict[str, Sequence[float]] = {
         "k": tried,
         "loglik": [each.loglik for each in candidates],
-        "df": [each.found.layout.size for each in candidates],
+        "df": [each.appraisal.freedom.sum() for each in candidates],
         **{name: [each.scores.get(name, np.nan) for each in candidates] for name in scores},
         "identified": [each.identified for each in candidates],
         "starts": [each.found.starts for each in candidates],

@@ -3,22 +3,22 @@
 import numpy as np
 
 from flexlogit.analyses.cluster.choosing import Choice, Columns, mixture_columns
-from flexlogit.analyses.cluster.options import ClusterOptions
-from flexlogit.analyses.cluster.problem import Problem
+from flexlogit.analyses.cluster.problem import MixtureProblem
 from flexlogit.design.dataset import Dataset, group_codes
-from flexlogit.engine import separation
-from flexlogit.engine.estimates import Estimates
 from flexlogit.errors import FitError
+from flexlogit.fitting import separation
+from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.cluster import inference, selection
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.partition import BestPartitions, Partition, published_penalty
 from flexlogit.methods.cluster.selection import Mixtures
 from flexlogit.methods.cluster.units import Units
+from flexlogit.options import ClusterOptions
 
 
-def by_partition(problem: Problem, mixtures: Mixtures, options: ClusterOptions) -> Choice:
+def by_partition(problem: MixtureProblem, mixtures: Mixtures, options: ClusterOptions) -> Choice:
     dataset, layout = problem.dataset, problem.layout
-    is_binary = dataset.family.name == "binomial" and not dataset.totals.counted
+    is_binary = dataset.family.distribution.means[1] == 1 and not dataset.totals.counted
     if is_binary and mixtures.search.units == dataset.totals.observations:
         raise FitError(
             "LG-C cannot cluster single 0/1 rows: its best partition just sorts them by outcome. "
@@ -28,7 +28,7 @@ def by_partition(problem: Problem, mixtures: Mixtures, options: ClusterOptions) 
     order = given.canonical_order()
     units = given.take(order).repeated()
     n, p = len(units), layout.columns
-    min_size = options.min_size or layout.varying.size + 1 + layout.has_sigma
+    min_size = options.min_size or layout.varying.size + 1 + layout.family.extra_count
 
     def penalty(k: int) -> float:
         if callable(options.penalty):

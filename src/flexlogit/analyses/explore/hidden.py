@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from flexlogit.analyses.cluster.problem import Problem
+from flexlogit.analyses.cluster.problem import MixtureProblem
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.encoding import Variable
-from flexlogit.design.formula import Input, Term, read_formula
+from flexlogit.design.formula import Formula, Input, read_formula
 from flexlogit.engine.chunks import Chunks
 from flexlogit.methods.cluster import continuous, selection
 from flexlogit.methods.cluster.selection import Mixtures
@@ -32,17 +32,18 @@ class Variation:
 
 
 def is_identified(dataset: Dataset) -> bool:
-    """A single 0/1 outcome varies just as much whatever lies behind it."""
-    return dataset.response.event is None or dataset.groups is not None
+    """A single 0/1 or ordinal outcome varies just as much whatever lies behind it."""
+    is_single = dataset.response.event is not None or dataset.family.levels
+    return not is_single or dataset.groups is not None
 
 
 def examine(dataset: Dataset, seed: int, shape: np.ndarray | None = None) -> list[Variation]:
     """The best of each kind, the best first. `shape` is a fitted bend to adjust for."""
-    shared: list[Term] = []
+    shared = Formula(None, ())
     if shape is not None:
         dataset = _with_shape(dataset, shape)
-        shared = [(_SHAPE,)]
-    mixtures = Problem(dataset, read_formula("1"), shared).mixtures(seed, 1.0, 1)
+        shared = Formula(None, ((_SHAPE,),))
+    mixtures = MixtureProblem(dataset, read_formula("1"), shared).mixtures(seed, 1.0, 1)
     if mixtures.is_exact:
         return [Variation("errors", "none", np.inf, 1.0, 0.0, 0.0)]
     units = Units.joined(mixtures.search.chunks.items)
@@ -60,21 +61,18 @@ def _with_shape(dataset: Dataset, shape: np.ndarray) -> Dataset:
 
 
 def _continuous(mixtures: Mixtures, units: Units) -> Variation:
-    layout = mixtures.layout
-    single = mixtures[1].loglik
-    price = np.log(mixtures.search.units)
-    pooled = mixtures.search.pooled[: layout.lead]
-    rivals = continuous.rivals(units, layout.family, pooled, layout.varying)
-    rival = max(rivals, key=lambda each: 2 * each.loglik - each.extra * price)
-    gain = max(2 * (rival.loglik - single), 0.0)
-    sides = 2 if rival.extra == 1 else 1
+    single, price = mixtures[1].loglik, np.log(mixtures.search.units)
+    spreads = continuous.spreads(units, mixtures.search.proposer)
+    best = max(spreads, key=lambda each: 2 * each.loglik - each.extra * price)
+    gain = max(2 * (best.loglik - single), 0.0)
+    sides = 2 if best.extra == 1 else 1
     return Variation(
-        kind="overdispersed" if rival.spread else "errors",
-        description=f"extra variation, like {rival.name}",
-        loglik=rival.loglik,
-        p_value=min(len(rivals) * special.chdtrc(rival.extra, gain) / sides, 1.0),
-        evidence=gain - rival.extra * price,
-        effect=rival.spread,
+        kind="overdispersed" if best.sd else "errors",
+        description=f"extra variation, like {best.name}",
+        loglik=best.loglik,
+        p_value=min(len(spreads) * special.chdtrc(best.extra, gain) / sides, 1.0),
+        evidence=gain - best.extra * price,
+        effect=best.sd,
     )
 
 
@@ -92,7 +90,7 @@ def _clusters(mixtures: Mixtures, units: Units) -> Variation | None:
     extra = best.found.layout.size - layout.size
     shares = best.appraisal.proportions
     etas = best.found.layout.unpack(best.appraisal.point)[:, : layout.columns] @ units.x
-    if layout.family.name == "binomial":
+    if layout.family.link.means[1] == 1:
         # Held to the range that a probability can show, since a separated cluster's is unbounded.
         etas = np.clip(etas, -10, 10)
     variances = shares @ (etas - shares @ etas) ** 2

@@ -10,9 +10,9 @@ from flexlogit import limits, progress
 from flexlogit.analyses.explore import hidden, shapes
 from flexlogit.analyses.explore.hidden import Variation
 from flexlogit.analyses.explore.shapes import Examination, Explanation
-from flexlogit.analyses.job import Job
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.formula import Input
+from flexlogit.options import ExploreOptions
 from flexlogit.results.exploration import Examined, Finding
 from flexlogit.results.model import Model
 from flexlogit.results.smooth import SmoothModel
@@ -30,11 +30,11 @@ class Bend:
     others: list[Explanation]
 
 
-class Search:
-    def __init__(self, job: Job, dataset: Dataset, alpha: float) -> None:
-        self.job, self.dataset, self.alpha = job, dataset, alpha
-        self.plain = shapes.curves(job, dataset, [])
-        self.notes = [note for note in self.plain.notes if "over-dispersed" not in note]
+class Explorer:
+    def __init__(self, options: ExploreOptions, dataset: Dataset) -> None:
+        self.options, self.dataset, self.alpha = options, dataset, options.alpha
+        self.plain = shapes.curves(options, dataset, [])
+        self.notes = [note for note in self.plain.notes if "-dispersed" not in note]
         self.tests: list[Examined] = []
         self.sources = shapes.examinable(dataset)
         self.looks_for_hidden = hidden.is_identified(dataset)
@@ -51,7 +51,7 @@ class Search:
             variation = self._examine_rows()
         else:
             self.notes.append(
-                "Clusters and over-dispersion were not examined, since single 0/1 outcomes cannot "
+                "Clusters and over-dispersion were not examined, since such single outcomes cannot "
                 "show them. If rows share a person or a site, name it in groups=."
             )
         found = [self._bend_finding(bend) for bend in self.bends]
@@ -62,7 +62,7 @@ class Search:
         for done, source in enumerate(self.sources):
             progress.report(f"Examining {source.label}", done, len(self.sources) + 1)
             with progress.listening(None):
-                examination = Examination(self.job, self.dataset, source, draws)
+                examination = Examination(self.options, self.dataset, source, draws)
                 self._record(examination)
         self.bends.sort(key=lambda bend: -bend.best.evidence)
         # A bend in one covariate echoes in any that is correlated with it.
@@ -88,7 +88,7 @@ class Search:
         return [bend.best.source for bend in self.bends]
 
     def _joint(self) -> SmoothModel:
-        return shapes.curves(self.job, self.dataset, self.bent_sources())
+        return shapes.curves(self.options, self.dataset, self.bent_sources())
 
     def _drop(self, places: list[int], cause: str) -> None:
         for place in places:
@@ -100,7 +100,7 @@ class Search:
         """What a model adds to the plain one's linear predictor, within the range that matters."""
         link = model.predict(scale="link").dropna().to_numpy()
         plain = self.plain.predict(scale="link").dropna().to_numpy()
-        if self.dataset.family.name != "gaussian":
+        if self.dataset.family.can_separate:
             link, plain = np.clip(link, -25, 25), np.clip(plain, -25, 25)
         return link - plain
 
@@ -135,14 +135,14 @@ class Search:
 
     def _variations(self) -> list[Variation]:
         """Adjusted for the bends, unless the variation explains them away."""
-        adjusted = hidden.examine(self.dataset, self.job.seed, self._fitted_bends())
+        adjusted = hidden.examine(self.dataset, self.options.seed, self._fitted_bends())
         if not self.bends or not self._holds(adjusted[0]):
             return adjusted
         # Hidden variation bends the average curve. A shape must pay its way beside it.
-        without = hidden.examine(self.dataset, self.job.seed)
-        charge = sum(bend.best.charge for bend in self.bends)
+        without = hidden.examine(self.dataset, self.options.seed)
+        complexity = sum(bend.best.complexity for bend in self.bends)
         same = [each for each in without if each.kind == adjusted[0].kind]
-        gains_little = same and 2 * (adjusted[0].loglik - same[0].loglik) < charge + _TOO_CLOSE
+        gains_little = same and 2 * (adjusted[0].loglik - same[0].loglik) < complexity + _TOO_CLOSE
         if gains_little and self._holds(without[0]):
             self._drop(list(range(len(self.bends))), "the variation between rows")
             return without

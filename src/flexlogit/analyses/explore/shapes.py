@@ -8,15 +8,13 @@ import numpy as np
 from scipy import special
 
 from flexlogit.analyses.change.fitting import threshold_model
-from flexlogit.analyses.change.options import ChangeOptions
-from flexlogit.analyses.change.problem import Problem
-from flexlogit.analyses.job import Job
-from flexlogit.analyses.smooth.analysis import smooth_model
+from flexlogit.analyses.change.problem import ChangeProblem
+from flexlogit.analyses.smooth import smooth_model
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.formula import Formula, Input, SmoothRequest
-from flexlogit.design.syntax import quote
 from flexlogit.errors import DataError, FitError
 from flexlogit.methods.change.resampling import Verdict
+from flexlogit.options import ExploreOptions, SmoothOptions, ThresholdOptions
 from flexlogit.report.document import number
 from flexlogit.results import axes
 from flexlogit.results.model import Model
@@ -32,7 +30,7 @@ class Explanation:
     source: Input
     shape: str
     model: Model
-    charge: float  # For its flexibility and its search, on the scale of twice the log-likelihood.
+    complexity: float  # Of its flexibility and its search, in twice the log-likelihood.
     evidence: float  # Twice the log Bayes factor against the plain model.
 
     @property
@@ -72,27 +70,28 @@ def with_curves(formula: Formula, sources: list[Input]) -> Formula:
     return replace(formula, smooths=tuple(map(SmoothRequest, sources)))
 
 
-def curves(job: Job, dataset: Dataset, sources: list[Input]) -> SmoothModel:
-    """Robust if gaussian, so that unequal variances do not pass for a curve."""
+def curves(options: ExploreOptions, dataset: Dataset, sources: list[Input]) -> SmoothModel:
     changed = replace(dataset, formula=with_curves(dataset.formula, sources), groups=None)
-    cov_type = "robust" if sources and dataset.family.name == "gaussian" else "model"
-    return smooth_model(job.about("smooth", dataset, {}), changed, cov_type=cov_type)
+    return smooth_model(options.turned(SmoothOptions, groups=None), changed)
 
 
 class Examination:
     """One covariate's three tests and, if asked for, its three fits."""
 
-    def __init__(self, job: Job, dataset: Dataset, source: Input, draws: int) -> None:
-        self.job, self.dataset, self.source = job, dataset, source
+    def __init__(
+        self, options: ExploreOptions, dataset: Dataset, source: Input, draws: int
+    ) -> None:
+        self.options, self.dataset, self.source = options, dataset, source
         self.p_values: dict[str, float] = {}
         self._verdicts: dict[str, Verdict] = {}
-        is_column = source.source == quote(source.label)
+        is_column = source.column == source.label
         for shape in KINDS:
             try:
                 if shape == "curve":
                     self.p_values[shape] = float(self._curve.smooths["p_nonlinear"].iloc[0])
                 elif is_column:  # A threshold lies in a column, not an expression.
-                    self._verdicts[shape] = self._problem(shape, draws).default_test()
+                    problem = ChangeProblem(dataset, self._options(shape, draws))
+                    self._verdicts[shape] = problem.default_test()
                     self.p_values[shape] = self._verdicts[shape].p_value
             except (DataError, FitError):  # Too tied, or already fitted by other terms.
                 continue
@@ -100,33 +99,33 @@ class Examination:
 
     @cached_property
     def _curve(self) -> SmoothModel:
-        return curves(self.job, self.dataset, [self.source])
+        return curves(self.options, self.dataset, [self.source])
 
-    def _problem(self, shape: str, draws: int | None = None) -> Problem:
-        options = ChangeOptions(self.source.label, shape, draws=draws)
-        return Problem(self.dataset, options, self.job.seed)
+    def _options(self, shape: str, draws: int | None = None) -> ThresholdOptions:
+        return self.options.turned(ThresholdOptions, at=self.source.label, shape=shape, draws=draws)
+
+    def _threshold(self, shape: str) -> ThresholdModel:
+        options = self._options(shape)
+        return threshold_model(options, ChangeProblem(self.dataset, options), self._verdicts[shape])
 
     def explanations(self, plain: SmoothModel) -> list[Explanation]:
         """The best first. Each likelihood is averaged over what was searched, not maximised."""
-        models: dict[str, Model] = {
-            shape: threshold_model(self.job, self._problem(shape), verdict)
-            for shape, verdict in self._verdicts.items()
-        }
+        models: dict[str, Model] = {shape: self._threshold(shape) for shape in self._verdicts}
         scale = 1.0
         if "curve" in self.p_values:
             models["curve"] = self._curve
-            scale = 1.0 if plain.family.name == "gaussian" else self._curve.dispersion
+            scale = 1.0 if plain.family.has_scale else self._curve.dispersion
         found = []
         for shape, model in models.items():
             gain = 2 * (model.loglik - plain.loglik) / scale
             if isinstance(model, ThresholdModel):
-                charge = self._location_charge(model, scale) + math.log(max(gain, 1.0))
+                complexity = self._location_complexity(model, scale) + math.log(max(gain, 1.0))
             else:
-                charge = self._curve.summaries[0].charge
-            found.append(Explanation(self.source, shape, model, charge, gain - charge))
+                complexity = self._curve.summaries[0].complexity
+            found.append(Explanation(self.source, shape, model, complexity, gain - complexity))
         return sorted(found, key=lambda each: -each.evidence)
 
-    def _location_charge(self, model: ThresholdModel, scale: float) -> float:
+    def _location_complexity(self, model: ThresholdModel, scale: float) -> float:
         """With each location weighted by the share of the rows that lie there."""
         values = self.dataset.frames.items[0].numbers(self.source)
         size = model.stops.size

@@ -6,7 +6,7 @@ import numpy as np
 
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import add_up
-from flexlogit.engine.glm import Rows
+from flexlogit.fitting.rows import Rows
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.series import Shape
 
@@ -16,7 +16,7 @@ _MOST_STOPS = 200
 _MOST_KINKS = 64  # A kink's score is so smooth in the location that more would add nothing.
 
 # The scores' variances and, with two kinds of column, the covariance within each pair.
-Moments = tuple[np.ndarray, np.ndarray | None]
+ScoreMoments = tuple[np.ndarray, np.ndarray | None]
 Scores = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # The scores, and then their moments.
 
 
@@ -38,7 +38,7 @@ class Contrasts:
         self.a, self.b = (np.concatenate(each) for each in zip(*kinds, strict=True))
         self.stop_of = np.tile(np.arange(picks.size), len(kinds))
         self._by_weight = self._products(null.terms.weight)
-        self.projection = self._by_weight[1] @ null.inverse
+        self.projection = self._by_weight[1] @ null.fit.inverse
 
     def scores(self) -> np.ndarray:
         residual, z = self.null.residual * self.series.outcome.counts, self.series.z
@@ -46,13 +46,18 @@ class Contrasts:
             self._above(np.add.reduceat(each, np.append(0, self.ends)))
             for each in (residual, residual * z)
         )
-        return self.a * level + self.b * slope
+        # A null fit that ends on a boundary has a score of its own, which is no sign of a change.
+        fit = self.null.fit
+        left_over = fit.sweep.gradient - fit.penalty * fit.parameters
+        return self.a * level + self.b * slope - self.projection @ left_over
 
     def covariance(self, variance: np.ndarray) -> np.ndarray:
         """Of the scores, given each row's variance."""
         is_model = variance is self.null.terms.weight
         own, across, plain = self._by_weight if is_model else self._products(variance)
-        mixed = self.projection @ across.T
+        mixed, fit = self.projection @ across.T, self.null.fit
+        if fit.terms.spans:  # A curve's unknown roughness is noise too.
+            plain = plain + np.diag(fit.scale * fit.penalty)
         return own - mixed - mixed.T + self.projection @ plain @ self.projection.T
 
     @cached_property
@@ -65,24 +70,26 @@ class Contrasts:
     def is_sparse(self) -> bool:
         """Whether the few events beyond the outermost cuts make their scores far from normal."""
         series, null = self.series, self.null
-        if series.family.name == "gaussian":
+        if null.family.distribution.variance != "tested":
             return False
         for side in (slice(None, self.ends[0]), slice(self.ends[-1], None)):
             weight = null.terms.weight[side] * series.outcome.counts[side]
-            if weight.sum() < _LEAST_WEIGHT:
+            third = weight @ null.family.skew(null.eta[side])
+            if abs(third) > _MOST_SKEW * weight.sum() ** 1.5:
                 return True
-            if abs(weight @ series.family.skew(null.eta[side])) > _MOST_SKEW * weight.sum() ** 1.5:
+            if null.family.can_separate and weight.sum() < _LEAST_WEIGHT:
                 return True
         return False
 
     def null_columns(self, rows: np.ndarray) -> np.ndarray:
-        """Written out, for a few rows."""
+        """Of the parameters, written out for a few rows."""
         series = self.series
-        x = np.empty((series.width, rows.size))
+        x = np.empty((series.chunks.items[0].matrix.pieces.width, rows.size))
         for chunk, where in series.parts:
             here = np.flatnonzero((rows >= where.start) & (rows < where.stop))
             x[:, here] = chunk.matrix.take(rows[here] - where.start).to_dense()
-        return x
+        basis = self.null.fit.terms.basis
+        return x if basis is None else basis.matrix.T @ x
 
     def _above(self, cells: np.ndarray) -> np.ndarray:
         return np.cumsum(cells[::-1], axis=0)[::-1][1:][self.stop_of]
@@ -101,11 +108,12 @@ class Contrasts:
             )
             level = rows.matrix.sums_by(cells, count, w)
             slope = rows.matrix.sums_by(cells, count, w * z) if self.shape.bends else level
-            return powers, level, slope, rows.matrix.cross(w, w)[0]
+            return powers, level, slope, rows.matrix.gram(w)
 
         powers, level, slope, plain = add_up(parallel.in_order(sums, series.parts))
         a, b = self.a[:, None], self.b[:, None]
         higher = np.maximum.outer(self.stop_of, self.stop_of)
         w, wz, wzz = (each[higher] for each in self._above(powers).T)
         own = a * a.T * w + (a * b.T + b * a.T) * wz + b * b.T * wzz
-        return own, a * self._above(level) + b * self._above(slope), plain
+        across, basis = a * self._above(level) + b * self._above(slope), self.null.fit.terms.basis
+        return own, *((across @ basis.matrix, basis.congruent(plain)) if basis else (across, plain))

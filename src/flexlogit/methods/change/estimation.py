@@ -1,117 +1,161 @@
 """A threshold model at its maximum: the location's interval, and covariances that allow for it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import special
 
-from flexlogit.engine import sandwich, separation
-from flexlogit.engine.dispersion import estimate_dispersion
-from flexlogit.engine.estimates import Estimates
-from flexlogit.engine.families import gaussian_loglik
-from flexlogit.engine.glm import Likelihood, Rows
-from flexlogit.methods.change.locating import Anchor, Profile
+from flexlogit.fitting import separation
+from flexlogit.fitting.fit import Fit, refit
+from flexlogit.fitting.likelihood import Likelihood
+from flexlogit.inference.estimates import Estimates
+from flexlogit.inference.variance import Variance, as_estimates, sandwich
+from flexlogit.methods.change.locating import Profile, widened
 from flexlogit.methods.change.null import Null
-from flexlogit.methods.change.series import SHAPES, Series
+from flexlogit.methods.change.series import SHAPES, Series, Shape
 
 _RIVALS = 6
 _KINK_MARGIN = 1.2  # The chi-square limit alone covers weak kinks a little too seldom.
+_MOST_ROUNDS = 8
+
+Columns = Callable[[np.ndarray], list[np.ndarray]]
 
 
-def estimate(
-    series: Series, likelihood: Likelihood, coefficients: np.ndarray, dispersion: float | None
-) -> tuple[Estimates, float]:
-    """The estimates, and the gaussian variance or the counts' dispersion.
-
-    Unequal variances are allowed for by a sandwich, and over-dispersion by its fitted model.
-    """
-    sweep, chunks, family = likelihood.at(coefficients), likelihood.chunks, series.family
-    diverging = separation.diverging(
-        likelihood, coefficients, np.ones(coefficients.size, dtype=bool)
+def released(null: Null, fit: Fit, columns: Columns, weighted: bool = False) -> Fit:
+    """`fit` is the null's with more `columns`. Here its extra parameters are estimated again."""
+    source = null.source
+    extras, is_same_rows = source.terms.extras, weighted or source.weighting is None
+    if not extras and is_same_rows:
+        return fit
+    series, terms = null.series if weighted else null.unweighted, fit.terms.widened((), extras)
+    parameters, penalty, flat = (
+        np.append(getattr(fit, name), getattr(source, name)[source.terms.size - extras :])
+        for name in ("parameters", "penalty", "flat")
     )
-    inverse = separation.bounded_inverse(sweep.information, diverging)
-    residual_df = max(series.observations - coefficients.size - 1, 1.0)
-    meat, scale = None, dispersion or 1.0
-    if dispersion is None and family.name == "gaussian":
-        scale = -2 * sweep.loglik / residual_df
-        meat = sandwich.blended_meat(chunks, coefficients, inverse, scale)
-    elif dispersion is None:
-        excess = estimate_dispersion(chunks, family, coefficients, inverse)
-        if excess.is_evident:
-            meat = sandwich.modelled_meat(chunks, family, coefficients, excess)
-            scale = excess.average
-    if meat is None:
-        return Estimates(coefficients, scale * inverse, diverging), scale
-    return Estimates(coefficients, inverse @ meat @ inverse, diverging, residual_df), scale
+    return replace(
+        fit, likelihood=Likelihood(series.with_columns(columns), source.family, terms.basis),
+        terms=terms, parameters=parameters, penalty=penalty, flat=flat,
+        weighting=source.weighting if weighted else None,
+    )  # fmt: skip
 
 
-def single_line(null: Null, has_slope: bool, dispersion: float | None) -> Estimates | None:
+def locate(null: Null, shape: Shape) -> tuple[Profile, Fit]:
+    """The search and the fit at its best location take turns, if the search holds anything."""
+    own, last = null.source, None
+    for _ in range(_MOST_ROUNDS):
+        profile = Profile(null, shape)
+        columns = partial(shape.columns, location=profile.location)
+        best = refit(released(null, profile.fit(profile.location).fit, columns))
+        is_weighted = best.weighting is not None or null.source.weighting is not None
+        holds = best.terms.extras or best.terms.adaptive or is_weighted
+        is_same_rows = (best.weighting is None) == (null.source.weighting is None)
+        if not holds or (is_same_rows and last is not None and abs(profile.location - last) < 1e-4):
+            break
+        null, last = Null.of(null.unweighted, own, best), profile.location
+    return profile, best
+
+
+def best_location(null: Null, shape: Shape) -> float:
+    source = null.source
+    may_be_weighted = source.dispersion is not None and source.departs
+    if source.terms.extras or source.terms.adaptive or may_be_weighted:
+        return locate(null, shape)[0].location
+    return Profile(null, shape).location
+
+
+def single_line(null: Null, has_slope: bool) -> Fit | None:
     """The null model, with a slope in front if it lacks one.
 
     None if it has the variable in another guise, such as a polynomial.
     """
-    series, start = null.series, null.coefficients
-    likelihood = Likelihood(
-        series.chunks if has_slope else series.with_columns(lambda z: [z]), series.family
-    )
-    if not has_slope:
-        start = np.append(0.0, start)
-        if _is_spanned(likelihood.at(start).information, np.zeros((start.size - 1, 0))):
-            return None
-    return estimate(series, likelihood, likelihood.maximum(start), dispersion)[0]
+    if has_slope:
+        return null.source
+    fit = widened(null, _slope)
+    return None if _is_spanned(fit) else refit(released(null, fit, _slope))
 
 
-def _is_spanned(information: np.ndarray, diverging: np.ndarray) -> bool:
+def _slope(z: np.ndarray) -> list[np.ndarray]:
+    return [z]
+
+
+def _is_spanned(fit: Fit) -> bool:
     """Whether the first column adds nothing to the others."""
-    across = information[0, 1:]
-    explained = across @ separation.bounded_inverse(information[1:, 1:], diverging) @ across
-    return bool(information[0, 0] - explained < 1e-8 * information[0, 0] + 1e-7)
+    information = fit.information + np.diag(fit.penalty)
+    across, held = information[0, 1:], fit.diverging[1:, ~fit.diverging[0].astype(bool)]
+    explained = across @ separation.bounded_inverse(information[1:, 1:], held) @ across
+    floor = 1e-7 * fit.family.can_separate
+    return bool(information[0, 0] - explained < 1e-8 * information[0, 0] + floor)
 
 
-def full_loglik(series: Series, values: np.ndarray | float) -> np.ndarray:
-    if series.family.name == "gaussian":
-        return gaussian_loglik(-2 * values, series.observations)
-    return np.asarray(values + series.family.constant(series.outcome))
+@dataclass(frozen=True)
+class Rival:
+    """A fit with the threshold at another plausible location."""
+
+    fall: float  # In log-likelihood, as a share of the cut-off.
+    estimates: Estimates
 
 
 @dataclass(frozen=True)
 class ThresholdFit:
-    location: float
+    profile: Profile
+    variance: Variance
+    estimates: Estimates
     interval: tuple[float, float]
-    cutoff: float  # The fall in log-likelihood that bounds the interval.
-    best: Estimates
-    scale: float
-    # Fits at other plausible locations, each with its fall as a share of the cut-off.
-    rivals: list[tuple[float, Estimates]]
+    cutoff: float  # The fall in the profile's values that bounds the interval.
+    rivals: list[Rival]
+
+    def logliks(self, values: np.ndarray) -> np.ndarray:
+        """From the profile's values to the scale of the model's own log-likelihood."""
+        fit, values = self.variance.fit, np.append(values, self.profile.value)
+        if fit.family.has_scale:
+            values = fit.family.distribution.best_scale(-2 * values, fit.observations)[1]
+        return values[:-1] - values[-1] + fit.loglik_and_deviance[0]
 
 
-def fit_threshold(profile: Profile, dispersion: float | None, level: float) -> ThresholdFit:
-    series, shape = profile.series, profile.shape
-    anchor = profile.fit(profile.location)
-    coefficients = anchor.likelihood.maximum(anchor.coefficients)
-    held, scale = estimate(series, anchor.likelihood, coefficients, dispersion)
-    best = held
+def fit_threshold(
+    null: Null, shape: Shape, level: float, firth: bool | None, cov_type: str | None
+) -> ThresholdFit:
+    profile, best = locate(null, shape)
+    null, location = profile.null, profile.location
+    variance = Variance.of(best.finite(firth), cov_type)
+    estimates = variance.estimates
     if shape.is_continuous:
-        best = _with_moving_kink(series, anchor.location, held, dispersion)
-    inflated = scale * _side_inflation(series, anchor, held)
-    cutoff = inflated * _ratio_cutoff(shape.jumps, level, held.residual_df) / 2
+        estimates = _with_moving_kink(null, variance, location)
+    inflated = variance.scale * _side_inflation(null.series, variance, location)
+    cutoff = inflated * _ratio_cutoff(shape.jumps, level, estimates.residual_df) / 2
     profile.sharpen(cutoff)
     falls = np.maximum(profile.value - profile.values, 0.0)
     near, rivals = np.flatnonzero(falls < 0.8 * cutoff), []
     picks = np.linspace(0, near.size - 1, _RIVALS if near.size else 0).astype(np.int64)
     for stop in np.unique(near[picks]):
         other = profile.fit(float(profile.stops[stop]))
-        if other.location != anchor.location:
-            fitted, _ = estimate(series, other.likelihood, other.coefficients, dispersion)
-            rivals.append((float(falls[stop] / cutoff), fitted))
-    if series.family.name == "gaussian":
-        drop = series.observations / 2 * math.log1p(cutoff / max(-profile.value, 1e-300))
-    else:
-        drop = cutoff
+        if other.location != location:
+            columns = partial(shape.columns, location=other.location)
+            fit = released(null, other.fit, columns, weighted=True).finite(firth)
+            rivals.append(Rival(float(falls[stop] / cutoff), _like(variance, fit)))
     return ThresholdFit(
-        anchor.location, _interval(profile, falls, cutoff), drop, best, scale, rivals
+        profile, variance, estimates, _interval(profile, falls, cutoff), cutoff, rivals
     )
+
+
+def _like(variance: Variance, fit: Fit) -> Estimates:
+    """Of another fit to the same rows, whose variances are taken to be as `variance` found."""
+    best = variance.fit
+    if variance.is_family:
+        return as_estimates(fit, variance.scale * fit.inverse, variance.residual_df, None)
+    if variance.cov_type != "moderated":
+        return Variance(fit, variance.cov_type).estimates
+    excess, own_df = np.zeros((fit.coefficients.size,) * 2), variance.estimates.own_df
+    excesses = variance.rows.map(lambda rows: rows.values - best.scale * rows.at.weight)
+    for rows, values in zip(fit.likelihood.chunks.map(lambda rows: rows), excesses, strict=True):
+        excess += rows.gram(values, fit.terms.extras)
+    meat = best.scale * fit.information + fit.likelihood.in_parameters(excess)
+    assert own_df is not None
+    own_df = np.append(own_df[: fit.coefficients.size - own_df.size], own_df)
+    return as_estimates(fit, sandwich(fit, meat, best.scale), variance.residual_df, own_df)
 
 
 def _ratio_cutoff(jumps: bool, level: float, residual_df: float) -> float:
@@ -125,29 +169,34 @@ def _ratio_cutoff(jumps: bool, level: float, residual_df: float) -> float:
     return residual_df * math.expm1(ratio / max(residual_df - 0.5, 1.0))
 
 
-def _side_inflation(series: Series, anchor: Anchor, held: Estimates) -> float:
+def _side_inflation(series: Series, variance: Variance, location: float) -> float:
     """The larger side's variance over the pooled one."""
-    if series.family.name != "gaussian" or math.isinf(held.residual_df):
+    if not variance.fit.family.has_scale or variance.is_family:
         return 1.0
-    fitted = np.concatenate(list(anchor.likelihood.chunks.map(Rows.eta, held.values)))
-    squares, above = (series.outcome.y - fitted) ** 2, series.z > anchor.location
+    parts = variance.fit.residuals.map(lambda at: at.residual**2 / at.weight)
+    squares, above = np.concatenate(list(parts)), series.z > location
     pooled, *sides = (
         np.average(squares, weights=series.outcome.counts * side) for side in (1.0, above, ~above)
     )
     return float(max(sides) / pooled) if pooled else 1.0
 
 
-def _with_moving_kink(
-    series: Series, location: float, held: Estimates, dispersion: float | None
-) -> Estimates:
+def _with_moving_kink(null: Null, variance: Variance, location: float) -> Estimates:
     """To first order, moving a kink adds a step, so a step's column carries its doubt."""
-    chunks = series.with_columns(lambda z: SHAPES["step_slope"].columns(z, location))
-    likelihood = Likelihood(chunks, series.family)
-    start = np.append(0.0, held.values)
-    if _is_spanned(likelihood.at(start).information, held.diverging):  # Too few distinct values.
+    best, held = variance.fit, variance.estimates
+    columns = partial(SHAPES["step_slope"].columns, location=location)
+    terms = best.terms.widened(["step"], best.terms.extras)
+    rows = null.unweighted.weighted(best.weighting).with_columns(columns)
+    parameters, penalty, flat = (
+        np.append(0.0, each) for each in (best.parameters, best.penalty, best.flat)
+    )
+    moving = replace(
+        best, likelihood=Likelihood(rows, best.family, terms.basis), terms=terms,
+        parameters=parameters, penalty=penalty, flat=flat,
+    )  # fmt: skip
+    if _is_spanned(moving):  # Too few distinct values.
         return held
-    moved, _ = estimate(series, likelihood, start, dispersion)
-    return replace(held, covariance=moved.covariance[1:, 1:])
+    return replace(held, covariance=_like(variance, moving).covariance[1:, 1:])
 
 
 def _interval(profile: Profile, falls: np.ndarray, cutoff: float) -> tuple[float, float]:

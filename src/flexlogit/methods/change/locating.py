@@ -4,15 +4,18 @@ Exact fits serve as anchors for scans (see scan.py). A location gets an exact fi
 if its allowance leaves room for it to be the best, or to lie on the other side of a cut-off.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from flexlogit import progress
 from flexlogit.engine.chunks import Chunks
-from flexlogit.engine.families import packed
-from flexlogit.engine.glm import Likelihood, Rows
+from flexlogit.engine.rowmath import packed
+from flexlogit.fitting.fit import Fit
+from flexlogit.fitting.likelihood import Likelihood
+from flexlogit.fitting.rows import Rows
 from flexlogit.methods.change import scan
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.series import Series, Shape
@@ -27,9 +30,8 @@ class Anchor:
     """An exact fit with the threshold held at `location`. The change's coefficients come first."""
 
     location: float
-    coefficients: np.ndarray
     value: float
-    likelihood: Likelihood
+    fit: Fit
 
 
 class _Regimes(NamedTuple):
@@ -49,18 +51,32 @@ class _Regimes(NamedTuple):
         return totals, *rows.matrix.cross(weight, lower[1])
 
 
-def fit_at(null: Null, shape: Shape, location: float, near: Anchor | None = None) -> Anchor:
-    series = null.series
-    likelihood = Likelihood(
-        series.with_columns(lambda z: shape.columns(z, location)), series.family
+def widened(null: Null, columns: Callable[[np.ndarray], list[np.ndarray]]) -> Fit:
+    """The null fit, with more columns in front that are made from z, at coefficients of zero."""
+    fit, count = null.fit, len(columns(np.zeros(0)))
+    terms = fit.terms.widened(["change"] * count, 0)
+    likelihood = Likelihood(null.series.with_columns(columns), null.family, terms.basis)
+    parameters, penalty, flat = (
+        np.concatenate([np.zeros(count), each]) for each in (fit.parameters, fit.penalty, fit.flat)
     )
-    start = np.append(np.zeros(shape.changes), null.coefficients)
+    return replace(
+        fit, likelihood=likelihood, terms=terms, parameters=parameters, penalty=penalty, flat=flat,
+        unweighted=None, passed=False,
+    )  # fmt: skip
+
+
+def fit_at(null: Null, shape: Shape, location: float, near: Anchor | None = None) -> Anchor:
+    fit = widened(null, lambda z: shape.columns(z, location))
+    likelihood, start = fit.likelihood, fit.parameters
     # Another fit is a good start only if it is not separated, and does fit better here.
-    usable = near is not None and np.abs(near.coefficients - start).max() < 12
-    if near is not None and usable and likelihood.at(near.coefficients).loglik > null.loglik:
-        start = near.coefficients
-    ascent = likelihood.climb(start)
-    return Anchor(location, ascent.points[0], float(ascent.reached.value[0]), likelihood)
+    if near is not None and np.abs(near.fit.parameters - start)[fit.penalty == 0].max() < 12:
+        there = near.fit.parameters
+        if likelihood.at(there).loglik - 0.5 * fit.penalty @ there**2 > null.loglik:
+            start = there
+    ascent = likelihood.climb(start, fit.penalty)
+    return Anchor(
+        location, float(ascent.reached.value[0]), replace(fit, parameters=ascent.points[0])
+    )
 
 
 def _stops(series: Series, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -74,9 +90,17 @@ def _stops(series: Series, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
     return stops, np.searchsorted(series.z, stops, side="right")
 
 
-def _leverage_sum(rows: Rows, null: Null) -> float:
-    weight = rows.counted(rows.terms(null.series.family, null.coefficients).weight)
-    return float(weight * (weight > 1e-6) @ rows.matrix.variances(null.inverse) ** 2)
+def _leverage_sums(rows: Rows, null: Null, inverse: np.ndarray) -> np.ndarray:
+    """Σ w (x′H⁻¹x)², Σ w, and Σ w ((log w)′)², where w is a row's weight."""
+    family, eta = null.family, rows.eta(null.fit.coefficients)
+    weight = family.rows(eta, rows.outcome).weight
+    slope = np.zeros(1)
+    if not family.is_canonical:
+        moved = family.rows(eta + 1e-6, rows.outcome).weight
+        slope = np.minimum(np.abs(moved - weight) / (1e-6 * np.maximum(weight, 1e-200)), 1e3)
+    weight = rows.counted(weight)
+    leverages = weight * (weight > 1e-6) @ rows.matrix.variances(inverse) ** 2
+    return np.array([leverages, weight.sum(), np.sum(weight * slope**2)])
 
 
 class Profile:
@@ -86,20 +110,22 @@ class Profile:
         self.null, self.shape, self.series = null, shape, null.series
         self.stops, self.ends = _stops(self.series, shape)
         self.anchors: list[Anchor] = []
-        self.is_closed_form = null.is_constant and not shape.bends
+        self.is_closed_form = null.has_two_means and not shape.bends
         if self.is_closed_form:
             self.values = null.loglik + null.two_means_gain
             self.value = float(self.values.max())
             self.location = float(self.stops[np.argmax(self.values > self.value - self._slack)])
             return
-        series = self.series
-        self._is_quadratic = series.family.name == "gaussian"
-        self._roughness = 0.0
+        self._is_quadratic = null.family.is_least_squares
+        self._roughness = self._steepness = 0.0
         if not self._is_quadratic:
-            leverages = series.chunks.total(_leverage_sum, null)
-            self._roughness = np.sqrt(leverages / series.width) + 1e-12
+            inverse = null.fit.likelihood.in_coefficients(null.fit.inverse)
+            leverages, weight, slopes = self.series.chunks.total(_leverage_sums, null, inverse)
+            self._roughness = np.sqrt(leverages / null.fit.freedom.sum()) + 1e-12
+            # With a canonical link, |(log w)′| is at most 1.
+            self._steepness = 1.0 if null.family.is_canonical else 3 * np.sqrt(slopes / weight)
         self._scanned = np.zeros((3, self.stops.size, 2))
-        self._known = self._scan(null.coefficients, 0.0, 0.0, 0).copy()
+        self._known = self._scan(null.fit.parameters, 0.0, 0.0, 0).copy()
         self._visits = np.zeros(self._known[0].shape, dtype=np.int8)
         self.values = self._known[scan.ESTIMATE, :, 0]
         self._maximise()
@@ -107,7 +133,7 @@ class Profile:
     @property
     def _slack(self) -> float:
         """Differences in value that are mere rounding; among such ties the lowest location wins."""
-        unconverged = 0 if self.series.family.name == "gaussian" else 1e-8
+        unconverged = 0 if self.null.family.has_scale else 1e-8
         return 1e-13 * abs(self.null.loglik) + unconverged
 
     def fit(self, location: float) -> Anchor:
@@ -148,7 +174,7 @@ class Profile:
         return locations, np.insert(values, place, self.value)
 
     def _maximise(self) -> None:
-        ceiling = self.series.family.ceiling(self.series.outcome)
+        ceiling = self.null.family.ceiling(self.series.outcome)
         estimates, allowances, _ = self._known
         self.value, self.location = -np.inf, np.nan
         while self.value < ceiling - 10 * self._slack:
@@ -173,7 +199,7 @@ class Profile:
         location = float(self._known[scan.LOCATION, stop, inside])
         anchor = self.fit(location)
         self.anchors.append(anchor)
-        change, rest = np.split(anchor.coefficients, [self.shape.changes])
+        change, rest = np.split(anchor.fit.parameters, [self.shape.changes])
         slope = change[-1] if self.shape.bends else 0.0
         jump = (change[0] if self.shape.jumps else 0.0) - location * slope
         found = self._scan(rest, jump, slope, int(self.ends[stop]))
@@ -187,16 +213,17 @@ class Profile:
         return anchor
 
     def _scan(
-        self, coefficients: np.ndarray, jump: float, slope: float, anchor_end: int
+        self, parameters: np.ndarray, jump: float, slope: float, anchor_end: int
     ) -> np.ndarray:
         """The result is overwritten by the next scan."""
-        series, width, out = self.series, self.series.width, self._scanned
+        series, fit, out = self.series, self.null.fit, self._scanned
+        coefficients, family = fit.likelihood.coefficients(parameters), fit.family
 
         def regimes(part: tuple[Rows, slice]) -> _Regimes:
             rows, where = part
             eta = rows.eta(coefficients)
             lower, upper = (
-                packed(rows.counted(np.asarray(series.family.rows(each, rows.outcome))))
+                packed(rows.counted(np.asarray(family.rows(each, rows.outcome))))
                 for each in (eta, eta + (jump + slope * series.z[where]))
             )
             return _Regimes(rows, where, lower, upper)
@@ -204,13 +231,18 @@ class Profile:
         downward = Chunks(series.parts[::-1]).passing(regimes)
         totals, information, gradient = downward.total(_Regimes.totals, anchor_end)
         value, weight, mismatch, saturated = totals
+        information = fit.likelihood.in_parameters(information) + np.diag(fit.penalty)
+        gradient = fit.likelihood.in_parameters(gradient) - fit.penalty * parameters
+        value -= 0.5 * fit.penalty @ parameters**2
         # The ridge holds separated directions still, where the information is all rounding.
-        ridge = 1e-12 * np.diag(information) + (0 if self._is_quadratic else 1e-7)
-        whitening = packed(np.linalg.inv(np.linalg.cholesky(information + np.diag(ridge))).T)
-        sums, vectors = np.zeros(7), np.zeros((3, width))
+        ridge = 1e-12 * np.diag(information) + 1e-7 * family.can_separate
+        whitening = np.linalg.inv(np.linalg.cholesky(information + np.diag(ridge))).T
+        sums, vectors = np.zeros(7), np.zeros((3, parameters.size))
         sums[scan.VALUE], vectors[scan.GRADIENT] = value, gradient @ whitening
-        is_saturated = saturated > 0 and weight < 50 and not self._is_quadratic
-        anchor = np.array([jump, slope, self._roughness, weight, mismatch, is_saturated])
+        is_saturated = saturated > 0 and weight < 50 and family.can_separate
+        accuracy = self._roughness, self._steepness, weight, mismatch, is_saturated
+        anchor = np.array([jump, slope, *accuracy])
+        whitening = packed(fit.likelihood.coefficients(whitening))
         # The scan itself is serial, so other threads prepare the chunks ahead of it.
         prepared = downward.map(lambda each: (each, each.rows.matrix.entries()))
         for (_, where, lower, upper), entries in prepared:

@@ -1,66 +1,107 @@
 """The model with no change, against which everything is measured."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from flexlogit.engine import glm, separation
-from flexlogit.engine.families import RowTerms
+from flexlogit.families import Family, RowTerms
+from flexlogit.fitting.fit import Fit
+from flexlogit.fitting.likelihood import Likelihood
 from flexlogit.methods.change.series import Series
 
 
 @dataclass(frozen=True)
 class Null:
-    series: Series
-    names: tuple[str, ...]  # Of its columns.
-    coefficients: np.ndarray
-    loglik: float  # Without constants; minus half the sum of squares if gaussian.
-    inverse: np.ndarray  # Of the information, with separated directions held still.
-    is_constant: bool  # Whether every row has the same mean per trial.
-    is_perfect: bool  # Whether it is separated, or leaves no residuals.
+    """While a change is sought, the smoothing, the rows' weights and the family's extra parameters
+    are held: at their values in `source`, which may be a fit with a change or without.
+    """
+
+    unweighted: Series
+    source: Fit
+    fit: Fit
 
     @classmethod
-    def of(cls, series: Series, names: Sequence[str], has_offset: bool) -> Self:
-        likelihood, coefficients = glm.fit_linear(series.chunks, series.family, names)
-        sweep = likelihood.at(coefficients)
-        diverging = separation.diverging(likelihood, coefficients, np.ones(len(names), dtype=bool))
-        inverse = separation.bounded_inverse(sweep.information, diverging)
-        is_constant = list(names) == ["Intercept"] and not has_offset
-        is_perfect = bool(diverging.size)
-        if series.family.name == "gaussian":
-            is_perfect = likelihood.is_exact(coefficients, series.observations)
-        return cls(
-            series, tuple(names), coefficients, sweep.loglik, inverse, is_constant, is_perfect
-        )
+    def of(cls, series: Series, fit: Fit, source: Fit | None = None) -> Self:
+        """`fit` is the null model's own."""
+        source = source or fit
+        if source is fit and not fit.family.estimated:
+            return cls(series, source, fit)
+        size, terms = fit.terms.size - fit.terms.extras, fit.terms.widened((), 0)
+        rows = series.weighted(source.weighting).chunks
+        family = source.family.held(source.parameters)
+        likelihood = Likelihood(rows, family, terms.basis)
+        penalty = source.penalty[: source.terms.size - source.terms.extras][-size:]
+        parameters = likelihood.maximum(fit.parameters[:size], penalty)
+        held = replace(
+            fit, likelihood=likelihood, terms=terms, parameters=parameters, penalty=penalty,
+            flat=fit.flat[:size], weighting=source.weighting,
+        )  # fmt: skip
+        return cls(series, source, held)
+
+    @cached_property
+    def series(self) -> Series:
+        return self.unweighted.weighted(self.source.weighting)
+
+    @property
+    def family(self) -> Family:
+        return self.fit.family
+
+    @cached_property
+    def loglik(self) -> float:
+        """Less the penalty, and without constants; minus half the deviance for measurements."""
+        fit = self.fit
+        return fit.sweep.loglik - 0.5 * float(fit.penalty @ fit.parameters**2)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether every row has the same mean per trial."""
+        has_terms = self.fit.terms.names != ("Intercept",) or self.fit.terms.spans
+        return not has_terms and not self.series.outcome.has_offset
+
+    @property
+    def has_two_means(self) -> bool:
+        """Whether the fit of a step is just the outcome's mean on either side."""
+        family = self.family
+        is_tested = family.distribution.variance == "tested"
+        return self.is_constant and (family.is_least_squares or is_tested)
+
+    @property
+    def is_perfect(self) -> bool:
+        """Whether it is separated, or leaves no residuals."""
+        return bool(self.fit.diverging.size) or self.fit.is_exact
 
     @cached_property
     def eta(self) -> np.ndarray:
-        return self.series.eta(self.coefficients)
+        return self.series.eta(self.fit.coefficients)
 
     @cached_property
     def terms(self) -> RowTerms:
-        return self.series.family.rows(self.eta, self.series.outcome)
+        return self.family.expected.rows(self.eta, self.series.outcome)
 
     @cached_property
     def residual(self) -> np.ndarray:
-        family, outcome = self.series.family, self.series.outcome
-        if self.is_constant:
-            return outcome.y - outcome.trials * family.mean(self.coefficients[0])
+        outcome = self.series.outcome
+        if self.is_constant and self.family.is_least_squares:  # With no pass over the rows.
+            return outcome.y - self.fit.parameters[0]
         return self.terms.residual
 
     @cached_property
     def two_means_gain(self) -> np.ndarray:
-        """For a constant null: what a step at each candidate adds to `loglik`."""
-        series = self.series
-        family, outcome = series.family, series.outcome
-        if family.name == "gaussian":
+        """If it `has_two_means`: what a step at each candidate adds to `loglik`."""
+        series, outcome = self.series, self.series.outcome
+        if self.family.is_least_squares:
             below, total = series.below, series.observations
             return series.cumulative(self.residual) ** 2 * (0.5 * total) / (below * (total - below))
-        events = float(np.sum(outcome.counts * outcome.y))
-        trials = float(np.sum(outcome.counts * outcome.trials))
-        y, size = series.cumulative(outcome.y), series.cumulative(outcome.trials)
-        split = family.saturated(y, size) + family.saturated(events - y, trials - size)
-        return np.maximum(split - family.saturated(np.array(events), np.array(trials)), 0.0)
+
+        def pooled(y: np.ndarray, size: np.ndarray) -> np.ndarray:
+            return size * self.family.saturated(y / size, np.ones(size.size))
+
+        parts = [outcome.y, outcome.trials]
+        if outcome.has_weights:
+            parts = [each * outcome.weights for each in parts]
+        y, size = map(series.cumulative, parts)
+        events, trials = (np.sum(outcome.counts * each, keepdims=True) for each in parts)
+        split = pooled(y, size) + pooled(np.maximum(events - y, 0.0), trials - size)
+        return np.maximum(split - pooled(events, trials), 0.0)

@@ -16,14 +16,14 @@ VALUE, SCORE_JUMP, SCORE_SLOPE, WEIGHT, WEIGHT_Z, WEIGHT_ZZ, MISMATCH = range(7)
 # And, in whitened columns, the gradient and the cross-information with the jump and the slope.
 GRADIENT, WITH_JUMP, WITH_SLOPE = range(3)
 # What the kernel is told about the anchor.
-JUMP, SLOPE, ROUGHNESS, TOTAL_WEIGHT, MISMATCH_ABOVE, SATURATED = range(6)
+JUMP, SLOPE, ROUGHNESS, STEEPNESS, TOTAL_WEIGHT, MISMATCH_ABOVE, SATURATED = range(7)
 # What it reports for each stop, and for the best point between that stop and the next.
 ESTIMATE, ALLOWANCE, LOCATION = range(3)
 
 
 @helper
 def _allowance(step: float, reach: float, mismatch: float, side: float) -> float:
-    """`step` is the Newton step's squared length; `reach` turns a length into a change in eta.
+    """`step` is Newton's squared length; `reach` turns a length into a change in log weight.
 
     A `side` of little weight may be separated, and then the bound by duality does not hold.
     """
@@ -87,6 +87,9 @@ def scan_chunk(
             with_jump[j] += weight * white[j]
             with_slope[j] += weight_z * white[j]
         while stop >= 0 and ends[stop] == first_row + i:
+            # The change is (a + b z) above the stop. With other terms profiled out, its score is
+            # s = (sa, sb) and its information I = [[aa, ab], [ab, bb]]. From the anchor's (a, b), a
+            # move d gains s′d − ½ d′I d, so the free maximum solves I (a, b) = t = s + I (a, b)₀.
             rest = dot(gradient, gradient, width)
             sa = sums[SCORE_JUMP] - dot(with_jump, gradient, width)
             sb = sums[SCORE_SLOPE] - dot(with_slope, gradient, width)
@@ -97,9 +100,8 @@ def scan_chunk(
             # A column that the others span, to within rounding, can add nothing.
             tiny = 1e-11 * (sums[WEIGHT] + sums[WEIGHT_ZZ]) + 1e-200
             side = max(min(sums[WEIGHT], anchor[TOTAL_WEIGHT] - sums[WEIGHT]), 1e-200)
-            reach = anchor[ROUGHNESS]
-            if reach:  # Zero for a gaussian fit, whose one step is exact.
-                reach += (2.0 if bends else 1.0) / np.sqrt(side)
+            reach = anchor[ROUGHNESS] + (2.0 if bends else 1.0) / np.sqrt(side)
+            reach *= anchor[STEEPNESS]  # Zero for least squares, whose one step is exact.
             mismatch = abs(sums[MISMATCH] - anchor[MISMATCH_ABOVE])
             left_over = bb - ab * ab / aa if aa > tiny else bb
             free_b = 0.0

@@ -7,17 +7,17 @@ import numpy as np
 from scipy import special
 
 from flexlogit.engine import parallel
-from flexlogit.engine.dispersion import estimate_dispersion
 from flexlogit.errors import FitError
-from flexlogit.methods.change import redrawing, two_means
+from flexlogit.inference.moderated import moderated_variances
+from flexlogit.methods.change import bootstrap, two_means
 from flexlogit.methods.change.bridge import SMALLEST_P
-from flexlogit.methods.change.contrasts import Contrasts, Moments
+from flexlogit.methods.change.contrasts import Contrasts, ScoreMoments
+from flexlogit.methods.change.freedman_lane import FreedmanLane
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict, batch_size
 from flexlogit.methods.change.series import Shape
-from flexlogit.methods.change.shuffling import Shuffling
 
-_MOST_PERMUTED = {"gaussian": 5_000, "binomial": 1_000, "poisson": 1_000}
+_MOST_PERMUTED, _MOST_COUNTS_PERMUTED = 5_000, 1_000
 # On this many rows, a normal p-value this small needs no shuffling to be believed.
 _FEWEST_TRUSTED, _BEYOND_DOUBT = 500, 1e-6
 _WORTH_THREADS = 400  # On fewer rows, threads mostly wait for the interpreter.
@@ -26,7 +26,7 @@ _WORTH_THREADS = 400  # On fewer rows, threads mostly wait for the interpreter.
 class _Observed(NamedTuple):
     process: np.ndarray
     covariance: np.ndarray  # Of the scores.
-    moments: Moments
+    moments: ScoreMoments
     bound: float  # Bonferroni's, on the p-value of a Gaussian process.
 
 
@@ -36,36 +36,40 @@ class ScoreTest:
         self.contrasts = Contrasts(null, shape)
         self.kinds = shape.changes
 
-    def run(self, dispersion: float | None) -> Verdict:
-        """`dispersion` is the outcome's, if it is known."""
-        null, series, name = self.null, self.series, self.series.family.name
-        if not self.contrasts.informative.any() or (null.is_perfect and name == "gaussian"):
+    def run(self) -> Verdict:
+        null, fit = self.null, self.null.fit
+        if not self.contrasts.informative.any() or fit.is_exact:
             return self._untestable()
         weight, is_sparse = null.terms.weight, self.contrasts.is_sparse
-        if dispersion == 1:
-            return self._drawn() if is_sparse else self._normal(self._observed(weight))
-        if dispersion is not None:
-            return self._normal(self._observed(dispersion * weight))
-        if name == "gaussian":
-            variance = null.residual**2
-        else:
-            family = series.family
-            excess = estimate_dispersion(series.chunks, family, null.coefficients, null.inverse)
-            if excess.is_evident:
-                variance = weight * excess.factors(family, series.outcome, weight)
-            elif is_sparse:  # Too few events to tell any excess.
-                return self._drawn()
-            else:
-                variance = weight * excess.average
-        observed, rows = self._observed(variance), series.observations
-        is_large = rows > _MOST_PERMUTED["gaussian" if is_sparse else name]
+        if null.family.distribution.variance != "tested" and fit.known is None:
+            return self._permuted(self._observed(null.residual**2), None, _MOST_PERMUTED)
+        is_dispersed = fit.departs and (fit.weighting is not None or fit.scale > 1)
+        if is_sparse and not is_dispersed and fit.known in (None, 1):
+            observed = self._observed(weight)
+            if bootstrap.is_possible(self.contrasts):
+                source = bootstrap.ScoreBootstrap(self.contrasts)
+                return self._resampled("bootstrap", observed.process, source)
+            return self._permuted(observed, weight, _MOST_PERMUTED)
+        if fit.known is not None:
+            return self._normal(self._observed(weight if fit.known == 1 else fit.known * weight))
+        most = _MOST_PERMUTED if is_sparse else _MOST_COUNTS_PERMUTED
+        if not fit.departs:
+            return self._permuted(self._observed(weight), weight, most)
+        rows = list(moderated_variances(fit).map(lambda each: (each.modelled, each.values)))
+        modelled, moderated = map(np.concatenate, zip(*rows, strict=True))
+        if self.series.observations > most:
+            return self._normal(self._observed(moderated))
+        return self._permuted(self._observed(modelled), modelled, most)
+
+    def _permuted(self, observed: _Observed, modelled: np.ndarray | None, most: int) -> Verdict:
+        """Without the rows' `modelled` variances, scores are studentised by the residuals."""
+        rows, is_sparse = self.series.observations, self.contrasts.is_sparse
         is_plain = rows >= _FEWEST_TRUSTED and not is_sparse and observed.bound < _BEYOND_DOUBT
-        if is_large or is_plain:
+        if rows > most or is_plain:
             return self._normal(observed)
-        model = None if name == "gaussian" else (variance, observed.moments)
-        shuffling = Shuffling(self.contrasts, parallel.generator(self.sampling.seed, 0, 1), model)
-        process = observed.process / shuffling.observed_scale
-        return self._resampled("permutation", process, shuffling)
+        model = None if modelled is None else (modelled, observed.moments)
+        source = FreedmanLane(self.contrasts, parallel.generator(self.sampling.seed, 0, 1), model)
+        return self._resampled("permutation", observed.process / source.observed_scale, source)
 
     def _untestable(self) -> Verdict:
         if not self.null.is_perfect:
@@ -123,14 +127,8 @@ class ScoreTest:
         # Beyond what sampling could show, the bound says more, and costs nothing.
         return self._verdict("gaussian-process", process, bound, lambda: sampled(1_999)[1](), 0)
 
-    def _drawn(self) -> Verdict:
-        observed = self._observed(self.null.terms.weight)
-        if not redrawing.is_affordable(self.contrasts):
-            return self._normal(observed)
-        return self._resampled("bootstrap", observed.process, redrawing.Redrawing(self.contrasts))
-
     def _resampled(
-        self, method: str, process: np.ndarray, source: Shuffling | redrawing.Redrawing
+        self, method: str, process: np.ndarray, source: FreedmanLane | bootstrap.ScoreBootstrap
     ) -> Verdict:
         def sample(rng: np.random.Generator, count: int) -> np.ndarray:
             return np.abs(self._standardised(*source.scores(rng, count))).max(axis=1)
@@ -152,15 +150,11 @@ class ScoreTest:
         return Verdict(method, statistic, p_value, critical, self.contrasts.ends, signed, draws)
 
 
-def default_test(null: Null, shape: Shape, sampling: Sampling, dispersion: float | None) -> Verdict:
-    series = null.series
-    if null.is_constant and not shape.bends:
-        if series.family.name == "gaussian" and dispersion is None:
+def default_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:
+    if null.has_two_means and not shape.bends:
+        if null.family.is_least_squares and null.fit.known is None:
             return two_means.continuous(null, sampling)
-        if (
-            series.family.name == "binomial"
-            and dispersion == 1
-            and (series.outcome.trials == 1).all()
-        ):
+        is_binary = null.family.distribution.support == "successes" and null.fit.known == 1
+        if is_binary and (null.series.outcome.trials == 1).all():
             return two_means.binary(null)
-    return ScoreTest(null, shape, sampling).run(dispersion)
+    return ScoreTest(null, shape, sampling).run()

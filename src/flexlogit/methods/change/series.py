@@ -9,10 +9,12 @@ import numpy as np
 
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks, spans
-from flexlogit.engine.families import Family, Outcome, packed
-from flexlogit.engine.glm import Rows
 from flexlogit.engine.jit import kernel
 from flexlogit.engine.matrix import Matrix
+from flexlogit.engine.rowmath import packed
+from flexlogit.families import Family, Outcome
+from flexlogit.fitting.dispersion import Dispersion
+from flexlogit.fitting.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,13 @@ class Series:
     def observations(self) -> float:
         return float(self.outcome.counts.sum())
 
-    @property
-    def width(self) -> int:
-        return self.chunks.items[0].matrix.pieces.width
+    def weighted(self, weighting: Dispersion | None) -> Self:
+        if weighting is None:
+            return self
+        outcome = replace(self.outcome, weights=weighting.precisions(self.family, self.outcome))
+        return replace(
+            self, outcome=outcome, chunks=self.chunks.derive(weighting.reweighted, self.family)
+        )
 
     def cumulative(self, values: np.ndarray) -> np.ndarray:
         """For each candidate, the sum over the observations at or below it."""
@@ -98,7 +104,9 @@ class Series:
         outcome, cut = self.outcome, np.searchsorted(self.z, location, side="right")
         sides = outcome.take(slice(None, cut)), outcome.take(slice(cut, None))
         return [
-            float(np.sum(side.counts * side.y) / np.sum(side.counts * side.trials))
+            float(
+                np.sum(side.counts * self.family.observed(side)) / np.sum(side.counts * side.trials)
+            )
             for side in sides
         ]
 
@@ -115,7 +123,7 @@ class Series:
 
         def widened(part: tuple[Rows, slice]) -> Rows:
             rows, where = part
-            return replace(rows, matrix=prepended(rows.matrix, columns(z[where])))
+            return Rows(rows.matrix.prepended(columns(z[where])), rows.outcome)
 
         return Chunks(self.parts).passing(widened)
 
@@ -166,12 +174,3 @@ def _running_sums(values: np.ndarray, ends: np.ndarray, sums: np.ndarray) -> Non
         for row in range(start, ends[place]):
             total += values[np.uint64(row)]
         sums[place], start = total, ends[place]
-
-
-def prepended(matrix: Matrix, columns: list[np.ndarray]) -> Matrix:
-    pieces = replace(
-        matrix.pieces,
-        first=matrix.pieces.first + len(columns),
-        width=matrix.pieces.width + len(columns),
-    )
-    return replace(matrix, dense=np.vstack([*columns, matrix.dense]), pieces=pieces)

@@ -28,7 +28,7 @@ def _by_recursion(series: Series, method: str, process: np.ndarray, times: np.nd
 def least_squares(series: Series) -> tuple[np.ndarray, float]:
     """The published process U_n, and the least-squares location."""
     outcome, total, below = series.outcome, series.observations, series.below
-    y = outcome.y / outcome.trials
+    y = series.family.observed(outcome) / outcome.trials
     mean = float(np.sum(outcome.counts * y)) / total
     sums = series.cumulative(y - mean)
     scaled = sums * np.sqrt(total / (below * (total - below)))

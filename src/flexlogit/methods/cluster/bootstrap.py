@@ -52,9 +52,10 @@ def _simulated_gain(
     clusters = (rng.random(len(units)) > cumulative[:-1]).sum(axis=0)
     own = layout.unpack(point)[units.per_row(clusters)]
     eta = np.einsum("ij,ji->i", own[:, : layout.columns], units.x) + units.outcome.offset
-    y = layout.family.draw(
-        rng, eta, units.outcome.trials, np.exp(own[:, layout.columns] * layout.has_sigma)
-    )
+    y = np.empty(units.rows)
+    for cluster, family in enumerate(layout.families(point)):
+        rows = units.per_row(clusters) == cluster
+        y[rows] = family.draw(rng, eta[rows], units.outcome.trials[rows])
     drawn = replace(units, outcome=replace(units.outcome, y=y))
     with progress.listening(None):
         return _gain(drawn.collapsed(), layout, point, pooled, rng)

@@ -11,43 +11,49 @@ import numpy as np
 from scipy import special
 
 from flexlogit.engine import newton
-from flexlogit.engine.families import Family
+from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.matrix import Matrix
+from flexlogit.families import Family
+from flexlogit.fitting.likelihood import Likelihood
+from flexlogit.fitting.rows import Rows
+from flexlogit.methods.cluster.starts import Proposer
 from flexlogit.methods.cluster.units import Units
 
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 _DIFFERENCE = 1e-4
-_LARGEST_LOG_SIZE = 14.0  # Past this, differences of log gammas are rounding error.
 
 # From parameters to each unit's full log-likelihood and scores, the latter as (parameters, units).
 Scorer = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Rival:
+class Spread:
     name: str
     loglik: float
     extra: int  # Parameters beyond the plain model's.
-    spread: float  # The typical standard deviation of the extra variation, on the link scale.
+    sd: float  # Typically, of the extra variation on the link scale.
 
 
-def rivals(units: Units, family: Family, pooled: np.ndarray, varying: np.ndarray) -> list[Rival]:
-    """`pooled` is the plain fit, with its log standard deviation last if it has one."""
+def spreads(units: Units, proposer: Proposer) -> list[Spread]:
+    """The fit of each kind of continuous variation that the family allows."""
+    layout, scale = proposer.layout, proposer.spread
+    family, varying, pooled = layout.family, layout.varying, proposer.pooled[: layout.lead]
     found = []
-    is_gaussian = family.name == "gaussian"
-    if units.is_grouped or not is_gaussian:
-        found.append(_normal(units, family, pooled, np.ones((1, len(units)))))
-    if is_gaussian:
-        found += [_flexible(units, pooled, units.x[varying], d) for d in (_sinh_arcsinh, _skewed_t)]
-        found.append(_flexible(units, pooled, np.ones((1, units.rows)), _skewed_t))
-    elif family.name == "poisson" or units.outcome.trials.max() > 1:
-        found.append(_conjugate(units, family, pooled))
+    if units.is_grouped or not family.has_scale:
+        found.append(_normal(units, family, pooled, np.ones((1, len(units))), scale))
+    if family.has_scale:
+        shapes = (units.x[varying], _sinh_arcsinh), (units.x[varying], _skewed_t)
+        for spread, standard in (*shapes, (np.ones((1, units.rows)), _skewed_t)):
+            found.append(_flexible(units, family, pooled, spread, standard))
+    elif family.distribution.means[1] > 1 or units.outcome.trials.max() > 1:
+        if family.distribution.overdispersed:
+            found.append(_overdispersed(units, family, pooled))
         if not units.is_grouped and varying.size > 1:
             # For a single row, independent random slopes add up to one effect of varying size.
             x = units.x[varying[1:]]
             centred = x - np.average(x, axis=1, weights=units.counts, keepdims=True)
-            found.append(
-                _normal(units, family, pooled, np.vstack([np.ones(len(units)), centred**2]))
-            )
+            shapes_of_slopes = np.vstack([np.ones(len(units)), centred**2])
+            found.append(_normal(units, family, pooled, shapes_of_slopes, scale))
     return found
 
 
@@ -73,48 +79,53 @@ def _by_unit(units: Units, values: np.ndarray) -> np.ndarray:
     return np.add.reduceat(values * units.outcome.counts, units.starts[:-1], axis=-1)
 
 
-def _normal(units: Units, family: Family, pooled: np.ndarray, shapes: np.ndarray) -> Rival:
+def _normal(
+    units: Units, family: Family, pooled: np.ndarray, shapes: np.ndarray, scale: float
+) -> Spread:
     """A normal effect per unit, of variance sum(parameter**2 * shape), by adaptive quadrature."""
-    columns, outcome, is_gaussian = len(units.x), units.outcome, family.name == "gaussian"
+    columns, outcome = len(units.x), units.outcome
     mode = np.zeros(len(units))
 
     def scorer(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         eta, sizes = point[:columns] @ units.x + outcome.offset, point[pooled.size :]
         variance = sizes**2 @ shapes + 1e-12 * scale**2
-        log_sigma = point[columns] if is_gaussian else 0.0
+        here = family.with_extras(point[columns : pooled.size])
 
         def rows(effect: np.ndarray) -> tuple[np.ndarray, ...]:
-            return family.rows(eta + units.per_row(effect), outcome, np.exp(2 * log_sigma))
+            return here.rows(eta + units.per_row(effect), outcome)
 
         mode[~(np.abs(mode) < 50 * scale)] = 0.0
         for _ in range(60):  # Each unit's own peak, from where it last was.
             _, residual, weight = rows(mode)
             curvature = _by_unit(units, weight) + 1 / variance
             step = (_by_unit(units, residual) - mode / variance) / curvature
-            mode[:] += step if is_gaussian else np.clip(step, -1, 1)
+            mode[:] += step if family.is_least_squares else np.clip(step, -scale, scale)
             if not np.abs(step * np.sqrt(curvature)).max() > 0.02:
                 break
         effects = mode + _NODES[:, None] / np.sqrt(curvature)
         logliks, residuals, _ = np.stack([rows(each) for each in effects], axis=1)
-        logs = _by_unit(units, logliks - log_sigma) - effects**2 / (2 * variance)
+        logs = _by_unit(units, logliks) - effects**2 / (2 * variance)
         logs += (np.log(_NODE_WEIGHTS) + _NODES**2 / 2)[:, None]
         total = special.logsumexp(logs, axis=0)
         chances = np.exp(logs - total)
         row_chances = units.per_row(chances)
         scores = [_by_unit(units, units.x * (row_chances * residuals).sum(axis=0))]
-        if is_gaussian:
-            scores.append(_by_unit(units, -2 * (row_chances * logliks).sum(axis=0) - 1)[None])
+        if family.extra_count:
+            at_nodes = (eta + units.per_row(each) for each in effects)
+            extra = np.array([here.extra_rows(at, outcome, outcome.counts)[0] for at in at_nodes])
+            scores.append(_by_unit(units, (row_chances[:, None] * extra).sum(axis=0)))
         scores.append(
             sizes[:, None] * shapes * ((chances * effects**2).sum(axis=0) / variance - 1) / variance
         )
         return total - 0.5 * np.log(2 * np.pi * variance * curvature), np.vstack(scores)
 
-    scale = float(np.exp(pooled[columns])) if is_gaussian else 1.0
     start = 0.5 * scale / np.sqrt(len(shapes) * shapes.mean(axis=1))
     point, value = _maximise(scorer, units.counts, np.append(pooled, start))
     spread = np.sqrt(np.average(point[pooled.size :] ** 2 @ shapes, weights=units.counts))
     name = "a normal random intercept" if len(shapes) == 1 else "normal random slopes"
-    return Rival(name, value + family.constant(units.all_rows), len(shapes), float(spread))
+    return Spread(
+        name, value + family.distribution.constant(units.all_rows), len(shapes), float(spread)
+    )
 
 
 def _by_differences(
@@ -139,31 +150,19 @@ def _by_differences(
     return _maximise(scorer, units.all_rows.counts, start)
 
 
-def _conjugate(units: Units, family: Family, pooled: np.ndarray) -> Rival:
-    outcome = units.outcome
-    y, trials = outcome.y, outcome.trials
-
-    def density(eta: np.ndarray, log_size: np.ndarray) -> np.ndarray:
-        eta, size = eta + outcome.offset, np.exp(np.minimum(log_size, _LARGEST_LOG_SIZE))
-        if family.name == "poisson":
-            ways = special.gammaln(y + size) - special.gammaln(size)
-            return ways + y * eta - y * np.log(size) - (y + size) * np.log1p(np.exp(eta) / size)
-        a, b = size * special.expit(eta), size * special.expit(-eta)
-        return special.betaln(a + y, b + trials - y) - special.betaln(a, b)
-
-    point, value = _by_differences(
-        units, density, [units.x, np.ones((1, units.rows))], np.append(pooled, 2.5)
-    )
-    size = np.exp(min(point[-1], _LARGEST_LOG_SIZE))
-    mean = family.mean(np.median(point[:-1] @ units.x + outcome.offset))
-    shapes = [size] if family.name == "poisson" else [size * mean, size * (1 - mean)]
-    name = "negative binomial counts" if family.name == "poisson" else "beta-binomial counts"
-    return Rival(
-        name,
-        value + family.constant(units.all_rows),
-        1,
-        float(np.sqrt(special.polygamma(1, shapes).sum())),
-    )
+def _overdispersed(units: Units, plain: Family, pooled: np.ndarray) -> Spread:
+    family = Family.of(str(plain.distribution.overdispersed), plain.link_name)
+    likelihood = Likelihood(Chunks([Rows(Matrix.of(units.x), units.all_rows)]), family)
+    start = np.append(pooled, 0.3)
+    ascent = likelihood.climb(start, np.zeros(start.size), tolerance=1e-3)
+    point = ascent.points[0]
+    size = family.distribution.shown(point[-1])
+    mean = family.mean(np.median(point[:-1] @ units.x + units.outcome.offset))
+    # The variance of a gamma's logarithm, or of a beta's logit, is a sum of trigammas.
+    shapes = [size * mean, size * (1 - mean)] if family.distribution.needs_trials else [size]
+    loglik = float(ascent.reached.value[0]) + family.distribution.constant(units.all_rows)
+    sd = float(np.sqrt(special.polygamma(1, shapes).sum()))
+    return Spread(f"{family.title} counts", loglik, 1, sd)
 
 
 def _sinh_arcsinh(z: np.ndarray, skew: np.ndarray, log_tail: np.ndarray) -> np.ndarray:
@@ -186,15 +185,28 @@ def _skewed_t(z: np.ndarray, skew: np.ndarray, log_tail: np.ndarray) -> np.ndarr
 
 
 def _flexible(
-    units: Units, pooled: np.ndarray, spread: np.ndarray, standard: Callable[..., np.ndarray]
-) -> Rival:
-    """Errors with one peak, but with any skew and tails, whose log SD is linear in `spread`."""
-    sigma, ones = np.exp(pooled[-1]), np.ones((1, units.rows))
-    errors = (units.outcome.y - units.outcome.offset - pooled[:-1] @ units.x) / sigma
+    units: Units,
+    family: Family,
+    pooled: np.ndarray,
+    spread: np.ndarray,
+    standard: Callable[..., np.ndarray],
+) -> Spread:
+    """Errors with one peak, but with any skew and tails, whose log SD is linear in `spread`.
+
+    For a positive distribution they are errors in the outcome's logarithm.
+    """
+    outcome, ones = units.all_rows, np.ones((1, units.rows))
+    mean, _, slope, _ = family.inverse(pooled[:-1] @ units.x + outcome.offset)
+    errors, jacobian = outcome.y - mean, 0.0
+    if family.distribution.means[0] == 0:
+        errors, slope = np.log(outcome.y / mean), slope / mean
+        jacobian = -float(outcome.counts @ np.log(outcome.y))
+    sigma = np.sqrt(np.average(errors**2, weights=outcome.counts))
 
     def density(shift: np.ndarray, log_scale: np.ndarray, *shape: np.ndarray) -> np.ndarray:
-        return standard((errors - shift) * np.exp(-log_scale), *shape) - log_scale - pooled[-1]
+        z = (errors / sigma - shift) * np.exp(-log_scale)
+        return standard(z, *shape) - log_scale - np.log(sigma)
 
-    designs = [units.x, spread, ones, ones]
+    designs = [units.x * (slope / slope.mean()), spread, ones, ones]
     _, value = _by_differences(units, density, designs, np.zeros(sum(map(len, designs))))
-    return Rival("skewed, heavy-tailed or unequal errors", value, len(spread) + 1, 0.0)
+    return Spread("skewed, heavy-tailed or unequal errors", value + jacobian, len(spread) + 1, 0.0)

@@ -1,7 +1,7 @@
 """One pass over a chunk of units: the mixture's log-likelihood and its two derivatives.
 
-A cluster's own parameters are its coefficients, its log standard deviation (gaussian only) and
-its membership coefficients. `slots[cluster]` gives their places in the whole parameter vector,
+A cluster's own parameters are its coefficients, its family's extra parameters and its
+membership coefficients. `slots[cluster]` gives their places in the whole parameter vector,
 where shared ones coincide, and -1 marks one that is fixed at zero.
 """
 
@@ -9,7 +9,9 @@ import numpy as np
 
 from flexlogit.engine.jit import helper, kernel
 from flexlogit.engine.rowmath import (
-    GAUSSIAN,
+    EXTRA_COUNT,
+    EXTRA_ROWS,
+    EXTRAS,
     add_gram,
     dot,
     exp,
@@ -18,6 +20,7 @@ from flexlogit.engine.rowmath import (
     scratch,
     tiled,
 )
+from flexlogit.engine.simd import call
 
 
 @helper
@@ -108,9 +111,41 @@ def _ranks(slots: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, int]:
     return used, rank, count
 
 
+@helper
+def _add_extras(
+    complete: np.ndarray,
+    missing: np.ndarray,
+    place: np.ndarray,
+    columns: int,
+    extras: int,
+    plain: np.ndarray,
+    across: np.ndarray,
+    corner: np.ndarray,
+    shares: np.ndarray,
+    rows: int,
+) -> None:
+    """The information that involves extra parameters, which need not be positive.
+
+    So `complete` gets 2 a row on the diagonal, as for a gaussian log σ, and `missing` the rest.
+    """
+    _fill(across[extras], 1.0, rows)
+    size = dot(shares, across[extras], rows)
+    for j in range(extras):
+        own = place[columns + j]
+        complete[own, own] += 2.0 * size
+        missing[own, own] += 2.0 * size
+        for other in range(extras):
+            missing[own, place[columns + other]] -= corner[j * extras + other]
+        _multiply(across[extras], across[j], shares, rows)
+        for column in range(columns):
+            between = dot(across[extras], plain[column], rows)
+            missing[own, place[column]] -= between
+            missing[place[column], own] -= between
+
+
 @kernel
 def mixture_pass(
-    family: int,
+    family: np.ndarray,
     x: np.ndarray,
     present: np.ndarray,
     y: np.ndarray,
@@ -142,7 +177,8 @@ def mixture_pass(
     clusters, own = slots.shape
     columns = present.size
     used, rank, size = _ranks(slots, points.shape[1])
-    lead = own - z.shape[0]  # Coefficients, and the log standard deviation if there is one.
+    lead = own - z.shape[0]  # Coefficients and extra parameters.
+    extras, family = int(family[EXTRA_COUNT]), family.copy()
     room = 0
     for block in range(blocks.size - 1):
         room = max(room, starts[blocks[block + 1]] - starts[blocks[block]])
@@ -151,7 +187,9 @@ def mixture_pass(
     joint = scratch(clusters, room)
     residual = scratch(clusters, room)
     weight = scratch(clusters, room)
-    eta = scratch(1, room)[0]
+    etas = scratch(clusters, room)
+    across, corner = scratch(extras + 1, room), np.zeros((extras + 1, extras + 1)).reshape(-1)
+    work = scratch(1, room)[0]
     share = scratch(1, room)[0]
     row_share = scratch(1, room)[0]
     plain = scratch(tiled(own), room)
@@ -169,19 +207,16 @@ def mixture_pass(
         for run in range(points.shape[0]):
             point = points[run]
             for cluster in range(clusters):
-                here, place = joint[cluster], slots[cluster]
+                here, place, eta = joint[cluster], slots[cluster], etas[cluster if extras else 0]
                 _copy(eta, offset[low:], rows)
                 for column in range(columns):
                     _add_multiple(eta, _own(point, place, column), plain[column], rows)
-                log_sigma = _own(point, place, columns) if family == GAUSSIAN else 0.0
-                precision = exp(-2.0 * log_sigma)
+                for j in range(extras):
+                    family[EXTRAS + j] = _own(point, place, columns + j)
                 family_rows(
-                    family, eta, y[low:high], trials[low:high], precision,
+                    family, eta, y[low:high], trials[low:high],
                     here, residual[cluster], weight[cluster],
                 )  # fmt: skip
-                if family == GAUSSIAN:
-                    for i in range(rows):
-                        here[i] -= log_sigma
                 if grouped:
                     _sum_by_unit(here, times, bounds, units)
                 for column in range(lead, own):
@@ -198,7 +233,7 @@ def mixture_pass(
                     for cluster in range(clusters):
                         joint[cluster, i] = 1.0 if cluster == label else 0.0
             else:
-                value[run] += _normalise(joint, units, eta, share, copies)
+                value[run] += _normalise(joint, units, work, share, copies)
                 for slot in range(size):
                     _fill(mean_scores[slot], 0.0, units)
 
@@ -212,18 +247,21 @@ def mixture_pass(
                 else:
                     _copy(row_share, share, units)
                 _fill(curvature.reshape(-1), 0.0, curvature.size)
-                _multiply(eta, row_share, bend, rows)
+                _multiply(work, row_share, bend, rows)
                 for column in range(columns):
                     _multiply(scores[column], plain[column], slope, rows)
-                add_gram(curvature, plain, eta, columns, rows)
-                if family == GAUSSIAN:
-                    # Expected curvature, so that `complete` stays positive; the rest is `missing`.
-                    for i in range(rows):
-                        scores[columns, i] = slope[i] * slope[i] / bend[0] - 1.0
-                    for column in range(columns):
-                        curvature[column, columns] = 0.0
-                    curvature[columns, columns] = 2.0 * dot(eta, bend, rows) / bend[0] ** 2
-                _scatter(complete[run], 1.0, curvature, place, lead)
+                add_gram(curvature, plain, work, columns, rows)
+                _scatter(complete[run], 1.0, curvature, place, columns)
+                if extras:
+                    for j in range(extras):
+                        family[EXTRAS + j] = _own(point, place, columns + j)
+                    _fill(corner, 0.0, corner.size)
+                    given = (rows, family, etas[cluster], y[low:], trials[low:], room)
+                    call(family[EXTRA_ROWS], (*given, scores[columns], across, row_share, corner))
+                    _add_extras(
+                        complete[run], missing[run], place, columns, extras,
+                        plain, across, corner, row_share, rows,
+                    )  # fmt: skip
                 for column in range(own):
                     if column >= lead:
                         _copy(scores[column], z[column - lead][first:], units)
@@ -231,12 +269,7 @@ def mixture_pass(
                         _sum_by_unit(scores[column], times, bounds, units)
                     if place[column] < 0:
                         continue
-                    rise = dot(scores[column], share, units)
-                    gradient[run, place[column]] += rise
-                    if family == GAUSSIAN and column < lead:
-                        missing[run, place[column], place[columns]] -= 2.0 * rise
-                        if column < columns:
-                            missing[run, place[columns], place[column]] -= 2.0 * rise
+                    gradient[run, place[column]] += dot(scores[column], share, units)
                 if labels.shape[0]:
                     continue
                 for column in range(own):

@@ -8,7 +8,8 @@ import numpy as np
 
 from flexlogit.engine import newton, parallel
 from flexlogit.engine.chunks import Chunks
-from flexlogit.engine.families import Family, packed
+from flexlogit.engine.rowmath import packed
+from flexlogit.families import Family
 from flexlogit.methods.cluster.kernels import membership_pass, mixture_pass
 from flexlogit.methods.cluster.units import Units
 
@@ -22,27 +23,25 @@ _BATCH_ENTRIES = 4_000_000  # Of the information matrices held at once.
 class Layout:
     """Where each cluster's own parameters lie in the vector that the solver moves.
 
-    Own parameters are a table with a row for each cluster: the coefficients, the log standard
-    deviation if the family has one, and the membership coefficients.
+    Own parameters are a table with a row for each cluster: the coefficients, the family's extra
+    parameters, and the membership coefficients.
     """
 
     family: Family
     shared: tuple[bool, ...]  # For each column of x.
     membership: int  # Columns of z; none for a hard partition.
     k: int = 1
+    # On each column's coefficient: one row for all clusters, or a row for each.
+    penalties: tuple[tuple[float, ...], ...] = ()
 
     @property
     def columns(self) -> int:
         return len(self.shared)
 
     @property
-    def has_sigma(self) -> bool:
-        return self.family.name == "gaussian"
-
-    @property
     def lead(self) -> int:
         """Own parameters before the membership coefficients."""
-        return self.columns + self.has_sigma
+        return self.columns + self.family.extra_count
 
     @cached_property
     def varying(self) -> np.ndarray:
@@ -71,6 +70,18 @@ class Layout:
         common = sum(self.shared)
         return common + self.k * (self.lead - common) + (self.k - 1) * self.membership
 
+    @cached_property
+    def penalty(self) -> np.ndarray:
+        """On each parameter."""
+        found = np.zeros(self.size)
+        if self.penalties:
+            found[self.slots[:, : self.columns]] = self.penalties
+        return found
+
+    def families(self, point: np.ndarray) -> list[Family]:
+        """Each cluster's."""
+        return list(map(self.family.with_extras, self.unpack(point)[:, self.columns : self.lead]))
+
     def with_k(self, k: int) -> Self:
         return replace(self, k=k)
 
@@ -94,7 +105,7 @@ def _run(
     outcome = units.outcome
     for blocks, present in units.stretches:
         mixture_pass(
-            layout.family.code, units.x, present, outcome.y, outcome.trials, outcome.offset,
+            layout.family.compiled, units.x, present, outcome.y, outcome.trials, outcome.offset,
             outcome.counts, units.starts, units.counts, units.z[: layout.membership], blocks,
             units.is_grouped, layout.slots_of(present), points, labels,
             value, gradient, complete, missing, joints,
@@ -121,6 +132,12 @@ def climb(
         def objective(points: np.ndarray, runs: np.ndarray) -> newton.Evaluation:
             fixed = _NO_LABELS if labels is None else labels[part][runs]
             found = newton.Evaluation(*chunks.total(_run, layout, points, fixed, _NO_JOINTS))
+            if layout.penalties:
+                pull, places = layout.penalty * points, np.arange(layout.size)
+                found.value[:] -= 0.5 * (pull * points).sum(axis=1)
+                found.gradient[:] -= pull
+                for each in (found.information, found.metric):
+                    each[:, places, places] += layout.penalty
             # The value is a difference of two sums over these, and would be all rounding error.
             logits = np.abs(points.take(membership, axis=1))
             found.value[logits.max(axis=1, initial=0) > 1e4] = -np.inf

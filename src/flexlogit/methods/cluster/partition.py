@@ -90,7 +90,7 @@ class PartitionSearch:
         self, labels: np.ndarray, own: np.ndarray, steps: int = 100
     ) -> tuple[np.ndarray, np.ndarray]:
         layout = self.layout.with_k(own.shape[1])
-        if not layout.has_sigma:  # A separated part's fit is a hopeless start for other rows.
+        if layout.family.can_separate:  # A separated part's fit is a hopeless start for other rows.
             is_far = np.abs(own - self.pooled).max(axis=2, keepdims=True) > 12
             own = np.where(is_far, self.pooled, own)
         chunks = Chunks([self.units])
@@ -99,7 +99,7 @@ class PartitionSearch:
         )
         own = layout.unpack(ascent.points)
         allowed = (self._sizes(labels, layout.k) >= self.min_size).all(axis=1)
-        if layout.has_sigma:
+        if layout.family.has_scale:
             allowed &= (own[..., -1] > self.pooled[-1] + np.log(1e-6)).all(axis=1)
         return own, np.where(allowed, ascent.reached.value, -np.inf)
 

@@ -13,9 +13,9 @@ from flexlogit import progress
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.newton import Ascent
 from flexlogit.methods.cluster import mixture
-from flexlogit.methods.cluster.ladder import MOST_SAMPLED_ROWS, ladder_of
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.starts import Proposer
+from flexlogit.methods.cluster.subsamples import MOST_SAMPLED_ROWS, nested_subsamples
 from flexlogit.methods.cluster.units import Units
 
 SAME_FIT = 0.01  # Log-likelihoods this close count as the same maximum.
@@ -86,7 +86,7 @@ class Search:
         # A sample needs enough rows for the columns, and enough units for the clusters.
         wanted = max(_FIRST_SAMPLE_ROWS, 100 * layout.varying.size, 15 * layout.columns)
         wanted = max(wanted, 150 * self.rows / units)
-        self.ladder, sample = ladder_of(chunks, self.rows, wanted)
+        self.subsamples, sample = nested_subsamples(chunks, self.rows, wanted)
         self.proposer = Proposer(sample, layout, pooled)
 
     def single(self) -> Found:
@@ -99,10 +99,12 @@ class Search:
         layout = smaller.layout.with_k(smaller.layout.k + 1)
         first = self._explore(smaller, layout, rng, effort)
         pool, at_best = first, first.at_best
-        for rung in range(1, len(self.ladder)):
-            progress.report(f"Refining {layout.k} clusters", rung, len(self.ladder))
-            starts, long = self._carried_on(pool, smaller, rung, rng), 15 if self._is_large else 60
-            pool = self._race(self.ladder[rung].chunks, layout, starts, short=4, kept=2, long=long)
+        for stage in range(1, len(self.subsamples)):
+            progress.report(f"Refining {layout.k} clusters", stage, len(self.subsamples))
+            starts, long = self._carried_on(pool, smaller, stage, rng), 15 if self._is_large else 60
+            pool = self._race(
+                self.subsamples[stage].chunks, layout, starts, short=4, kept=2, long=long
+            )
         # Failing all else, a cluster and its copy fit as well as the smaller model did.
         if pool.best < smaller.pool.best:
             copied = np.concatenate([smaller.own, smaller.own[:1]])
@@ -126,14 +128,14 @@ class Search:
         return Found(found.layout, pool, found.starts, found.at_best)
 
     def _carried_on(
-        self, pool: Pool, smaller: Found, rung: int, rng: np.random.Generator
+        self, pool: Pool, smaller: Found, stage: int, rng: np.random.Generator
     ) -> np.ndarray:
-        """The starts for a rung, from the fits on the one below."""
+        """The starts for a stage, from the fits on the one below."""
         layout = smaller.layout.with_k(smaller.layout.k + 1)
-        if rung == 1:
+        if stage == 1:
             leaders, is_settled = pool.leaders(4), False
         else:
-            below = self.ladder[rung - 1]
+            below = self.subsamples[stage - 1]
             clear = _CLEAR_GAP * self.observations / below.rows  # A sampled row counts for many.
             before = mixture.climb(below.chunks, smaller.layout, smaller.point[None], max_steps=0)
             leaders = pool.leaders(2, within=clear)
@@ -169,7 +171,7 @@ class Search:
             starts.append(proposer.insert(rng, bases[0], quarter))
             starts.append(proposer.split(rng, bases[-1], (k - 2 - np.arange(quarter)) % (k - 1)))
             points = layout.pack(np.concatenate(starts))
-            raced = self._race(self.ladder[0].chunks, layout, points, short=8, kept=quarter + 1)
+            raced = self._race(self.subsamples[0].chunks, layout, points, short=8, kept=quarter + 1)
             idle = 0 if raced.best > pool.best + SAME_FIT or not number else idle + 1
             pool = pool.joined(raced)
             if idle >= patience or (patience < 2 and pool.at_best >= 0.75 * pool.starts):
@@ -207,12 +209,12 @@ class Search:
     def _judged(self, layout: Layout, ascent: Ascent) -> tuple[np.ndarray, np.ndarray]:
         """Each point's value, or -inf if it is degenerate; and whether it is credible.
 
-        A gaussian cluster that hugs a few rows makes the likelihood as high as one likes. Short
+        Measurements that a cluster hugs make the likelihood as high as one likes. Short
         of that, some rows always line up by chance, and the narrower a cluster the more rows it
         needs to be believed.
         """
         values = ascent.reached.value
-        if not layout.has_sigma or layout.k == 1:
+        if not layout.family.has_scale or layout.k == 1:
             return values, np.isfinite(values)
         slots, columns = layout.slots[:, layout.columns], layout.varying.size
         log_sigma, sizes = ascent.points[:, slots], ascent.reached.metric[:, slots, slots] / 2

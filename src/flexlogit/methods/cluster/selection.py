@@ -9,13 +9,11 @@ from flexlogit import limits
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks
 from flexlogit.errors import FitError, LimitError
-from flexlogit.methods.cluster import bootstrap, inference
+from flexlogit.methods.cluster import bootstrap, inference, smoothing
 from flexlogit.methods.cluster.inference import Appraisal
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.search import SAME_FIT, Found, Search
 from flexlogit.methods.cluster.units import Units
-
-CRITERIA = ("bic", "aic", "icl", "bootstrap", "lgc")
 
 
 @dataclass
@@ -34,7 +32,7 @@ class Candidate:
 
 
 def _constant(units: Units, layout: Layout) -> float:
-    return layout.family.constant(units.all_rows)
+    return layout.family.distribution.constant(units.all_rows)
 
 
 def check_size(layout: Layout) -> None:
@@ -57,8 +55,10 @@ class Mixtures:
         seed: int,
         effort: float,
         is_exact: bool,
+        curves: Sequence[slice] = (),
     ) -> None:
-        self.is_exact = is_exact
+        """`curves` are the spans of columns whose penalties are to be chosen."""
+        self.is_exact, self.curves = is_exact, curves
         self.search, self.seed, self.effort = Search(chunks, layout, pooled), seed, effort
         self.layout = layout
         self.constant = chunks.total(_constant, layout)
@@ -67,7 +67,7 @@ class Mixtures:
 
     @property
     def log_sigma(self) -> float:
-        """Of the single gaussian regression."""
+        """Of the single regression, for measurements."""
         return float(self.search.pooled[self.layout.columns])
 
     def obstacle(self, k: int) -> FitError | LimitError | None:
@@ -119,15 +119,18 @@ class Mixtures:
 
     def _candidate(self, found: Found, gains: bool) -> Candidate:
         layout = found.layout
-        appraisal = inference.appraise(self.search.chunks, layout, found.point)
+        chunks = self.search.chunks
+        appraisal = inference.appraise(
+            chunks, *smoothing.smoothed(chunks, layout, found.point, self.curves)
+        )
         identified = layout.k == 1 or (
             gains and layout.size <= self.capacity and appraisal.is_regular
         )
-        loglik = found.pool.best + self.constant
-        bic = -2 * loglik + layout.size * np.log(self.search.units)
+        loglik, df = appraisal.value + self.constant, appraisal.freedom.sum()
+        bic = -2 * loglik + df * np.log(self.search.units)
         scores = {
             "bic": bic,
-            "aic": -2 * loglik + 2 * layout.size,
+            "aic": -2 * loglik + 2 * df,
             "icl": bic + 2 * appraisal.entropy,
         }
         return Candidate(found, appraisal, loglik, identified, scores)

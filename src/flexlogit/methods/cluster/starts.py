@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from flexlogit.families import Family, Outcome
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.units import Units
@@ -15,23 +16,33 @@ class Proposer:
 
     def __init__(self, units: Units, layout: Layout, pooled: np.ndarray) -> None:
         self.units, self.layout, self.pooled = units, layout.with_k(1), pooled
-        family, outcome = layout.family, units.outcome
+        family = layout.family.with_extras(pooled[layout.columns : layout.lead])
         self.x = units.x[layout.varying]
-        mean = family.shrunk_mean(outcome.y, outcome.trials)
-        self.weights = outcome.trials * family.unit_variance(mean)
-        self.errors = family.link(mean) - pooled[: layout.columns] @ units.x - outcome.offset
+        eta = pooled[: layout.columns] @ units.x + units.outcome.offset
+        self.errors, self.weights = _working_residuals(family, eta, units.outcome)
         self.row_counts = units.all_rows.counts
         self.gram = (self.x * self.row_counts) @ self.x.T / self.row_counts.sum()
         self.gram += np.diag(1e-9 * np.diag(self.gram) + 1e-12 * (np.diag(self.gram) == 0))
+        if layout.penalties:  # Starts are to be no rougher than fits.
+            usual = self.row_counts @ family.expected.rows(eta, units.outcome).weight
+            self.gram += np.diag(np.array(layout.penalties[0])[layout.varying] / usual)
         # Multiplying standard normals by this moves the linear predictor by about one.
         self.shake = np.linalg.inv(np.linalg.cholesky(self.gram)) / np.sqrt(len(self.x))
-        self.spread = float(np.exp(pooled[layout.columns])) if layout.has_sigma else 1.0
+        # How far clusters may lie apart on the link scale; for measurements, σ on that scale.
+        self.spread, self.per_sigma = 1.0, 1.0
+        if family.has_scale:
+            self.spread = float(family.expected.rows(eta, units.outcome).weight.mean() ** -0.5)
+            self.per_sigma = self.spread / float(np.exp(pooled[layout.columns]))
+        elif not family.can_separate:
+            self.spread = float(np.sqrt(np.average(self.errors**2, weights=self.row_counts)))
 
     def clusters(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Single clusters: fits to a few units, and random moves from the single regression."""
         layout = self.layout
         own = np.tile(self.pooled, (count, 1))
-        is_binary = layout.family.name == "binomial" and self.units.outcome.trials.max() == 1
+        is_binary = (
+            layout.family.distribution.means[1] == 1 and self.units.outcome.trials.max() == 1
+        )
         fitted = rng.random(count) < (0.2 if is_binary and not self.units.is_grouped else 0.75)
         moves = self._shaken(rng, (count,)) * self.spread * _log_uniform(rng, 0.4, 3, (count, 1))
         if is_binary:  # A mixture of steep curves looks shallow when pooled.
@@ -39,12 +50,12 @@ class Proposer:
             moves = moves * steeper + (steeper - 1) * own[:, layout.varying]
         moves[fitted] = self._subset_fits(rng, int(fitted.sum()))
         own[:, layout.varying] += moves
-        if layout.has_sigma:
+        if layout.family.has_scale:
             rows = np.unique(rng.integers(self.units.rows, size=200))
             distances = np.sort(np.abs(self.errors[rows] - moves @ self.x[:, rows]), axis=1)
             ranks = (rng.uniform(0.08, 0.4, count) * rows.size).astype(np.int64)
             sigma = np.maximum(distances[np.arange(count), ranks], 1e-3 * self.spread)
-            own[:, layout.columns] = np.log(sigma)
+            own[:, layout.columns] = np.log(sigma / self.per_sigma)
         return own
 
     def fresh(self, rng: np.random.Generator, k: int, count: int) -> np.ndarray:
@@ -57,9 +68,11 @@ class Proposer:
         apart = np.zeros((which.size, own.shape[1]))
         directions = self._shaken(rng, which.shape)
         apart[:, layout.varying] = directions * rng.uniform(0.2, 0.9, (which.size, 1))
-        if layout.has_sigma:
-            apart *= np.exp(own[which, layout.columns, None])
+        if layout.family.has_scale:
+            apart *= self.per_sigma * np.exp(own[which, layout.columns, None])
             apart[:, layout.columns] = rng.normal(scale=0.4, size=which.size)
+        else:
+            apart *= self.spread
         grown[runs, which] += apart
         grown[:, -1] -= apart
         if layout.membership:
@@ -125,9 +138,25 @@ class Proposer:
         weights = self.weights[rows] * np.repeat(used, per_unit, axis=1)
         x = self.x.T[rows]
         weighted = np.swapaxes(x * weights[..., None], 1, 2)
-        strength = (1e-4 if self.layout.has_sigma else 0.03) * weights.max(axis=1)
+        strength = (1e-4 if self.layout.family.has_scale else 0.03) * weights.max(axis=1)
         information = weighted @ x + strength[:, None, None] * self.gram
         return np.linalg.solve(information, weighted @ self.errors[rows][..., None])[..., 0]
+
+
+def _working_residuals(
+    family: Family, eta: np.ndarray, outcome: Outcome
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far each row's outcome lies from `eta` on the link scale, and its weight there."""
+    if family.levels:
+        _, residual, weight = family.rows(eta, outcome)
+        return np.clip(residual / np.maximum(weight, 1e-100), -4, 4), weight
+    mean = outcome.y
+    if not family.has_scale:  # Off the values at which the link is infinite.
+        mean = (outcome.y + 0.5) / (outcome.trials + (family.distribution.means[1] == 1))
+    elif family.link.means[0] == 0:
+        mean = np.maximum(mean, 0.01 * family.mean(eta))
+    own = family.eta(mean)
+    return own - eta, family.expected.rows(own, outcome).weight
 
 
 def _log_uniform(

@@ -8,11 +8,12 @@ from typing import Self
 import numpy as np
 
 from flexlogit.engine.chunks import spans
-from flexlogit.engine.families import Outcome, packed
-from flexlogit.engine.rowmath import BLOCK
+from flexlogit.engine.rowmath import BLOCK, packed
+from flexlogit.families import Outcome
 
 _CHUNK_ROWS = 8192
 _FEW_COLUMNS = 12
+_PER_ROW = ("trials", "offset", "counts")
 _SHORTEST_STRETCH = 96  # Rows.
 
 
@@ -36,7 +37,8 @@ class Units:
         else:
             starts = np.append(np.flatnonzero(np.diff(groups, prepend=-1)), rows)
             counts, z = np.ones(starts.size - 1), z[:, starts[:-1]]
-        whole = Outcome(*map(packed, (outcome.y, outcome.trials, outcome.offset, outcome.counts)))
+        parts = {name: packed(getattr(outcome, name)) for name in ("y", *_PER_ROW)}
+        whole = replace(outcome, **parts)
         return cls(packed(x), whole, starts, packed(counts), packed(z))
 
     def __len__(self) -> int:
@@ -117,7 +119,7 @@ class Units:
         lengths = np.concatenate([np.diff(part.starts) for part in parts])
         return cls(
             np.hstack([part.x for part in parts]),
-            Outcome(join("y"), join("trials"), join("offset"), join("counts")),
+            Outcome.of(join("y"), **{name: join(name) for name in _PER_ROW}),
             np.append(0, np.cumsum(lengths)),
             np.concatenate([part.counts for part in parts]),
             np.hstack([part.z for part in parts]),

@@ -36,7 +36,7 @@ def _plotted_variable(model: "ClusterModel", name: str | None) -> Variable | Non
     if name is None:  # A measurement shows more than an indicator or a factor does.
         return min(
             by_name.values(),
-            key=lambda each: bool(each.levels) or each.extent == (0, 1),
+            key=lambda each: (bool(each.levels) or each.extent == (0, 1), not each.source.column),
             default=None,
         )
     if name not in by_name:
@@ -53,10 +53,10 @@ def clusters(model: "ClusterModel", x: str | None = None) -> list[Panel]:
     along = on_axis(grid, variable is not None and variable.is_date)
     layers = [] if model.training is None else _data_layers(model, model.training, variable)
     for cluster, share in enumerate(model.proportions):
-        eta, _ = model.link_along(variable, grid, cluster=cluster)
+        eta, _ = model.link_along(variable, grid, part=cluster)
         label = f"Cluster {cluster} ({share:.0%})"
-        layers.append(Layer("line", along, model.family.mean(eta), label, cluster))
-    others = ", other terms typical" if len(model.encoding.variables) > 1 else ""
+        layers.append(Layer("line", along, model.fitted_family(cluster).mean(eta), label, cluster))
+    others = ", other terms typical" if model.held(variable) else ""
     panel = Panel(
         title=f"Each cluster's regression{others}",
         x_label=variable.source.label if variable else "",
@@ -77,11 +77,9 @@ def _data_layers(model: "ClusterModel", frame: Frame, variable: Variable | None)
     if variable is None or variable.levels:
         where = where + np.random.default_rng(0).uniform(-0.2, 0.2, rows.size)
     x = on_axis(where, variable is not None and variable.is_date)
-    y = outcome.y / outcome.trials
-    if model.family.name == "gaussian":
+    y = model.family.observed(outcome) / model.family.sizes(outcome)
+    if model.family.link_name == "identity":
         y = y - outcome.offset
-    elif model.family.name == "poisson":
-        y = y / np.exp(outcome.offset)
     return [
         Layer("points", x[labels == c], y[labels == c], color=c, faint=rows.size > 400)
         for c in range(model.k)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flexlogit.engine.families import Family, Outcome
+from flexlogit.families import Family, Outcome
 from flexlogit.report.document import Layer, Panel
 from flexlogit.results.axes import thinned
 
@@ -21,18 +21,26 @@ def _binned(
     family: Family, outcome: Outcome, eta: np.ndarray, count: int
 ) -> tuple[np.ndarray, ...]:
     """By fitted value: the fitted and observed means, and their difference's standard error."""
-    mean = family.mean(eta)
-    where, errors = bins(eta, count), outcome.y - outcome.trials * mean
+    mean, y = family.mean(eta), family.observed(outcome)
+    where, errors = bins(eta, count), y - outcome.trials * mean
 
     def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(where, values * outcome.counts)
 
     size = total(outcome.trials)
-    variance = outcome.trials * family.unit_variance(mean)
-    if family.name != "binomial" or outcome.trials.max() > 1:  # Pearson's dispersion.
-        variance *= np.average(errors**2 / np.maximum(variance, 1e-12), weights=outcome.counts)
+    variance = np.ones(eta.size)
+    if not family.levels:  # A row's weight is (∂ mean/∂ eta)² over its variance.
+        weight = np.maximum(family.expected.rows(eta, outcome).weight, 1e-200)
+        variance = (outcome.trials * family.mean_slopes(eta)[0]) ** 2 / weight
+    if (
+        family.distribution.support != "successes" or outcome.trials.max() > 1
+    ):  # Pearson's dispersion.
+        variance *= np.average(
+            errors**2 / np.maximum(variance, 1e-12 * variance.max() + 1e-300),
+            weights=outcome.counts,
+        )
     fitted = total(outcome.trials * mean) / size
-    observed = total(outcome.y) / size
+    observed = total(y) / size
     return fitted, observed, np.sqrt(total(variance)) / size
 
 

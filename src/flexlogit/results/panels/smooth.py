@@ -1,4 +1,4 @@
-"""The plots of a smooth model."""
+"""The plot of a curve."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,20 +10,13 @@ from flexlogit.results import axes
 from flexlogit.results.axes import on_axis, thinned
 
 if TYPE_CHECKING:
-    from flexlogit.results.smooth import CurveTerm, SmoothModel
-
-MOST_SHOWN = 12
+    from flexlogit.results.curves import CurvedModel, CurveTerm
 
 
-def curves(
-    model: "SmoothModel", term: str | None = None, reference: Any = None, scale: str = "ratio"
-) -> list[Panel]:
-    terms = model.curve_terms(term)[:MOST_SHOWN]
-    return [_curve_panel(model, each, reference, scale) for each in terms]
-
-
-def _curve_panel(model: "SmoothModel", term: "CurveTerm", reference: Any, scale: str) -> Panel:
-    table = model.curve(term.label, reference, scale=scale)
+def curve(
+    model: "CurvedModel", term: "CurveTerm", reference: Any, scale: str, cluster: int | None
+) -> Panel:
+    table = model.curve(term.label, reference, scale=scale, cluster=cluster)
     x = table.iloc[:, 0].to_numpy()
     heights = table.iloc[:, 1:].to_numpy().T
     is_ratio = scale == "ratio" and model.family.ratio_name is not None
@@ -41,7 +34,8 @@ def _curve_panel(model: "SmoothModel", term: "CurveTerm", reference: Any, scale:
     if model.training is not None:
         layers.append(_rug(model.training, term))
     y_label = _y_label(model, term, reference, scale)
-    return Panel(term.label, term.covariate.source.label, y_label, layers, log_y=is_ratio)
+    title = term.label if cluster is None else f"{term.label} in cluster {cluster}"
+    return Panel(title, term.covariate.source.label, y_label, layers, log_y=is_ratio)
 
 
 def _rug(frame: Frame, term: "CurveTerm") -> Layer:
@@ -53,16 +47,16 @@ def _rug(frame: Frame, term: "CurveTerm") -> Layer:
     return Layer("rug", on_axis(ticks, term.covariate.is_date), color=None)
 
 
-def _y_label(model: "SmoothModel", term: "CurveTerm", reference: Any, scale: str) -> str:
+def _y_label(model: "CurvedModel", term: "CurveTerm", reference: Any, scale: str) -> str:
     if scale == "response":
         return model.response.label
     family, variable = model.family, term.covariate
-    if family.ratio_name is None:
+    if family.link_name == "identity":
         label = f"difference in {model.response.label}"
-    elif scale == "ratio":
+    elif scale == "ratio" and family.ratio_name:
         label = family.ratio_name
     else:
-        label = f"difference in {family.link_name}"
+        label = f"difference in {family.scale_name}"
     if term.by and term.is_coefficient:
         label += f" per unit of {term.by.source.label}"
     elif reference is not None or scale == "ratio":

@@ -37,7 +37,7 @@ def profile(model: "ThresholdModel") -> list[Panel]:
 
 
 def fit(model: "ThresholdModel") -> list[Panel]:
-    variable, family = model.variable, model.family
+    variable, family = model.variable, model.fitted_family()
     either_side = [model.best, np.nextafter(model.best, np.inf)]
     grid = np.union1d(np.linspace(*variable.extent, 200), either_side)
     eta, error = model.link_along(variable, grid, errors=True)
@@ -52,19 +52,20 @@ def fit(model: "ThresholdModel") -> list[Panel]:
     if model.training is not None:
         layers.insert(0, _data_layer(model, model.training))
     title = CHANGES[model.shape].capitalize()
-    if any(each.source != variable.source for each in model.encoding.variables):
+    if model.held(variable):
         title += ", other terms typical"
     # Rates that differ many times over would hide their bend along the axis.
-    is_rate = family.name == "poisson" or (family.name == "binomial" and eta.max() < -1)
-    is_steep = is_rate and 3 < np.ptp(eta) < 12
+    is_rate = family.link_name == "log" or (family.link_name == "logit" and eta.max() < -1)
+    is_steep = is_rate and not family.levels and 3 < np.ptp(eta) < 12
     return [Panel(title, variable.source.label, model.response.label, layers, log_y=is_steep)]
 
 
 def _data_layer(model: "ThresholdModel", frame: Frame) -> Layer:
     """The fit at typical values plus the residuals, which without other terms is the data."""
-    family = model.family
+    family = model.fitted_family()
     z, outcome = model.variable.read(frame), model.response.read(frame)
-    _, residual, weight = family.rows(model.link_at(frame), outcome)
+    eta = model.link_at(frame)
+    residual = family.observed(outcome) - outcome.trials * family.mean(eta)
     is_single = len(z) <= _MOST_SINGLE_POINTS and model.event is None
     if is_single:
         where = np.arange(len(z))
@@ -75,8 +76,9 @@ def _data_layer(model: "ThresholdModel", frame: Frame) -> Layer:
         return np.bincount(where, values * outcome.counts)
 
     size = total(outcome.trials)
-    mean = family.mean(model.link_along(model.variable, z)[0])
-    slope = total(outcome.trials * family.unit_variance(mean)) / np.maximum(total(weight), 1e-300)
-    heights = (total(outcome.trials * mean) + total(residual) * slope) / size
+    typical = model.link_along(model.variable, z)[0]
+    here, there = (total(outcome.trials * family.mean_slopes(each)[0]) for each in (eta, typical))
+    moved = total(residual) * there / np.maximum(here, 1e-300)
+    heights = (total(outcome.trials * family.mean(typical)) + moved) / size
     x = on_axis(total(outcome.trials * z) / size, model.variable.is_date)
     return Layer("points", x, heights, "Data" if is_single else "Data, binned", None)

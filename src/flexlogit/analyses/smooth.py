@@ -1,0 +1,25 @@
+"""`smooth`, from checked data to result."""
+
+from flexlogit.analyses.job import loaded, model_fields
+from flexlogit.analyses.regression import fit_regression, regression_fields
+from flexlogit.design.dataset import Dataset
+from flexlogit.inference.variance import Variance
+from flexlogit.options import SmoothOptions
+from flexlogit.results.smooth import SmoothModel
+
+
+def analyse(options: SmoothOptions) -> SmoothModel:
+    with loaded(options) as dataset:
+        return smooth_model(options, dataset)
+
+
+def smooth_model(options: SmoothOptions, dataset: Dataset) -> SmoothModel:
+    encoding, fit, notes = fit_regression(dataset, dataset.formula, options.dispersion)
+    cov_type = options.cov_type if options.groups is None else "cluster"
+    variance = Variance.of(fit.finite(options.firth), cov_type)
+    return SmoothModel(
+        **model_fields("smooth", options, dataset),
+        **regression_fields(variance, encoding, dataset, [*dataset.notes, *notes]),
+        estimates=variance.estimates,
+        deviance=fit.loglik_and_deviance[1],
+    )

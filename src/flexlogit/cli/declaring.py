@@ -1,0 +1,104 @@
+"""A verb's command, made from its declared options."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import MISSING, Field, dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from flexlogit.errors import OptionError
+from flexlogit.options import OUTCOME, READING, RUNNING, Options
+
+Flag = Annotated[bool, Parameter(negative="", show_default=False)]
+Data = Annotated[
+    str,
+    Parameter(
+        allow_leading_hyphen=True,
+        help="A file, a folder of Parquet files, - for standard input, or example:NAME.",
+    ),
+]
+_GROUPS = {
+    name: Group(name, sort_key=place)
+    for place, name in enumerate(("Model", OUTCOME, READING, RUNNING))
+}
+_SPELLINGS = {"client": "--scheduler"}
+
+
+@Parameter(name="*", group=Group("Output", sort_key=4))
+@dataclass(kw_only=True)
+class Outputs:
+    json: Flag = False
+    """Print the result as JSON instead of a summary."""
+    report: Path | None = None
+    """Write a self-contained HTML report."""
+    save: Path | None = None
+    """Save the fitted model as JSON, for `flexlogit predict`."""
+    output: Path | None = None
+    """Write CSV: the rows with their fit; for change-test the process; for explore the findings."""
+    curves: Path | None = None
+    """Write each s() term's curve, with its band, as CSV."""
+
+
+def _parameter(option: Field[Any]) -> inspect.Parameter:
+    described, kind = option.metadata, option.metadata["typed"] or option.type
+    settings = Parameter(
+        name=_SPELLINGS.get(option.name),
+        help=described["help"],
+        group=_GROUPS[described["group"] or "Model"],
+    )
+    return inspect.Parameter(
+        option.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if option.default is MISSING else option.default,
+        annotation=Annotated[kind, settings],
+    )
+
+
+def with_options(function: Callable[..., None], options: list[Field[Any]]) -> Callable[..., None]:
+    """With these in place of its ** parameter."""
+    signature = inspect.signature(function)
+    parameters = [*list(signature.parameters.values())[:-1], *map(_parameter, options)]
+    function.__dict__["__signature__"] = signature.replace(parameters=parameters)
+    function.__annotations__ = {each.name: each.annotation for each in parameters}
+    return function
+
+
+def reading_options() -> list[Field[Any]]:
+    return [each for each in fields(Options) if each.metadata["group"] == READING]
+
+
+def command(verb: str, options: type[Options]) -> Callable[..., None]:
+    formula_help = fields(options)[0].metadata["help"]
+
+    def run_verb(
+        data: Data,
+        formula: Annotated[str, Parameter(help=formula_help)],
+        /,
+        *,
+        outputs: Outputs | None = None,
+        **given: Any,
+    ) -> None:
+        from flexlogit.cli.running import run
+
+        if "k" in given:
+            given["k"] = _cluster_counts(given["k"])
+        run(verb, data, formula, outputs or Outputs(), given)
+
+    run_verb.__name__, run_verb.__doc__ = verb, options.__doc__
+    return with_options(run_verb, list(fields(options)[2:]))
+
+
+def _cluster_counts(text: str) -> list[int]:
+    """From 3, 1-5 or 2,4,6."""
+    counts: list[int] = []
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,4})\s*(?:(?:-|\.\.|:)\s*(\d{1,4})\s*)?", part)
+        if found is None:
+            raise OptionError(
+                f"--k cannot be {text!r}. Write a number, a range as 1-5, or a list as 2,3."
+            )
+        counts += range(int(found[1]), int(found[2] or found[1]) + 1)
+    return counts

@@ -1,0 +1,1 @@
+"""The one fit: a weighted, penalised regression, with its smoothing and dispersion estimated."""

@@ -1,0 +1,52 @@
+"""Restricted maximum likelihood for one term's smoothing, the others being held.
+
+With everything else profiled out, the working model of a term is a set of independent scores
+z_i with variance 1 + mu_i / lambda. The criterion is then cheap enough to search globally.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+_GRID_STEP = 0.5  # In log lambda.
+_STRAIGHT = 16.0  # This far past the largest eigenvalue, in logs, the penalised part is gone.
+_ROUGHEST = 40.0
+_NEARBY = np.linspace(-_GRID_STEP, _GRID_STEP, 33)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    values: np.ndarray  # mu, falling.
+    vectors: np.ndarray  # In columns, scaled to turn adjusted scores into z.
+
+    @classmethod
+    def of(cls, information: np.ndarray, reference: float) -> "Spectrum":
+        """Directions far weaker than `reference` are rounding error, and are left out."""
+        values, vectors = linalg.lapack.dsyevd(information, lower=True)[:2]
+        kept = values > max(1e-15 * values[-1], 1e-16 * reference, 1e-250)
+        falling = slice(None, -1 - np.count_nonzero(kept), -1)
+        return cls(values[falling], vectors[:, falling] / np.sqrt(values[falling]))
+
+    def grid(self, step: float = _GRID_STEP) -> np.ndarray:
+        """Values of log lambda from a straight line to nearly no smoothing."""
+        top = np.log(self.values[0])
+        return np.arange(top + _STRAIGHT, max(np.log(self.values[-1]) - 14, top - _ROUGHEST), -step)
+
+    def evidence(self, squares: np.ndarray, log_penalties: np.ndarray) -> np.ndarray:
+        """Twice the restricted log-likelihood, over its value with no penalised part."""
+        ratios = np.exp(-log_penalties)[:, None] * self.values
+        return (ratios / (1 + ratios)) @ squares - np.log1p(ratios).sum(axis=1)
+
+    def best(self, squares: np.ndarray) -> float:
+        """The log lambda of most evidence."""
+        grid = self.grid()
+        best = grid[np.argmax(self.evidence(squares, grid))]
+        if best > np.log(self.values[0]) + _STRAIGHT - 2:
+            return float(best)
+        heights = self.evidence(squares, best + _NEARBY)
+        top = min(max(int(np.argmax(heights)), 1), _NEARBY.size - 2)
+        before, peak, after = heights[top - 1 : top + 2]
+        bend = 2 * peak - before - after
+        vertex = min(max((after - before) / (2 * bend), -1), 1) if bend > 0 else 0.0
+        return float(best + _NEARBY[top] + vertex * (_NEARBY[1] - _NEARBY[0]))

@@ -1,0 +1,77 @@
+"""A chunk of rows: their model columns and their outcomes."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from flexlogit.engine.matrix import Matrix
+from flexlogit.families import Family, Outcome, RowTerms
+
+# A row with less weight than this is fitted at 0 or 1, and tells nothing more.
+SATURATED_WEIGHT = 1e-7
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Coefficients are those of the matrix's columns, and then the family's extra parameters."""
+
+    matrix: Matrix
+    outcome: Outcome
+    groups: np.ndarray | None = None  # Sorted codes from 0; a group never spans two chunks.
+
+    def __len__(self) -> int:
+        return len(self.outcome)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(self.matrix.take(rows), self.outcome.take(rows))
+
+    def eta(self, coefficients: np.ndarray) -> np.ndarray:
+        eta = self.matrix.times(coefficients)
+        return eta + self.outcome.offset if self.outcome.has_offset else eta
+
+    def terms(self, family: Family, coefficients: np.ndarray) -> RowTerms:
+        return family.at(coefficients).rows(self.eta(coefficients), self.outcome)
+
+    def counted(self, values: np.ndarray) -> np.ndarray:
+        """Per-row values, times how often each row occurs."""
+        return values * self.outcome.counts if self.outcome.has_counts else values
+
+    def gram(self, weights: np.ndarray, extras: int = 0) -> np.ndarray:
+        """Σ weight × x x′ over the observations, with zeros for any `extras` after the columns."""
+        gram = self.matrix.gram(self.counted(weights))
+        return np.pad(gram, (0, extras)) if extras else gram
+
+    def bordered(self, gram: np.ndarray, across: np.ndarray, corner: np.ndarray) -> np.ndarray:
+        """With a row and column for each extra parameter, from its per-row values `across`."""
+        edge = np.array([self.matrix.sums(self.counted(each)) for each in across])
+        return np.block([[gram, edge.T], [edge, corner]])
+
+    def split_gram(self, weights: np.ndarray, extras: int) -> np.ndarray:
+        """With a row of `weights` for each cut point, Σ weight × g g′ for g = ∂(eta − cut)."""
+        if len(weights) == 1:
+            return self.gram(weights[0], extras)
+        corner = np.diag(self.counted(weights[1:]).sum(axis=1))
+        return self.bordered(self.gram(weights.sum(axis=0)), -weights[1:], corner)
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """Rows at a fit. Weights are the expected ones."""
+
+    rows: Rows
+    eta: np.ndarray
+    residual: np.ndarray  # The score in eta.
+    weight: np.ndarray
+    leverage: np.ndarray  # Of one observation; kept off 0 and 1.
+
+    @classmethod
+    def of(cls, rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray) -> Self:
+        """`inverse` is that of the penalised information."""
+        eta = rows.eta(coefficients)
+        _, residual, weight = family.at(coefficients).expected.rows(eta, rows.outcome)
+        leverage = np.clip(weight * rows.matrix.variances(inverse), 1e-15, 1 - 1e-6)
+        return cls(rows, eta, residual, weight, leverage)
+
+    def total(self, values: np.ndarray) -> float:
+        return float(self.rows.counted(values).sum())

@@ -1,0 +1,71 @@
+"""Estimates with their covariance."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from flexlogit.engine.matrix import Matrix
+from flexlogit.errors import require
+from flexlogit.fitting import separation
+
+
+@dataclass(frozen=True)
+class Estimates:
+    values: np.ndarray
+    covariance: np.ndarray
+    diverging: np.ndarray  # Directions, in columns, that have no finite estimate.
+    residual_df: float = np.inf  # Degrees of freedom of the t distribution.
+    own_df: np.ndarray | None = None  # Each value's, if few rows decide the variance of some.
+
+    def __post_init__(self) -> None:
+        size = self.values.size
+        fitting = self.values.ndim == 1 and self.covariance.shape == (size, size)
+        require(
+            fitting and self.diverging.ndim == 2 and len(self.diverging) == size,
+            "arrays differ in size",
+        )
+        require(
+            self.diverging.shape[1] <= size and self.residual_df > 0,
+            "impossible degrees of freedom",
+        )
+        if self.own_df is not None:
+            require(self.own_df.shape == (size,), "arrays differ in size")
+            require((self.own_df > 0).all(), "impossible degrees of freedom")
+
+    def df(self, contrasts: np.ndarray) -> np.ndarray | float:
+        """Of each contrast: the harmonic mean of its values' own, by their share of variance."""
+        if self.own_df is None:
+            return self.residual_df
+        shares = contrasts**2 * np.diag(self.covariance) + 1e-300
+        return np.minimum(shares.sum(axis=1) / (shares @ (1 / self.own_df)), self.residual_df)
+
+    def multiplier(self, level: float, contrasts: np.ndarray | None = None) -> Any:
+        df, tail = self.residual_df if contrasts is None else self.df(contrasts), (1 + level) / 2
+        return special.ndtri(tail) if np.isinf(self.residual_df) else special.stdtrit(df, tail)
+
+    def two_sided(self, z: np.ndarray, contrasts: np.ndarray) -> np.ndarray:
+        if np.isinf(self.residual_df):
+            return 2 * special.ndtr(-np.abs(z))
+        return 2 * special.stdtr(self.df(contrasts), -np.abs(z))
+
+    def is_unbounded(self, contrasts: np.ndarray) -> np.ndarray:
+        return separation.unbounded(contrasts, self.diverging)
+
+    def std_errors(self, contrasts: np.ndarray) -> np.ndarray:
+        variances = np.einsum("ij,ij->i", contrasts @ self.covariance, contrasts)
+        return np.where(self.is_unbounded(contrasts), np.nan, np.sqrt(np.maximum(variances, 0.0)))
+
+    def row_errors(self, matrix: Matrix, extra: np.ndarray) -> np.ndarray:
+        """The same for the rows of a model matrix, without writing it out.
+
+        `extra` holds any further columns, for the last of the values.
+        """
+        variances = matrix.variances(self.covariance)
+        for own, covariances in zip(extra, self.covariance[-len(extra) :], strict=False):
+            variances += own * (2 * matrix.times(covariances) + covariances[-len(extra) :] @ extra)
+        errors = np.sqrt(np.maximum(variances, 0.0))
+        for direction in self.diverging.T:
+            errors[np.abs(matrix.times(direction)) > 1e-6 * np.abs(direction).max()] = np.nan
+        return errors

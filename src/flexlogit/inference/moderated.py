@@ -1,0 +1,144 @@
+"""The default variance of each row's score: its squared residual, moderated toward the model's.
+
+With r the residual, h the leverage and v the modelled variance, a row's variance is
+
+    B r²/(1 − h) + (1 − B) v,    B = (1 − h) / (1 − h + ν h)
+
+so a term that 1/h rows decide has its residuals averaged with ν rows' worth of the model. Residuals
+alone (HC2) mislead where rows are few and errors skewed, so ν grows with the squared skewness. The
+model alone misleads where the spread is larger, so B goes to 1 where nearby rows show that. As
+rows accumulate, B goes to 1 everywhere.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.jit import kernel
+from flexlogit.engine.rowmath import packed
+from flexlogit.families import Family
+from flexlogit.fitting.dispersion import Dispersion
+from flexlogit.fitting.fit import Fit
+from flexlogit.fitting.rows import Residuals
+
+ONE_ROW = 6.0  # The most that a single row may add to any squared z statistic.
+_PRIOR_ROWS, _PRIOR_ROWS_PER_SKEW = 2.0, 15.0
+_WIDER_FROM, _WIDER_PER_SKEW, _WIDER_OVER = 0.5, 0.8, 2.0  # In z statistics.
+FEW_ROWS = 200  # Variances that rest on more are as good as known.
+
+
+@dataclass(frozen=True)
+class Variances:
+    at: Residuals
+    modelled: np.ndarray
+    trust: np.ndarray  # B
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Standardised:
+    at: Residuals
+    modelled: np.ndarray  # Up to a constant factor.
+    distance: np.ndarray  # The size of the studentised residual.
+
+
+def _standardise(at: Residuals, family: Family, dispersion: Dispersion | None) -> _Standardised:
+    modelled = at.weight
+    if not family.distribution.has_expected_weights:  # An observed one is no row's variance.
+        modelled = replace(family, is_expected=True).rows(at.eta, at.rows.outcome).weight
+    modelled = np.maximum(modelled, 1e-200)
+    if dispersion is not None:
+        modelled = modelled * dispersion.factors(family, at.rows.outcome, at.eta)
+    return _Standardised(at, modelled, np.abs(at.residual) / np.sqrt(modelled * (1 - at.leverage)))
+
+
+def _moments(rows: _Standardised, unit: float) -> np.ndarray:
+    at, modelled = rows.at, rows.modelled
+    residual = at.residual / unit
+    squares = residual**2
+    parts = squares, modelled * (1 - at.leverage), squares * residual, modelled**1.5, rows.distance
+    return np.array([at.total(each) for each in parts])
+
+
+def _spread(rows: _Standardised, typical: float) -> np.ndarray:
+    """A bounded measure, to which one wild row adds little."""
+    return rows.distance / (rows.distance + typical)
+
+
+def _spread_sums(rows: _Standardised, typical: float) -> tuple[np.ndarray, ...]:
+    at, spread = rows.at, _spread(rows, typical)
+    root, sums = at.rows.counted(np.sqrt(at.weight)), at.rows.matrix.sums
+    return sums(root * spread), sums(root), np.array([at.total(spread), at.total(spread**2)])
+
+
+def _moderate(rows: _Standardised, scale: float, skew: float, widening: np.ndarray) -> Variances:
+    """`widening` are the coefficients of the spread's own regression, in its standard errors."""
+    at, modelled = rows.at, scale * rows.modelled
+    leverage, rest = at.leverage, 1 - at.leverage
+    trust = rest / (rest + (_PRIOR_ROWS + _PRIOR_ROWS_PER_SKEW * skew**2) * leverage)
+    wider = at.rows.matrix.times(widening) * np.sqrt(at.weight / leverage)
+    wider = (wider - _WIDER_FROM - _WIDER_PER_SKEW * abs(skew)) / _WIDER_OVER
+    # A row that decides its own fit has no residual to show.
+    trust += (1 - trust) * np.clip(wider, 0.0, 1.0) * (rest > 1e-4)
+    own = at.residual**2 / rest
+    # Left out, the row has the residual r/(1 − h), and the others' fit the variance v(1 − h)/h.
+    least = (own / (rest * ONE_ROW) - modelled * rest / leverage) * (rest > 1e-4)
+    return Variances(at, modelled, trust, np.maximum(trust * own + (1 - trust) * modelled, least))
+
+
+def moderated_variances(fit: Fit) -> Chunks[Variances]:
+    rows = fit.residuals.derive(_standardise, fit.family.at(fit.parameters), fit.dispersion)
+    count, unit = fit.observations, np.sqrt(fit.scale)
+    squares, weight, cubes, powers, distance = rows.total(_moments, unit)
+    ratio = 1.0 if fit.family.is_least_squares else squares / weight
+    skew = cubes / powers / max(ratio, 1e-200) ** 1.5
+    across, level, (total, total_squares) = rows.total(_spread_sums, distance / count + 1e-300)
+    sd = np.sqrt(max(total_squares / count - (total / count) ** 2, 1e-12))
+    inverse = fit.likelihood.in_coefficients(fit.inverse)[:, : across.size]
+    widening = inverse @ (across - total / count * level) / sd
+    return rows.derive(_moderate, max(ratio, 1e-4) * fit.scale, skew, widening)
+
+
+def _noise(rows: Variances, inverse: np.ndarray) -> np.ndarray:
+    at, out = rows.at, np.zeros(inverse.shape[1])
+    few = np.flatnonzero(at.leverage > 1 / FEW_ROWS)
+    if few.size:
+        factors = at.rows.counted((rows.trust * rows.modelled) ** 2 / (1 - at.leverage))[few]
+        _fourth_powers(*at.rows.matrix.take(few).entries(), inverse, factors, out)
+    return out
+
+
+def satterthwaite_df(fit: Fit, variances: Chunks[Variances], modelled: np.ndarray) -> np.ndarray:
+    """Each linear coefficient's degrees of freedom: (Σ a² v)² / Σ (a² B v)²/(1 − h).
+
+    a is a row's loading in the coefficient, and `modelled` the coefficient's Σ a² v.
+    """
+    linear, most = len(fit.terms.names), max(fit.residual_df, 1.0)
+    sd = np.sqrt(np.maximum(modelled[:linear], 1e-300))
+    inverse = packed(fit.likelihood.in_coefficients(fit.inverse)[:, :linear] / sd)
+    df = np.full(fit.coefficients.size, most)
+    df[:linear] = np.clip(1 / (variances.total(_noise, inverse) + 1e-300), 1.0, most)
+    return df
+
+
+@kernel
+def _fourth_powers(
+    columns: np.ndarray,
+    values: np.ndarray,
+    inverse: np.ndarray,
+    factors: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    loadings = np.empty(out.size)
+    for i in range(factors.size):
+        for j in range(out.size):
+            loadings[j] = 0.0
+        for entry in range(columns.shape[1]):
+            value, row = values[i, entry], inverse[columns[i, entry]]
+            if value != 0.0:
+                for j in range(out.size):
+                    loadings[j] += value * row[j]
+        for j in range(out.size):
+            square = loadings[j] * loadings[j]
+            out[j] += factors[i] * square * square

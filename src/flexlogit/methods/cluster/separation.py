@@ -1,0 +1,52 @@
+"""Finite estimates for a separated cluster."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from flexlogit.engine.algebra import invert
+from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.matrix import Matrix
+from flexlogit.fitting.likelihood import Likelihood
+from flexlogit.fitting.rows import Rows
+from flexlogit.methods.cluster import mixture
+from flexlogit.methods.cluster.inference import Appraisal
+from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.units import Units
+
+
+def _cluster_rows(units: Units, layout: Layout, point: np.ndarray, away: np.ndarray) -> list[Rows]:
+    """Every row in every cluster, weighted by its chance there. Columns are the moves `away`."""
+    found, chances = [], units.per_row(mixture.posterior(units, layout, point))
+    for slots, weights in zip(layout.slots[:, : layout.columns], chances, strict=True):
+        offset = units.outcome.offset + point[slots] @ units.x
+        outcome = replace(units.all_rows, offset=offset, weights=weights)
+        found.append(Rows(Matrix.of(away[slots].T @ units.x), outcome))
+    return found
+
+
+def _least_squares(rows: Rows, level: float) -> tuple[np.ndarray, np.ndarray]:
+    weights = rows.counted(rows.outcome.weights + 1e-9)
+    return rows.matrix.cross(weights, weights * (level - rows.outcome.offset))
+
+
+def with_firth(chunks: Chunks[Units], appraisal: Appraisal, level: float) -> Appraisal:
+    """Firth's fit along the regressions' diverging directions, with all else at its maximum.
+
+    `level` is an ordinary value of the linear predictor, to start from.
+    """
+    layout, point = appraisal.layout, appraisal.point
+    is_membership = appraisal.diverging[layout.membership_slots[1:].ravel()].any(axis=0)
+    away = appraisal.diverging[:, ~is_membership]
+    if not away.size:
+        return appraisal
+    rows = chunks.split(_cluster_rows, layout, point, away)
+    gram, sums = rows.total(_least_squares, level)
+    likelihood = Likelihood(rows, replace(layout.families(point)[0], is_held=True))
+    start, penalty = invert(gram) @ sums, np.zeros(away.shape[1])
+    move = likelihood.climb(start, penalty, firth=True, tolerance=1e-10).points[0]
+    covariance = (
+        appraisal.covariance + away @ invert(likelihood.expected(move).information) @ away.T
+    )
+    rest = appraisal.diverging[:, is_membership]
+    return replace(appraisal, point=point + away @ move, covariance=covariance, diverging=rest)

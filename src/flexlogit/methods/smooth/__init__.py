@@ -1,1 +1,0 @@
-"""Penalised spline regression with REML smoothing."""

@@ -1,0 +1,330 @@
+"""Every option, declared once for the function, the command and the estimator.
+
+Nothing numerical is imported here, which keeps `flexlogit --help` quick.
+"""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields
+from itertools import islice
+from typing import Any, TypeVar
+
+from flexlogit import limits
+from flexlogit.errors import OptionError, check_between, check_choice, check_whole
+
+OUTCOME, READING, RUNNING = "Outcome", "Reading the file", "Running"
+COV_TYPES = ("moderated", "model", "robust", "cluster", "HC0", "HC1", "HC3")
+CRITERIA = ("bic", "aic", "icl", "bootstrap", "lgc")
+
+T = TypeVar("T", bound="Options")
+
+
+def option(
+    default: Any, text: str, group: str = "", *, typed: Any = None, estimator: bool = True
+) -> Any:
+    """`typed` is its type on the command line, if that differs. An `estimator` has no formula or
+    file, so it leaves out the options that refer to one.
+    """
+    described = {"help": text, "group": group, "typed": typed, "estimator": estimator}
+    return field(default=default, metadata=described)
+
+
+def _column(text: str, group: str = OUTCOME) -> Any:
+    return option(None, text, group, estimator=False)
+
+
+@dataclass(frozen=True)
+class Options:
+    formula: str = option(MISSING, 'The model, as "y ~ age + dose".', estimator=False)
+    data: Any = option(
+        MISSING, 'A pandas, polars or pyarrow table; a path; or "example:NAME".', estimator=False
+    )
+    _: KW_ONLY
+    family: str = option(
+        "binomial",
+        "The outcome's distribution, such as binomial, gaussian, poisson, negative_binomial, "
+        "beta_binomial, gamma or ordinal.",
+        OUTCOME,
+    )
+    link: str | None = option(
+        None, "Such as logit, probit, cloglog, log or identity; by default the family's.", OUTCOME
+    )
+    trials: str | None = _column(
+        "Column of binomial totals. The outcome is then a count, or a proportion."
+    )
+    freq_weights: str | None = _column("Column that says how many times each row occurs.")
+    offset: str | None = _column(
+        'Column added to the linear predictor, or an expression such as "log(exposure)".'
+    )
+    event: Any = option(
+        None,
+        "The level of a two-level outcome whose probability is modelled.",
+        OUTCOME,
+        typed=str | None,
+        estimator=False,
+    )
+    seed: int = option(
+        0,
+        "The same seed gives the same answer, on any number of threads.",
+        RUNNING,
+        estimator=False,
+    )
+    n_jobs: int | None = option(None, "Threads to use; all cores by default.", RUNNING)
+    sheet: str | int | None = option(
+        None, "A workbook's sheet, by name or number.", READING, typed=str | None, estimator=False
+    )
+    decimal: str | None = _column("The decimal mark, if the numbers leave it in doubt.", READING)
+    dayfirst: bool | None = _column(
+        "Whether 01/02/2024 is the first of February, if the dates leave it in doubt.", READING
+    )
+    encoding: str | None = _column(
+        "The text encoding, if it is not UTF-8, UTF-16 or Windows-1252.", READING
+    )
+
+    def __post_init__(self) -> None:
+        """Each subclass checks its own options, and calls on."""
+        check_whole("seed", self.seed, 0, 2**64 - 1)
+        if self.n_jobs not in (None, -1):
+            check_whole("n_jobs", self.n_jobs, 1, 1024)
+
+    @classmethod
+    def check_names(cls, given: Iterable[str]) -> None:
+        known = [each.name for each in fields(cls)]
+        for name in (each for each in given if each not in known):
+            # Sampling weights are not repeats, so `weights` must not lead to `freq_weights`.
+            near = difflib.get_close_matches(name, known, 1, 0.75)
+            hint = f"Did you mean {near[0]!r}?" if near else "See help() for the options."
+            raise OptionError(f"There is no option {name!r} here. {hint}")
+
+    @property
+    def reading(self) -> Any:
+        return {each.name: getattr(self, each.name) for each in self.changed(READING)}
+
+    def changed(self, group: str | None = None) -> list[Field[Any]]:
+        """The options that are not at their defaults."""
+        return [
+            each
+            for each in fields(self)[2:]
+            if group in (None, each.metadata["group"])
+            and not _is_default(getattr(self, each.name), each.default)
+        ]
+
+    def turned(self, verb: type[T], **changes: Any) -> T:
+        """Another verb's options, with those that the two share."""
+        names = {each.name for each in fields(verb)} & {each.name for each in fields(self)}
+        return verb(**{name: getattr(self, name) for name in names} | changes)
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is default or (isinstance(value, str | int | float) and value == default)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    level: float = option(0.95, "Of the confidence intervals.")
+    firth: bool | None = option(
+        None,
+        "Firth's penalty, which keeps estimates finite. By default it is used under separation.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_between("level", self.level, 0, 1)
+        if self.firth not in (None, True, False):
+            raise OptionError(f"firth must be True, False or None, not {self.firth!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Dispersion(Options):
+    dispersion: float | None = option(
+        None, "Fix the variance's multiple of the family's, instead of estimating it."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dispersion is not None:
+            check_between("dispersion", self.dispersion, 0, float("inf"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionOptions(ModelOptions, _Dispersion):
+    cov_type: str | None = option(
+        None,
+        "model, robust (that is, HC3), HC0, HC1 or cluster. The default, moderated, allows for "
+        "unequal variances wherever the family does not fix them.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cov_type is not None:
+            check_choice("cov_type", self.cov_type, COV_TYPES)
+        is_grouped = getattr(self, "groups", None) is not None
+        if self.cov_type is not None and (self.cov_type == "cluster") != is_grouped:
+            raise OptionError(
+                "cov_type='cluster' and groups=, the column that names the clusters, go together."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Grouped(Options):
+    groups: str | None = _column(
+        "Column whose rows belong together, such as a person or a site. They get cluster-robust "
+        "errors in a regression, and share a cluster in a mixture.",
+        "",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Distributed(Options):
+    client: Any = option(
+        None,
+        "A Dask client, or a scheduler's address. The data may then be a Dask frame or a folder "
+        "of Parquet files.",
+        RUNNING,
+        typed=str | None,
+        estimator=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothOptions(_Distributed, _Grouped, RegressionOptions):
+    """Fit a regression in which terms written as s(u, k=, order=, by=, lam=, knots=) are curves."""
+
+
+@dataclass(frozen=True)
+class ChangeOptions(_Dispersion):
+    at: str = option(MISSING, "Column of numbers or dates in which to look for the change.")
+    _: KW_ONLY
+    shape: str = option(
+        "step", "step, segmented, hinge (flat before), plateau (flat after) or step_slope."
+    )
+    trim: float = option(0.1, "The share of rows at each end in which no change is sought.")
+    draws: int | None = option(None, "The most draws for a simulated p-value.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.at, str):
+            raise OptionError("at must name the column in which the threshold lies.")
+        check_between("trim", self.trim, 0, 0.5, or_low=True)
+        if self.draws is not None:
+            check_whole("draws", self.draws, 99, limits.DRAWS)
+
+
+def _same(kind: type, name: str, default: Any) -> Any:
+    """An inherited option with another default."""
+    (found,) = (each for each in fields(kind) if each.name == name)
+    return field(default=default, metadata=found.metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangeTestOptions(ChangeOptions):
+    """Test whether the outcome changes at some unknown value of a covariate.
+
+    The formula is the model with no change.
+    """
+
+    method: str = option(
+        "auto",
+        "auto holds its size for the data at hand. multiplier is the published bootstrap test, "
+        "and asymptotic its limit.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("method", self.method, ("auto", "multiplier", "asymptotic"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThresholdOptions(RegressionOptions, ChangeOptions):
+    """Fit a threshold, with its interval, its effects and a p-value for the search.
+
+    The formula is the model with no change.
+    """
+
+    shape: str = _same(ChangeOptions, "shape", "segmented")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions(_Distributed, _Grouped, ModelOptions):
+    """Find hidden groups, each with a regression of its own, and how many there are."""
+
+    k: int | Iterable[int] | None = option(
+        None,
+        "The number of clusters, or several to choose from (on the command line 3, 1-5 or 2,4). "
+        "By default, upward from 1 until the criterion stops improving.",
+        typed=str | None,
+    )
+    criterion: str = option(
+        "bic", "bic, aic, icl or bootstrap for a mixture; lgc for Criterion LG-C's hard partition."
+    )
+    membership: str | None = _column(
+        'Terms that predict who falls in which cluster, as "age + sex".', ""
+    )
+    shared: str | Sequence[str] | None = option(
+        None, "Terms that are the same in all clusters.", typed=str | None, estimator=False
+    )
+    effort: float = option(1.0, "Multiplies the number of starting points.")
+    draws: int = option(199, "The most data sets that the bootstrap simulates for each test.")
+    lam: float = option(2.0, "LG-C: the exponent in A_n.")
+    penalty: float | Callable[[int, float, int], float] | None = option(
+        None,
+        "LG-C: a number for A_n itself, or a function of (k, n, p) for the whole penalty.",
+        typed=float | None,
+    )
+    min_size: int | None = option(None, "LG-C: the fewest rows in a cluster.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("criterion", self.criterion, CRITERIA)
+        check_between("effort", self.effort, 0, 1000)
+        check_between("lam", self.lam, 0, 100)
+        check_whole("draws", self.draws, 19, limits.DRAWS)
+        if self.criterion != "lgc" and (self.lam != 2 or self.penalty is not None or self.min_size):
+            raise OptionError("lam, penalty and min_size belong to criterion='lgc'.")
+        if self.criterion == "lgc" and self.membership:
+            raise OptionError(
+                "LG-C has no model of membership. Leave it out, or use another criterion."
+            )
+        if self.firth:
+            raise OptionError(
+                "A mixture has Firth's penalty only where a cluster is separated, which is the "
+                "default. Leave out firth, or turn it off."
+            )
+        if self.min_size is not None:
+            check_whole("min_size", self.min_size, 1, 10**12)
+        if self.penalty is not None and not callable(self.penalty):
+            check_between("penalty", self.penalty, 0, float("inf"), or_low=True)
+        if self.k is not None:
+            given = list(islice(self.k, 1000)) if isinstance(self.k, Iterable) else [self.k]
+            ks = sorted({check_whole("k", each, 1, limits.CLUSTERS) for each in given or [0]})
+            if self.criterion == "bootstrap" and len(ks) <= ks[-1] - ks[0]:
+                raise OptionError(
+                    "The bootstrap tests each k against the next, so k can have no gaps. "
+                    f"Give all of {ks[0]} to {ks[-1]}."
+                )
+            object.__setattr__(self, "k", ks if len(ks) > 1 else ks[0])
+
+    @property
+    def ks(self) -> list[int] | None:
+        """The numbers of clusters to choose from; None to search upward."""
+        return [self.k] if isinstance(self.k, int) else list(self.k or ()) or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExploreOptions(_Grouped, ModelOptions):
+    """Ask whether the plain regression is enough, or hides a curve, a threshold or clusters."""
+
+    alpha: float = option(0.05, "The chance of any false finding across the whole search.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_between("alpha", self.alpha, 1e-4, 0.5)
+
+
+VERBS: Mapping[str, type[Options]] = {
+    "explore": ExploreOptions,
+    "cluster": ClusterOptions,
+    "smooth": SmoothOptions,
+    "change_test": ChangeTestOptions,
+    "threshold": ThresholdOptions,
+}

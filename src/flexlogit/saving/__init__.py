@@ -1,0 +1,1 @@
+"""Saved models: their schema, their files, and the migration of older ones."""

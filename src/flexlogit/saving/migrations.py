@@ -1,0 +1,60 @@
+"""Each older format's JSON as the next one's."""
+
+from typing import Any
+
+import numpy as np
+
+from flexlogit.saving.codec import MATRIX, SYMMETRIC
+
+_CANONICAL_LINKS = {"binomial": "logit", "gaussian": "identity", "poisson": "log"}
+_RENAMED = {
+    "summaries": "curves",
+    "best": "location",
+    "ends": "interval",
+    "calibration": "test",
+    "stops": "profile_locations",
+    "heights": "profile_logliks",
+    "line": "single_line",
+    "selection_columns": "selection",
+}
+
+
+def _array(saved: Any) -> np.ndarray:
+    return np.array(saved["values"], dtype=float).reshape(saved["shape"])
+
+
+def _converted(value: Any, key: str = "") -> Any:
+    """Format 1 wrote every array as its shape and a flat list."""
+    if isinstance(value, list):
+        return [_converted(each) for each in value]
+    if not isinstance(value, dict) or key == "settings":
+        return value
+    if key in ("covariance", "diverging"):
+        return (SYMMETRIC if key == "covariance" else MATRIX).encode(_array(value))
+    if value.keys() == {"shape", "values"}:
+        return value["values"]
+    converted = {name: _converted(each, name) for name, each in value.items()}
+    return converted | {"own_df": None} if key == "estimates" else converted
+
+
+def _from_format_1(kind: str, old: Any) -> Any:
+    """It had no raw columns, so an expression is held at its own mean unless its column is a term.
+
+    Its threshold models recorded neither their dispersion nor their kind of covariance.
+    """
+    added = np.zeros((0, 0))
+    if kind == "smooth":
+        added = _array(old.pop("band_covariance")) - _array(old["estimates"]["covariance"])
+    model = {_RENAMED.get(key, key): value for key, value in _converted(old).items()}
+    family = model["response"]["family"]
+    model["response"]["family"] = {"name": family, "link": _CANONICAL_LINKS[family], "scores": []}
+    model |= {"raw_columns": [], "smoothing_variance": SYMMETRIC.encode(added)}
+    for curve in model.setdefault("curves", []):
+        curve["complexity"] = curve.pop("charge")
+    if kind == "threshold":
+        edf = len(model["estimates"]["values"]) + 1
+        model |= {"edf": edf, "dispersion": "nan", "cov_type": "", "firth": False}
+    return model
+
+
+MIGRATIONS = {1: _from_format_1}

@@ -1,0 +1,163 @@
+"""Format 2. The keys are the format: a class may change freely, but changing a key or its kind
+needs a new version, a migration, and new fixtures beside the old ones in tests/saved.
+"""
+
+from typing import Any
+
+from flexlogit.design.encoding import Block, Curve, Encoding, Variable
+from flexlogit.design.formula import Input
+from flexlogit.design.response import Response
+from flexlogit.engine.splines import Spline
+from flexlogit.families import Family
+from flexlogit.inference.curves import CurveSummary
+from flexlogit.inference.estimates import Estimates
+from flexlogit.methods.change.estimation import Rival
+from flexlogit.results.base import About
+from flexlogit.results.change import Calibration
+from flexlogit.results.cluster import ClusterModel
+from flexlogit.results.smooth import SmoothModel
+from flexlogit.results.threshold import ThresholdModel
+from flexlogit.saving.codec import (
+    FLAG,
+    MATRIX,
+    NUMBER,
+    SYMMETRIC,
+    TEXT,
+    VECTOR,
+    WHOLE,
+    many,
+    mapping,
+    optional,
+    record,
+)
+
+VERSION = 2
+
+_RANGE = many(NUMBER, count=2)
+_INPUT = record(
+    Input,
+    label=TEXT,
+    source=TEXT,
+    spelling=TEXT,
+    treatment=TEXT,
+    degree=WHOLE,
+    reference=optional(TEXT),
+)
+_VARIABLE = record(
+    Variable,
+    source=_INPUT,
+    levels=many(TEXT),
+    typical=NUMBER,
+    extent=_RANGE,
+    shift=NUMBER,
+    unit=NUMBER,
+    is_date=FLAG,
+)
+_SPLINE = record(Spline, knots=VECTOR, order=WHOLE)
+_ENCODING = record(
+    Encoding,
+    variables=many(_VARIABLE),
+    blocks=many(record(Block, term=TEXT, variables=many(WHOLE), full=many(FLAG))),
+    curves=many(record(Curve, covariate=WHOLE, by=optional(WHOLE), spline=_SPLINE)),
+    center=VECTOR,
+    scale=VECTOR,
+)
+_ESTIMATES = record(
+    Estimates,
+    values=VECTOR,
+    covariance=SYMMETRIC,
+    diverging=MATRIX,
+    residual_df=NUMBER,
+    own_df=optional(VECTOR),
+)
+_MODEL: dict[str, Any] = {
+    "about": record(
+        About,
+        verb=TEXT,
+        formula=TEXT,
+        family=TEXT,
+        settings=mapping(TEXT),
+        seed=WHOLE,
+        level=NUMBER,
+        version=TEXT,
+        outcome=TEXT,
+        reading=optional(TEXT),
+        rows=WHOLE,
+        dropped=WHOLE,
+    ),
+    "notes": many(TEXT, list),
+    "response": record(
+        Response,
+        family=record(Family, name=TEXT, link=("link_name", TEXT), scores=("levels", many(NUMBER))),
+        outcome=_INPUT,
+        trials=optional(_INPUT),
+        counts=optional(_INPUT),
+        offsets=many(_INPUT),
+        levels=many(TEXT),
+        is_proportion=FLAG,
+    ),
+    "encoding": _ENCODING,
+    "raw_columns": ("raw", many(_VARIABLE)),
+    "estimates": _ESTIMATES,
+    "loglik": NUMBER,
+    "curves": (
+        "summaries",
+        many(
+            record(
+                CurveSummary,
+                edf=NUMBER,
+                p_value=NUMBER,
+                p_nonlinear=NUMBER,
+                complexity=NUMBER,
+                lam=NUMBER,
+            )
+        ),
+    ),
+    "smoothing_variance": SYMMETRIC,
+}
+_REGRESSION = _MODEL | {"edf": NUMBER, "dispersion": NUMBER, "cov_type": TEXT, "firth": FLAG}
+
+MODELS = {
+    "smooth": record(SmoothModel, **_REGRESSION, deviance=NUMBER),
+    "threshold": record(
+        ThresholdModel,
+        **_REGRESSION,
+        variable=_VARIABLE,
+        shape=TEXT,
+        unit=NUMBER,
+        location=("best", NUMBER),
+        interval=("ends", _RANGE),
+        test=(
+            "calibration",
+            record(
+                Calibration,
+                method=TEXT,
+                statistic=NUMBER,
+                p_value=NUMBER,
+                draws=WHOLE,
+                null_model=TEXT,
+            ),
+        ),
+        loglik_null=NUMBER,
+        cutoff=NUMBER,
+        profile_locations=("stops", VECTOR),
+        profile_logliks=("heights", VECTOR),
+        rivals=many(record(Rival, fall=NUMBER, estimates=_ESTIMATES)),
+        single_line=("line", many(NUMBER, count=5)),
+        on_edge=FLAG,
+    ),
+    "cluster": record(
+        ClusterModel,
+        **_MODEL,
+        k=WHOLE,
+        mixture_k=WHOLE,
+        criterion=TEXT,
+        shared=many(FLAG),
+        membership_encoding=_ENCODING,
+        groups=optional(_INPUT),
+        selection=("selection_columns", mapping(many(NUMBER))),
+        proportions=VECTOR,
+        proportion_errors=VECTOR,
+        entropy=NUMBER,
+    ),
+}
