@@ -7,12 +7,19 @@ import time
 from itertools import groupby
 from pathlib import Path
 
-from studies import change, cluster, explore, smooth
+from studies import change, cluster, explore, families, smooth, variances
 from studies.page import page, shown, tally
 from studies.runner import simulate, workers
 
 PAGES = Path(__file__).parents[1] / "docs" / "studies"
-STUDIES = {"cluster": cluster, "smooth": smooth, "change": change, "explore": explore}
+STUDIES = {
+    "cluster": cluster,
+    "smooth": smooth,
+    "change": change,
+    "explore": explore,
+    "families": families,
+    "variances": variances,
+}
 
 
 def _options(arguments: list[str] | None) -> argparse.Namespace:

@@ -129,21 +129,6 @@ def far_tail(rng, outcome, curve):
     return {f"at {100 * level:g}%": p_value <= level for level in (0.05, 0.01, 0.002)}
 
 
-def uneven(rng, u, spread, n):
-    u = {"uniform": rng.uniform(-2, 2, n), "normal": rng.normal(size=n)}[u]
-    sd = {"constant": 1, "exp(u/2)": np.exp(u / 2)}[spread]
-    data = pd.DataFrame({"u": u, "y": rng.normal(u, sd)})
-    default, trusting = (
-        fl.smooth("y ~ s(u)", data, family="gaussian", cov_type=each, n_jobs=1)
-        for each in (None, "model")
-    )
-    return {
-        "turns robust": default.cov_type == "robust",
-        "non-linear": default.smooths["p_nonlinear"].iloc[0] <= 0.05,
-        'with "model"': trusting.smooths["p_nonlinear"].iloc[0] <= 0.05,
-    }
-
-
 SIZES = (250, 1_000, 4_000, 16_000)
 
 
@@ -266,41 +251,6 @@ TABLES = [
             Bound("at 5%", at_least(90), {"curve": ("bend", "ripple"), "outcome": "poisson"}),
             Bound("at 5%", at_least(65), {"curve": "ripple", "outcome": "0/1 common"}),
         ],
-        known=[
-            Known("at 1%", 1.8, {"curve": "line", "outcome": "0/1 common"}),
-            Known("at 0.2%", 0.8, {"curve": "line", "outcome": "0/1 common"}),
-        ],
-    ),
-    Table(
-        "Unequal variances",
-        "Percentages, for a gaussian outcome that is straight in u, under the default covariance.",
-        uneven,
-        [
-            {"u": u, "spread": spread, "n": n}
-            for u, spread in (
-                ("normal", "constant"),
-                ("uniform", "exp(u/2)"),
-                ("normal", "exp(u/2)"),
-            )
-            for n in (40, 200, 2_000)
-        ],
-        1_000,
-        bounds=[
-            Bound("non-linear", SIZE),
-            Bound(("turns robust", 'with "model"'), UNBOUNDED),
-            Bound('with "model"', SIZE, {"spread": "constant"}),
-        ],
-        known=[
-            Known("non-linear", value, {"u": u, "spread": "exp(u/2)", "n": n})
-            for u, n, value in (
-                ("uniform", 40, 7.2),
-                ("normal", 40, 16.8),
-                ("normal", 200, 7.2),
-                ("normal", 2_000, 8.0),
-            )
-        ],
-        quick=[{"u": "uniform", "n": 200}],
-        quick_runs=200,
     ),
     Table(
         "Rate of convergence",

@@ -17,10 +17,18 @@ FAMILIES = [
     Family("binomial", ("binary", "trials")),
     Family("poisson", ("count", "binary")),
     Family("gaussian", ("continuous", "positive"), ratios=False),
+    Family("binomial", ("binary", "trials"), link="probit", ratios=False),
+    Family("binomial", ("binary",), link="cloglog"),
+    Family("binomial", ("binary",), link="log"),
+    Family("binomial", ("binary",), link="identity", ratios=False),
+    Family("negative_binomial", ("count",)),
+    Family("beta_binomial", ("trials",)),
+    Family("gamma", ("positive",)),
+    Family("ordinal", ("ordered",)),
 ]
 
 # The verbs that are given s() terms, a panel's `groups`, and a series' `serial`.
-CURVES_IN = {"smooth"}
+CURVES_IN = {"smooth", "threshold", "change_test", "cluster"}
 GROUPS_IN = {"smooth", "cluster", "explore"}
 SERIAL_IN: set[str] = set()
 

@@ -32,7 +32,8 @@ def _disagree(first: float, second: float) -> bool:
 
 def smooth_verdict(call: Call, model):
     for row in model.smooths.itertuples():
-        if row.p_nonlinear < 0.001 and row.edf < 1.05:
+        # A curve whose line another term supplies is flat at an edf of 0.
+        if row.p_nonlinear < 0.001 and min(row.edf, abs(row.edf - 1)) < 0.05:
             yield f"{row.Index} is curved (p = {row.p_nonlinear:.2g}), with edf {row.edf:.2f}"
 
 

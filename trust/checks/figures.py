@@ -38,6 +38,8 @@ def coefficients(call: Call, model):
     words = [*re.findall(r"\w+", right), call.options.get("at")]
     lone = [term for term in right.strip().split(" + ") if words.count(term) == 1]
     for cluster in range(model.k) if call.verb == "cluster" else [None]:
+        if not lone or model.coefficients.empty:
+            break
         table = model.coefficients if cluster is None else model.coefficients.loc[cluster]
         options = {} if cluster is None else {"cluster": cluster}
         for name in filter(call.rows.__contains__, lone):
@@ -80,8 +82,12 @@ def curves(call: Call, model):
 
         link = call.predict(model, level | {x: grid})
         if by:
-            step = call.rows[by].std()
-            slope = (call.predict(model, {x: grid, by: call.typical[by] + step}) - link) / step
+            step = 1e-4 * np.ptp(call.rows[by])  # Other terms may be curved in `by`.
+            below, above = (
+                call.predict(model, {x: grid, by: call.typical[by] + each})
+                for each in (-step, step)
+            )
+            slope = (above - below) / (2 * step)
             yield from compare(label, shown(scale="link"), slope, _rounding(link) / step)
             continue
         floor = _rounding(link)
@@ -92,7 +98,7 @@ def curves(call: Call, model):
             ratio = np.log(shown()) if call.family.ratios else shown()
             yield from compare(f"{label} against the mean", ratio, change, floor)
 
-        h = 1e-6 * np.ptp(call.rows[x])
+        h = 1e-6 * (np.ptp(grid[1:4]) or np.ptp(call.rows[x]))
         above, below = (call.predict(model, level | {x: grid + each}) for each in (h, -h))
         slope = (above - below) / (2 * h)
         floor = 1e-5 * floor / h + 1e-3 * np.abs(slope).max()

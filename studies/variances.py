@@ -1,0 +1,90 @@
+"""The default covariance, where the family's own variance is wrong."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+import flexlogit as fl
+from studies.bounds import UNBOUNDED, Bound, Known, at_most
+from studies.tables import Table
+
+SIZE = (3.5, 7.0)
+
+
+def sample(rng, case, n):
+    """The outcome is straight in u on the link scale, and the flag g has no effect."""
+    u, g = rng.normal(size=n), 1 * (np.arange(n) < 0.15 * n)
+    data, family = pd.DataFrame({"u": u, "g": g}), "gaussian"
+    if case == "unequal trials":
+        trials, p = (1e4 * rng.lognormal(0, 1.3, n)).astype(int) + 2, expit(0.2 * u - 2)
+        y = rng.binomial(trials, rng.beta(100 * p, 100 * (1 - p)))
+        return {"data": data.assign(y=y, m=trials), "trials": "m"}
+    if case == "unequal exposures":
+        size = 100 * rng.lognormal(0, 1.3, n)
+        y = rng.poisson(size * np.exp(0.2 * u) * rng.gamma(20, 1 / 20, n))
+        return {"data": data.assign(y=y, m=size), "family": "poisson", "offset": "log(m)"}
+    if case == "poisson on 0/1":
+        u = rng.uniform(-1, 1, n)
+        y, family = rng.binomial(1, np.exp(0.4 * u - 0.6)), "poisson"
+    elif case == "skewed errors and covariate":
+        u = np.exp(u)
+        y = 0.2 * u + rng.lognormal(size=n)
+    else:
+        sd = {"equal": 1, "noisy group": 1 + 2 * g, "noisy tail": np.exp(u / 2)}[case]
+        y = rng.normal(u, sd)
+    return {"data": data.assign(u=u, y=y), "family": family}
+
+
+def rejections(rng, case, n):
+    given = sample(rng, case, n) | {"n_jobs": 1}
+    straight, curved = (fl.smooth(f"y ~ g + {term}", **given) for term in ("u", "s(u)"))
+    plain = {"cov_type": "model", "dispersion": None if given.get("family") == "gaussian" else 1}
+    p_nonlinear = curved.smooths["p_nonlinear"].iloc[0]
+    return {
+        "g": straight.coefficients.loc["g", "p_value"] <= 0.05,
+        "g beside s(u)": curved.coefficients.loc["g", "p_value"] <= 0.05,
+        "non-linear": p_nonlinear <= 0.05,
+        "at 0.1%": p_nonlinear <= 0.001,
+        "g, by the family": fl.smooth("y ~ g + u", **given, **plain).coefficients.p_value["g"]
+        <= 0.05,
+    }
+
+
+CASES = (
+    "equal",
+    "noisy group",
+    "noisy tail",
+    "unequal trials",
+    "unequal exposures",
+    "poisson on 0/1",
+    "skewed errors and covariate",
+)
+TITLE = "Study: variances"
+TABLES = [
+    Table(
+        "True nulls under the default",
+        "Rejections (%) at 5%: of a flag g on 15% of the rows, and of a line in u; and of the line "
+        "at 0.1%. The noisy group, g, has three times the SD, and the noisy tail an SD of "
+        "exp(u/2) for a normal u. Unequal trials and exposures are lognormal, and over-dispersed. "
+        "The last column trusts the family's variance.",
+        rejections,
+        [{"case": case, "n": n} for case in CASES for n in (40, 200, 2_000)],
+        1_000,
+        bounds=[
+            Bound(("g", "g beside s(u)", "non-linear"), SIZE),
+            Bound("at 0.1%", at_most(0.3)),
+            Bound("g, by the family", UNBOUNDED),
+        ],
+        known=[
+            Known("g", 9.0, {"case": "noisy group", "n": 40}),
+            Known("g beside s(u)", 9.8, {"case": "noisy group", "n": 40}),
+            Known("non-linear", 12.6, {"case": "noisy tail", "n": 40}),
+            Known("non-linear", 9.5, {"case": "unequal exposures", "n": 40}),
+            Known("at 0.1%", 0.9, {"case": "unequal exposures", "n": 40}),
+            Known("g", 1.4, {"case": "skewed errors and covariate", "n": 40}),
+            Known("g beside s(u)", 1.5, {"case": "skewed errors and covariate", "n": 40}),
+        ],
+        quick=[{"case": ("noisy group", "unequal trials"), "n": 200}],
+        quick_runs=200,
+    ),
+]
