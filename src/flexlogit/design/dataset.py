@@ -189,8 +189,8 @@ def prepare(
         levels, joined = learn_levels(response.outcome.label, censuses)
         if response.family.distribution.support == "levels" and len(levels) > 1:
             # pandas sorts categories by itself, so that order counts only if it is called one.
-            column = response.outcome.column
-            is_ordered = column and getattr(first.series(column).dtype, "ordered", False)
+            name = response.outcome.column
+            is_ordered = name and getattr(first.series(name).dtype, "ordered", False)
             is_meant = bool(is_ordered) or list(levels) != sorted(levels)
             response = response.with_order(
                 levels, is_meant and all(each.declared for each in censuses)
