@@ -111,17 +111,15 @@ class Hypotheses:
     def p_values(self, place: int) -> tuple[float, float]:
         """For no effect, and for a straight line."""
         fit, span, found = self.fit, self.fit.terms.spans[place], []
-        family, is_flattened = fit.family, span.is_flattened(fit.freedom)
-        # Detail that REML leaves out is believed only if each row's variance is known.
-        is_known = self.variance.is_family and not family.distribution.extra_name
-        is_flattened = is_flattened and (not is_known or self.is_saturated or family.is_bounded)
-        # Toward a wild value or a bound, the likelihood is no parabola. That takes a score test.
-        has_spread = family.distribution.extra_name and not family.is_least_squares
-        is_at_null = (has_spread or family.is_bounded) and not is_flattened
+        # Toward a wild value, a bound or 0 and 1, the likelihood is no parabola. Then detail that
+        # REML leaves out is not believed, and the test is a score test.
+        has_spread = fit.family.distribution.extra_name and not fit.family.is_least_squares
+        is_skewed = bool(has_spread or fit.family.is_bounded)
+        is_flattened = span.is_flattened(fit.freedom) and (is_skewed or self.is_saturated)
         for assumed, tested in span.hypotheses:
             if is_flattened and not tested.size and not span.is_void:
                 found.append(1.0)  # The ratio is zero.
-            elif is_at_null:
+            elif is_skewed and not is_flattened:
                 at_null = Hypotheses(replace(self.variance, fit=self._null_fit(span, assumed)))
                 found.append(at_null._p_value(place, assumed, tested, False))
             else:
