@@ -1,7 +1,8 @@
 """The three models as scikit-learn estimators. They need the extra `sklearn`.
 
 `X` is numeric. Columns are named as in the frame, or x0, x1, ... for an array. The fitted
-flexlogit result, with its tables and plots, is `result_`. `sample_weight` holds frequency weights.
+flexlogit result, with its tables and plots, is `result_`. Whole numbers in `sample_weight` are
+repeats, as scikit-learn expects, and any others are `weights`.
 """
 
 import datetime
@@ -74,6 +75,8 @@ class _Estimator(BaseEstimator):
             if not np.any(table[_WEIGHTS]):
                 raise DataError("Every sample weight is zero.")
             table = table[table[_WEIGHTS] != 0]
+            if (table[_WEIGHTS] % 1).any():
+                options["weights"] = options.pop("freq_weights")
         if table[_OUTCOME].nunique() < 2:
             raise DataError("y has only one class or value, so there is nothing to model.")
         self.result_ = self._analyse(table, self._independent(table), options)
@@ -183,8 +186,6 @@ class _Smooths(_Estimator):
 class _Thresholds(_Estimator):
     def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
         at = options["at"] = self._named(table, options["at"])
-        if "groups" in options:
-            raise OptionError("A threshold model takes no groups.")
         return api.threshold(_formula([name for name in columns if name != at]), table, **options)
 
 

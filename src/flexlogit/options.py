@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 from flexlogit import limits
 from flexlogit.errors import OptionError, check_between, check_choice, check_whole
 
-OUTCOME, READING, RUNNING = "Outcome", "Reading the file", "Running"
-COV_TYPES = ("moderated", "model", "robust", "cluster", "HC0", "HC1", "HC3")
+OUTCOME, SAMPLE = "Outcome", "Groups, surveys and series"
+READING, RUNNING = "Reading the file", "Running"
+COV_TYPES = ("moderated", "model", "robust", "cluster", "linearized", "HC0", "HC1", "HC3")
+REPLICATE_TYPES = ("jackknife", "brr", "bootstrap")
 CRITERIA = ("bic", "aic", "icl", "bootstrap", "lgc")
 
 T = TypeVar("T", bound="Options")
@@ -63,6 +65,46 @@ class Options:
         typed=str | None,
         estimator=False,
     )
+    groups: str | None = _column(
+        "Column whose rows belong together, such as a person or a site, and so are not "
+        "independent. In a mixture they also share a cluster.",
+        SAMPLE,
+    )
+    weights: str | None = _column(
+        "Column of sampling, inverse-probability, precision or class weights, in any units.", SAMPLE
+    )
+    strata: str | None = _column("Column of a survey's strata.", SAMPLE)
+    psu: str | None = _column("Column of its primary sampling units, within the strata.", SAMPLE)
+    fpc: str | None = _column(
+        "Column of the number of units in each stratum's population, or of the share sampled.",
+        SAMPLE,
+    )
+    replicates: str | Sequence[str] | None = option(
+        None,
+        'Columns of replicate weights: a list, names with commas between, or a pattern as "rep*".',
+        SAMPLE,
+        typed=str | None,
+        estimator=False,
+    )
+    replicate_type: str | float | None = option(
+        None,
+        "jackknife, brr or bootstrap; or the number that multiplies their sum of squares. By "
+        "default that is worked out from the weights.",
+        SAMPLE,
+        typed=float | str | None,
+        estimator=False,
+    )
+    fay: float = option(0.0, "Fay's factor, for brr.", SAMPLE, estimator=False)
+    subset: str | None = _column(
+        'The rows to analyse, as "age >= 20". The others stay in the survey\'s design.', SAMPLE
+    )
+    serial: str | bool | None = option(
+        None,
+        "Column of the time along which errors are correlated. By default it is found from the "
+        "data; False turns that off.",
+        SAMPLE,
+        typed=str | None,
+    )
     seed: int = option(
         0,
         "The same seed gives the same answer, on any number of threads.",
@@ -86,13 +128,23 @@ class Options:
         check_whole("seed", self.seed, 0, 2**64 - 1)
         if self.n_jobs not in (None, -1):
             check_whole("n_jobs", self.n_jobs, 1, 1024)
+        check_between("fay", self.fay, 0, 1, or_low=True)
+        if isinstance(self.replicate_type, str):
+            check_choice("replicate_type", self.replicate_type, REPLICATE_TYPES)
+        elif self.replicate_type is not None:
+            check_between("replicate_type", self.replicate_type, 0, float("inf"))
+        if self.fay and self.replicate_type not in (None, "brr"):
+            raise OptionError("fay is for replicate_type='brr'.")
+        if self.replicates is None and (self.fay or self.replicate_type):
+            raise OptionError("fay and replicate_type describe the columns in replicates=.")
 
     @classmethod
     def check_names(cls, given: Iterable[str]) -> None:
         known = [each.name for each in fields(cls)]
         for name in (each for each in given if each not in known):
-            # Sampling weights are not repeats, so `weights` must not lead to `freq_weights`.
             near = difflib.get_close_matches(name, known, 1, 0.75)
+            if "weight" in name and "freq" not in name:  # Sampling weights are not repeats.
+                near = ["weights"]
             hint = f"Did you mean {near[0]!r}?" if near else "See help() for the options."
             raise OptionError(f"There is no option {name!r} here. {hint}")
 
@@ -150,28 +202,26 @@ class _Dispersion(Options):
 class RegressionOptions(ModelOptions, _Dispersion):
     cov_type: str | None = option(
         None,
-        "model, robust (that is, HC3), HC0, HC1 or cluster. The default, moderated, allows for "
-        "unequal variances wherever the family does not fix them.",
+        "model, robust (that is, HC3), HC0, HC1, cluster or linearized. The default, moderated, "
+        "allows for unequal variances, and for few or unequal groups.",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.cov_type is not None:
             check_choice("cov_type", self.cov_type, COV_TYPES)
-        is_grouped = getattr(self, "groups", None) is not None
-        if self.cov_type is not None and (self.cov_type == "cluster") != is_grouped:
-            raise OptionError(
-                "cov_type='cluster' and groups=, the column that names the clusters, go together."
-            )
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Grouped(Options):
-    groups: str | None = _column(
-        "Column whose rows belong together, such as a person or a site. They get cluster-robust "
-        "errors in a regression, and share a cluster in a mixture.",
-        "",
-    )
+        has_units = self.groups or self.psu
+        if self.cov_type == "cluster" and not has_units:
+            raise OptionError("cov_type='cluster' needs groups=, the column that names them.")
+        if self.cov_type in ("model", "robust", "HC0", "HC1", "HC3"):
+            for name in ("groups", "psu", "strata", "fpc", "replicates", "serial"):
+                if getattr(self, name) not in (None, False):
+                    raise OptionError(
+                        f"cov_type={self.cov_type!r} takes the rows to be independent, which "
+                        f"{name}= says they are not. Leave out one of the two."
+                    )
+        if self.cov_type in ("cluster", "linearized") and isinstance(self.serial, str):
+            raise OptionError(f"cov_type={self.cov_type!r} has no use for serial=. Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,7 +237,7 @@ class _Distributed(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SmoothOptions(_Distributed, _Grouped, RegressionOptions):
+class SmoothOptions(_Distributed, RegressionOptions):
     """Fit a regression in which terms written as s(u, k=, order=, by=, lam=, knots=) are curves."""
 
 
@@ -245,7 +295,7 @@ class ThresholdOptions(RegressionOptions, ChangeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClusterOptions(_Distributed, _Grouped, ModelOptions):
+class ClusterOptions(_Distributed, ModelOptions):
     """Find hidden groups, each with a regression of its own, and how many there are."""
 
     k: int | Iterable[int] | None = option(
@@ -311,7 +361,7 @@ class ClusterOptions(_Distributed, _Grouped, ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExploreOptions(_Grouped, ModelOptions):
+class ExploreOptions(ModelOptions):
     """Ask whether the plain regression is enough, or hides a curve, a threshold or clusters."""
 
     alpha: float = option(0.05, "The chance of any false finding across the whole search.")

@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from flexlogit.analyses.sampling import described
 from flexlogit.design.dataset import Dataset, Request, prepare
 from flexlogit.design.formula import Input
+from flexlogit.design.survey import Plan
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks
 from flexlogit.errors import FormulaError, OptionError
 from flexlogit.families import Family
+from flexlogit.fitting.fit import Fit
 from flexlogit.options import Options
 from flexlogit.results.base import About
 from flexlogit.tables.files import is_partitioned, open_table
@@ -25,9 +28,11 @@ def request_of(options: Options) -> Request:
             f"{family.link_name} link cannot."
         )
     columns = options.trials, options.freq_weights, options.offset
-    return Request(
-        options.formula, family, *columns, options.event, getattr(options, "groups", None)
-    )
+    # A covariance or a test that is asked for by name is not changed by a series that is found.
+    is_named = getattr(options, "cov_type", None) not in (None, "moderated")
+    is_named |= getattr(options, "method", "auto") != "auto"
+    serial = False if is_named and options.serial is None else options.serial
+    return Request(options.formula, family, *columns, options.event, Plan.of(options), serial)
 
 
 @contextmanager
@@ -46,7 +51,8 @@ def loaded(options: Options, extra: Sequence[Input] = ()) -> Iterator[Dataset]:
         )
         tables: Chunks[Table]
         if is_partitioned(data):
-            first, tables = workers.tables(data, wanted, options.reading, request.groups, client)
+            keys = request.together
+            first, tables = workers.tables(data, wanted, options.reading, keys, client)
         else:
             first = open_table(data, wanted, options.reading)
             tables = Chunks([first])
@@ -66,9 +72,9 @@ def refuse_partitions(options: Options, what: str) -> None:
         )
 
 
-def about(verb: str, options: Options, dataset: Dataset) -> About:
+def about(verb: str, options: Options, dataset: Dataset, fit: Fit | None = None) -> About:
     given = (each.name for each in options.changed() if each.name not in ("n_jobs", "client"))
-    return About(
+    plain = About(
         verb=verb,
         formula=options.formula,
         family=options.family,
@@ -81,12 +87,15 @@ def about(verb: str, options: Options, dataset: Dataset) -> About:
         rows=round(dataset.totals.observations),
         dropped=dataset.dropped,
     )
+    return described(plain, dataset, fit)
 
 
-def model_fields(verb: str, options: Options, dataset: Dataset) -> dict[str, Any]:
+def model_fields(
+    verb: str, options: Options, dataset: Dataset, fit: Fit | None = None
+) -> dict[str, Any]:
     """Those that every fitted model takes from its data."""
     return {
-        "about": about(verb, options, dataset),
+        "about": about(verb, options, dataset, fit),
         "response": dataset.response,
         "raw": dataset.raw,
         "training": dataset.frames.items[0] if dataset.frames.is_local else None,

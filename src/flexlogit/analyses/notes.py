@@ -10,6 +10,7 @@ from flexlogit.errors import quoted
 from flexlogit.families import Family
 from flexlogit.fitting import separation
 from flexlogit.fitting.fit import Fit
+from flexlogit.fitting.mixed.marginal import Marginal
 from flexlogit.fitting.rows import Rows
 from flexlogit.inference.variance import Variance
 
@@ -73,14 +74,14 @@ def fit_notes(variance: Variance, encoding: Encoding) -> list[str]:
             "and p-values reflect only that rounding."
         )
     if family.is_bounded and not family.has_scale:
-        count = fit.likelihood.chunks.total(_rows_on_boundary, family, fit.coefficients)
+        count = fit.rows.total(_rows_on_boundary, family, fit.coefficients)
         notes += [
             f"The maximum is on the boundary: {count:,.0f} of the rows are fitted at the very end "
             f"of a {family.mean_name}'s range. Intervals are approximate, and predictions stop "
             "there."
         ] * bool(count)
     if variance.blind.size:
-        is_grouped = variance.cov_type == "cluster"
+        is_grouped = variance.is_by_unit
         notes.append(
             f"Too few {'groups' if is_grouped else 'rows'} decide "
             f"{quoted(_names(fit, encoding, variance.blind))} for residuals to show their "
@@ -91,16 +92,23 @@ def fit_notes(variance: Variance, encoding: Encoding) -> list[str]:
     if variance.cov_type == "cluster" and variance.residual_df < 29:
         notes.append(
             f"There are only {variance.residual_df + 1:.0f} groups; "
-            "cluster-robust intervals tend to be too narrow below 30."
+            "with cov_type='cluster' intervals tend to be too narrow below 30."
         )
     return notes
 
 
+def shown_dispersion(fit: Fit) -> float:
+    if isinstance(fit.likelihood, Marginal):
+        return fit.scale / fit.likelihood.parts.precision
+    return float((fit.unweighted or fit).scale)
+
+
 def _dispersion_notes(variance: Variance) -> list[str]:
     fit = variance.fit
-    if fit.dispersion is None or not fit.departs:
+    is_tempered = fit.dependence.random and fit.unweighted is not None
+    if not is_tempered and (fit.dispersion is None or not fit.departs):
         return []
-    factor = (fit.unweighted or fit).scale
+    factor = shown_dispersion(fit)
     note = (
         f"The counts are {'over' if factor > 1 else 'under'}-dispersed, varying {factor:.2f} times "
         f"as much as the {fit.family.title} family allows. Intervals and p-values allow for that."

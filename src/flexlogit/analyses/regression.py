@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from flexlogit import limits
-from flexlogit.analyses.notes import fit_notes
+from flexlogit.analyses.notes import fit_notes, shown_dispersion
+from flexlogit.analyses.sampling import random_fields
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.encoding import Curve, Encoding
 from flexlogit.design.formula import Formula, Input, SmoothRequest
@@ -16,9 +17,10 @@ from flexlogit.design.frame import Frame
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import CHUNK_ROWS, Chunks
 from flexlogit.engine.splines import Sketch, Spline
-from flexlogit.errors import DataError, FormulaError, LimitError, quoted
+from flexlogit.errors import DataError, FormulaError, LimitError, OptionError, quoted
 from flexlogit.fitting import knots
-from flexlogit.fitting.fit import Fit, fit
+from flexlogit.fitting.estimation import fit
+from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Rows
 from flexlogit.fitting.terms import Smooth
 from flexlogit.inference.curves import summarise_curves
@@ -61,7 +63,9 @@ def completed(dataset: Dataset, formula: Formula) -> tuple[Formula, list[str]]:
 
 def known_dispersion(dataset: Dataset, given: float | None) -> float | None:
     """The dispersion, unless it is to be estimated. Single trials cannot vary more than they do."""
-    is_binary = dataset.family.distribution.support == "successes" and not dataset.totals.counted
+    if given and dataset.random and dataset.family.has_scale:
+        raise OptionError("With random effects the errors' variance is estimated. Drop dispersion.")
+    is_binary = dataset.is_single and not dataset.family.levels
     return 1.0 if given is None and is_binary else given
 
 
@@ -82,9 +86,10 @@ def fit_rows(
         centred = request.by is None or level is not None or request.by in linear
         penalty = None if request.lam is None else 2 * dataset.totals.trials * request.lam**2
         smooths.append(Smooth(label, curve.spline, centred, penalty, request.by is not None))
+    known = known_dispersion(dataset, dispersion)
     return fit(
         rows, dataset.family, encoding.names, smooths, observations=dataset.totals.observations,
-        dispersion=known_dispersion(dataset, dispersion), coarser=coarser,
+        dispersion=known, coarser=coarser, dependence=replace(dataset.dependence, dispersion=known),
     )  # fmt: skip
 
 
@@ -108,6 +113,9 @@ class _Knots:
                 f'knots="all" allows {limits.KNOTS:,} distinct values, and {name!r} has '
                 f"{distinct:,}. Leave it out: the default basis grows as the data need."
             )
+        if dataset.dependence and distinct <= 2 * room:
+            # A curve with a knot for each group could take the place of their variance.
+            self.room = room = int(min(room, max(dataset.groups_holding(request.covariate) / 2, 5)))
         trials = dataset.totals.trials / _copies(dataset, request)
         usual = max(min(knots.starting_knots(request.order, trials, curves), room), 5)
         self.count = distinct if request.all_knots else request.k or usual
@@ -190,7 +198,7 @@ def fit_regression(
 
 
 def regression_fields(
-    variance: Variance, encoding: Encoding, dataset: Dataset, notes: list[str]
+    variance: Variance, encoding: Encoding, dataset: Dataset, notes: list[str], level: float
 ) -> dict[str, Any]:
     """Those that a single regression's result takes from its fit."""
     found = variance.fit
@@ -206,10 +214,12 @@ def regression_fields(
         "notes": [*notes, *fit_notes(variance, encoding)],
         "encoding": encoding,
         "loglik": found.loglik_and_deviance[0],
-        "edf": float(found.freedom.sum()),
+        "edf": float(found.freedom.sum())
+        + sum(int(each.mask.sum()) for each in found.dependence.random),
         "summaries": tuple(summaries),
         "smoothing_variance": smoothing_variance,
-        "dispersion": float((found.unweighted or found).scale),
+        "dispersion": shown_dispersion(found),
         "cov_type": variance.cov_type,
         "firth": found.without_firth is not None,
+        **random_fields(dataset, found, level),
     }

@@ -14,12 +14,12 @@ def analyse(options: SmoothOptions) -> SmoothModel:
 
 
 def smooth_model(options: SmoothOptions, dataset: Dataset) -> SmoothModel:
+    dataset = dataset.along([each.covariate for each in dataset.formula.smooths])
     encoding, fit, notes = fit_regression(dataset, dataset.formula, options.dispersion)
-    cov_type = options.cov_type if options.groups is None else "cluster"
-    variance = Variance.of(fit.finite(options.firth), cov_type)
+    variance = Variance.of(fit.finite(options.firth), options.cov_type)
     return SmoothModel(
-        **model_fields("smooth", options, dataset),
-        **regression_fields(variance, encoding, dataset, [*dataset.notes, *notes]),
+        **model_fields("smooth", options, dataset, variance.fit),
+        **regression_fields(variance, encoding, dataset, [*dataset.notes, *notes], options.level),
         estimates=variance.estimates,
         deviance=fit.loglik_and_deviance[1],
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,13 @@ import numpy as np
 import pandas as pd
 
 from flexlogit.analyses import folders
+from flexlogit.design.expressions import evaluate
+from flexlogit.design.formula import Input
+from flexlogit.design.syntax import parse_expression
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.partitions import Partitions
 from flexlogit.errors import DataError, OptionError
-from flexlogit.tables.columns import as_labels, label_of
+from flexlogit.tables.columns import Labels, label_of
 from flexlogit.tables.levels import merged
 from flexlogit.tables.table import ReadOptions, Table, Wanted
 
@@ -55,7 +59,7 @@ def executor(client: Any) -> tuple[Executor, int] | None:
 
 
 def tables(
-    data: Any, wanted: Wanted, options: ReadOptions, groups: str | None, client: Any
+    data: Any, wanted: Wanted, options: ReadOptions, groups: list[Input], client: Any
 ) -> tuple[Table, Chunks[Table]]:
     """A table with the columns and no rows, and the partitions. No group spans two of them."""
     reading = None
@@ -65,8 +69,9 @@ def tables(
         reading = f"Read the folder {folder.name}: {len(parts):,} partitions."
         first = Table(pd.DataFrame(columns=names), options, reading)
         partitions = [dask.delayed(_read)(dask.delayed(part, traverse=False)) for part in parts]
-        if groups is not None:
-            first.position(groups)
+        if groups:
+            for column in (column for each in groups for column in each.columns):
+                first.position(column)
             meta = dd.utils.clear_known_categories(replace(parts[0], row_groups=[]).read())
             data = dd.from_delayed(partitions, meta=meta, verify_meta=False)
     elif isinstance(data, dd.DataFrame):
@@ -77,10 +82,11 @@ def tables(
         partitions = data.to_delayed()
     else:
         raise DataError(f"data must be a Dask DataFrame, not a {type(data).__name__}.")
-    if groups is not None:
+    if groups:
         data = _with_known_levels(data, client)
         keyed = data.map_partitions(
-            _with_group_key, groups, reading, meta=data._meta.assign(**{_KEY: np.uint64(0)})
+            partial(_with_group_key, groups=groups, reading=reading),
+            meta=data._meta.assign(**{_KEY: np.uint64(0)}),
         )
         data = keyed.shuffle(on=_KEY).drop(columns=_KEY)
         partitions = (data if client is None else client.persist(data)).to_delayed()
@@ -113,7 +119,13 @@ def _table(partition: pd.DataFrame, options: ReadOptions, reading: str | None) -
     return Table(partition, options, reading, usual_decimal=None)
 
 
-def _with_group_key(partition: pd.DataFrame, groups: str, reading: str | None) -> pd.DataFrame:
-    labels = as_labels(Table(partition, reading=reading), groups)
-    keys = pd.util.hash_array(np.array([*labels.levels, ""], dtype=object))
-    return partition.assign(**{_KEY: keys[labels.codes]})
+def _with_group_key(
+    partition: pd.DataFrame, groups: list[Input], reading: str | None
+) -> pd.DataFrame:
+    table, keys = Table(partition, reading=reading), np.zeros(len(partition), dtype=np.uint64)
+    for each in groups:
+        labels = evaluate(parse_expression(each.source), table, "labels")
+        assert isinstance(labels, Labels)
+        hashes = pd.util.hash_array(np.array([*labels.levels, ""], dtype=object))
+        keys = keys * np.uint64(31) + hashes[labels.codes]
+    return partition.assign(**{_KEY: keys})

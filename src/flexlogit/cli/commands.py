@@ -45,6 +45,7 @@ def predict(
     *,
     scale: Literal["response", "link"] = "response",
     level: float | None = None,
+    population: Flag = False,
     output: Path | None = None,
     json: Flag = False,
     **reading: Any,
@@ -59,6 +60,8 @@ def predict(
         Probabilities, counts or means; or the linear predictor.
     level
         Of the confidence intervals; by default the model's.
+    population
+        Average over any random effects, even for levels that the model knows.
     output
         Write the rows and their predictions here, instead of to standard output.
     json
@@ -66,7 +69,7 @@ def predict(
     """
     from flexlogit.cli import running
 
-    running.predict(model, data, output, json, reading, scale=scale, level=level)
+    running.predict(model, data, output, json, reading, population, scale=scale, level=level)
 
 
 app.command(with_options(predict, reading_options()), sort_key=5)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from flexlogit.errors import OptionError
-from flexlogit.options import OUTCOME, READING, RUNNING, Options
+from flexlogit.options import OUTCOME, READING, RUNNING, SAMPLE, Options
 
 Flag = Annotated[bool, Parameter(negative="", show_default=False)]
 Data = Annotated[
@@ -22,12 +22,12 @@ Data = Annotated[
 ]
 _GROUPS = {
     name: Group(name, sort_key=place)
-    for place, name in enumerate(("Model", OUTCOME, READING, RUNNING))
+    for place, name in enumerate(("Model", OUTCOME, SAMPLE, READING, RUNNING))
 }
 _SPELLINGS = {"client": "--scheduler"}
 
 
-@Parameter(name="*", group=Group("Output", sort_key=4))
+@Parameter(name="*", group=Group("Output", sort_key=5))
 @dataclass(kw_only=True)
 class Outputs:
     json: Flag = False
@@ -85,6 +85,8 @@ def command(verb: str, options: type[Options]) -> Callable[..., None]:
 
         if "k" in given:
             given["k"] = _cluster_counts(given["k"])
+        if str(given.get("serial")).casefold() == "false":
+            given["serial"] = False
         run(verb, data, formula, outputs or Outputs(), given)
 
     run_verb.__name__, run_verb.__doc__ = verb, options.__doc__

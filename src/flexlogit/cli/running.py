@@ -19,6 +19,7 @@ from flexlogit.report.files import replacing, write_csv
 from flexlogit.results.change import ChangeTest
 from flexlogit.results.cluster import ClusterModel
 from flexlogit.results.exploration import Exploration
+from flexlogit.results.mixed import MixedModel
 from flexlogit.results.model import Model
 from flexlogit.saving.storage import load
 from flexlogit.tables.files import Piped, example_path, is_partitioned, open_table
@@ -71,12 +72,14 @@ def predict(
     output: Path | None,
     as_json: bool,
     reading: Any,
+    population: bool,
     **options: Any,
 ) -> None:
     _check_targets([str(model_path), data], [output])
     _check_tables(output)
     with _stopping_at_once():
         model, source = load(model_path), _source(data)
+        options |= {"population": True} if population and isinstance(model, MixedModel) else {}
         added = _scores(model, source, reading, **options)
         table = _beside_input(added, model, source, reading)
     if output is not None:
@@ -98,7 +101,7 @@ def _source(data: str) -> Any:
 def _scores(model: Model, source: Any, reading: ReadOptions, **options: Any) -> pd.DataFrame:
     scores = model.predict(source, interval=True, **options, **reading)
     if model.family.levels:
-        chances = model.predict(source, "probabilities", **reading)
+        chances = model.predict(source, **options | {"scale": "probabilities"}, **reading)
         scores = pd.concat([scores, chances.add_prefix("probability_")], axis=1)
     if isinstance(model, ClusterModel):
         return pd.concat([model.assign(source, **reading), scores], axis=1)

@@ -1,4 +1,4 @@
-"""Four small public data sets. `credit` says where each comes from."""
+"""Small public data sets. `credit` says where each comes from."""
 
 import pandas as pd
 
@@ -14,9 +14,19 @@ _CREDITS = {
         "Cases of Down syndrome and births in 30 maternal age groups. Geyer (1991); Davison and "
         "Hinkley (1997). As distributed in the R package segmented, GPL."
     ),
+    "nhanes": (
+        "Diabetes in 11,378 examined adults of NHANES 2009-2012, with the survey's design. weight "
+        "is half the examination weight. US National Center for Health Statistics; assembled by "
+        "Randall Pruim. As distributed in the R package NHANES, GPL (>= 2)."
+    ),
     "nile": (
         "Annual flow of the Nile at Aswan, 1871-1970. Cobb (1978); Durbin and Koopman (2001). As "
         "distributed with R, GPL-2 or GPL-3."
+    ),
+    "toenail": (
+        "Separation of the nail at up to 7 visits of 294 patients, in a trial of terbinafine "
+        "against itraconazole. De Backer, De Vroey, Lesaffre, Scheys and De Keyser (1998). As "
+        "distributed in the R package lme4, GPL (>= 2)."
     ),
     "wesdr": (
         "Progression of diabetic retinopathy in Wisconsin. Klein, Klein, Moss, Davis and DeMets "
@@ -30,7 +40,7 @@ def names() -> list[str]:
 
 
 def load(name: str) -> pd.DataFrame:
-    """One of "betablocker", "down", "nile" and "wesdr"."""
+    """One of `names`."""
     return pd.read_csv(example_path(name))
 
 

@@ -1,135 +1,36 @@
 """From a formula and a table to checked rows: the start of every analysis."""
 
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from flexlogit.design import learning
+from flexlogit.design import learning, timing
 from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.formula import (
     Formula,
     Input,
-    has_dot,
+    RandomRequest,
     raw_inputs,
-    read_formula,
-    wanted_columns,
+    term_label,
 )
 from flexlogit.design.frame import Frame
-from flexlogit.design.response import Response, has_fractions
+from flexlogit.design.grouping import RandomColumns, check_identifiers, group_codes, whole_groups
+from flexlogit.design.request import Request, names_of_pi
+from flexlogit.design.response import Response
+from flexlogit.design.summaries import dropping_notes, summary
+from flexlogit.design.survey import Plan, learn_design
 from flexlogit.design.syntax import Name, parse_expression
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks, spans
 from flexlogit.errors import DataError, FormulaError, OptionError
 from flexlogit.families import Family
 from flexlogit.fitting.rows import Rows
-from flexlogit.tables.columns import Labels, as_labels, label_of
+from flexlogit.fitting.sample import Dependence, RandomTerm, Sample, varies_within
+from flexlogit.tables.columns import as_labels, label_of
 from flexlogit.tables.levels import Census, learn_levels
-from flexlogit.tables.table import Table, Wanted
-
-
-@dataclass(frozen=True)
-class Request:
-    """A formula, and the options that say how to read the outcome."""
-
-    formula: str
-    family: Family
-    trials: str | None = None
-    freq_weights: str | None = None
-    offset: str | None = None
-    event: Any = None
-    groups: str | None = None
-
-    def __post_init__(self) -> None:
-        distribution = self.family.distribution
-        for option in ("trials", "freq_weights", "offset", "groups"):
-            if not isinstance(getattr(self, option), str | None):
-                raise OptionError(f"{option} must be the name of a column. Add it to the table.")
-        if distribution.support != "successes" and (self.trials or self.event is not None):
-            raise OptionError(
-                "trials and event are for the binomial family. For exposure, use offset."
-            )
-        if distribution.needs_trials and not self.trials:
-            raise OptionError(
-                f"The {self.family.title} family needs the totals. Name them in trials=."
-            )
-        if self.trials and self.event is not None:
-            raise OptionError("With trials the outcome is a count, so leave out event.")
-        if read_formula(self.formula).response is None:
-            raise FormulaError(
-                f"{self.formula[:60]!r} has no outcome. Write it as 'outcome ~ terms'."
-            )
-
-    @property
-    def _outcome_treatment(self) -> str:
-        support = self.family.distribution.support
-        if support == "levels" or self.event is not None:
-            return "labels"
-        return "plain" if support == "successes" and not self.trials else "numbers"
-
-    def wanted(self, extra: Sequence[Input] = ()) -> Wanted:
-        formula = read_formula(self.formula)
-        outcome = formula.response
-        if outcome is not None and self._outcome_treatment == "labels":
-            outcome = replace(outcome, treatment="labels")
-        roles = [
-            column_input(name, "numbers") for name in (self.trials, self.freq_weights, self.offset)
-        ]
-        if self.offset and "(" in self.offset:
-            with suppress(FormulaError):  # Then it can only be a column's name.
-                roles.append(Input.of(parse_expression(self.offset)))
-        inputs = [
-            outcome,
-            *formula.inputs,
-            *formula.offsets,
-            *extra,
-            *roles,
-            column_input(self.groups, "labels"),
-        ]
-        return wanted_columns(list(filter(None, inputs)), everything=has_dot(self.formula))
-
-    def resolve(self, table: Table) -> tuple[Formula, Response]:
-        """The formula with its dot written out, and the outcome's columns."""
-        pi = _names_of_pi(table) if "pi" in f"{self.formula} {self.offset}" else []
-        formula = read_formula(self.formula)
-        formula = formula.with_pi(pi) if pi else formula
-        assert formula.response is not None
-        offsets = formula.offsets
-        if self.offset:  # A column, or else an expression such as log(exposure).
-            is_column = self.offset in table.names or "(" not in self.offset
-            node = Name(self.offset) if is_column else parse_expression(self.offset)
-            offset = Input.of(node, "numbers").with_pi(pi)
-            if any(each.source == offset.source for each in offsets):
-                raise OptionError(
-                    f"The offset {offset.label!r} is in the formula too, and would count twice. "
-                    "Give it once."
-                )
-            offsets += (offset,)
-        outcome = replace(formula.response, treatment=self._outcome_treatment)
-        trials, counts = (
-            column_input(name, "numbers") for name in (self.trials, self.freq_weights)
-        )
-        response = Response(self.family, outcome, trials, counts, offsets)
-        if has_dot(self.formula):
-            taken = [column for each in response.inputs for column in each.columns]
-            taken += [c for smooth in formula.smooths for c in smooth.covariate.columns]
-            places = {table.position(name) for name in [*taken, *filter(None, [self.groups])]}
-            others = [name for i, name in enumerate(table.names) if name and i not in places]
-            formula = read_formula(self.formula, others).with_pi(pi)
-        if any(each.source == outcome.source for each in formula.inputs):
-            raise FormulaError(f"{outcome.label!r} is on both sides of the formula. Remove one.")
-        return formula, response
-
-
-def _names_of_pi(table: Table) -> list[str]:
-    return [name for name in ("pi", "np.pi") if not table.has(name)]
-
-
-def column_input(name: str | None, treatment: str) -> Input | None:
-    return None if name is None else Input.of(Name(name), treatment)
+from flexlogit.tables.table import Table
 
 
 class Totals(NamedTuple):
@@ -139,11 +40,15 @@ class Totals(NamedTuple):
     counted: float  # Observations with several trials.
 
 
+_MANY_REPEATS = 500
+_FEW_SERIES = 10  # With more, their own scores show any correlation within them.
+
+
 @dataclass(frozen=True)
 class Dataset:
     formula: Formula
     response: Response
-    groups: Input | None
+    plan: Plan
     frames: Chunks[Frame]
     variables: dict[Input, Variable]
     raw: tuple[Variable, ...]  # The columns that terms read only through expressions.
@@ -151,17 +56,65 @@ class Dataset:
     dropped: int
     reading: str | None
     notes: tuple[str, ...]
+    dependence: Dependence
+    serial: Input | bool  # The column named as time; or whether to look for one.
+    random: tuple[RandomColumns, ...] = ()
+    time: tuple[Input, float] | None = None  # Of the series, with its step.
 
     @property
     def family(self) -> Family:
         return self.response.family
+
+    @property
+    def groups(self) -> Input | None:
+        return self.plan.groups
+
+    @property
+    def is_single(self) -> bool:
+        """Whether each row is one draw of a 0/1 or ordered outcome, which cannot vary in excess."""
+        is_binary = self.family.distribution.support == "successes" and not self.totals.counted
+        return is_binary or bool(self.family.levels)
+
+    def along(self, candidates: Sequence[Input]) -> Self:
+        """As a series along the column named as time, or the first candidate that forms one."""
+        if self.time or not self.serial or (self.serial is True and not candidates):
+            return self
+        frame, is_named = self.frames.items[0], isinstance(self.serial, Input)
+        units = group_codes(frame, self.groups) if self.groups else None
+        is_few = units is None or units.max() + 1 < _FEW_SERIES
+        found = None
+        if isinstance(self.serial, Input):
+            found = self.serial, timing.named_step(frame, self.serial, units)
+        elif is_few and not self.is_single:
+            steps = (
+                (each, timing.regular_step(frame.numbers(each), units))
+                for each in candidates
+                if each.column
+            )
+            found = next(((each, step) for each, step in steps if step), None)
+        if found is None or not is_few:
+            return replace(self, time=found if is_named else None)
+        design = self.dependence.design if self.plan.weights else None
+        dependence = replace(self.dependence, design=design, is_series=True)
+        return replace(self, time=found, dependence=dependence)
+
+    def groups_holding(self, source: Input) -> float:
+        """The fewest groups, PSUs or levels within each of which a covariate is constant."""
+        keys = [] if self.dependence.is_series else [self.plan.units]
+        keys += [list(each.factors) for each in self.random]
+        found = [self.frames.total(_constancy, source, each) for each in keys if each]
+        return min((count for count, varying in found if not varying), default=np.inf)
+
+    def sample(self, frame: Frame) -> Sample:
+        return _sample(frame, self.plan, self.random, self.time)
 
     def encoding(self, formula: Formula, centered: bool = True) -> Encoding:
         variables = [self.variables[each] for each in formula.inputs]
         return learning.learn_encoding(self.frames, variables, formula.terms, centered)
 
     def rows(self, encoding: Encoding) -> Chunks[Rows]:
-        return self.frames.split(_encode, encoding, self.response, self.groups)
+        sampling = self.plan, self.random, self.time
+        return self.frames.split(_encode, encoding, self.response, sampling)
 
 
 def prepare(
@@ -169,22 +122,30 @@ def prepare(
 ) -> Dataset:
     """`first` shows the columns of all `tables`. Rows must be complete in `extra` too."""
     formula, response = request.resolve(first)
-    groups = column_input(request.groups, "labels")
-    extra = [each.with_pi(_names_of_pi(first)) for each in extra]
+    plan, serial = request.plan.resolve(first), request.time
+    if serial and not tables.is_local:
+        raise OptionError(
+            "serial needs the rows in one machine's memory. For many series, groups= is enough."
+        )
+    extra = [each.with_pi(names_of_pi(first)) for each in extra]
     terms = list(dict.fromkeys([*formula.inputs, *extra]))
     raw = raw_inputs(terms)
-    inputs = [*response.inputs, *terms, *raw, *filter(None, [groups])]
+    factors = [*formula.random_factors, *filter(None, [plan.groups])]
+    inputs = [*response.inputs, *terms, *raw, *factors, *filter(None, [serial])]
     if not tables.is_local:  # A partition has only the columns that were found, so ask here.
-        for column in (column for each in inputs for column in each.columns):
-            first.position(column)
-    if groups is not None:
-        tables = tables.derive(_with_exact_identifiers, groups.label)
-    frames = tables.derive(_complete_rows, inputs, response)
-    surveys = list(frames.map(_survey, response, terms + raw))
-    notes, dropped = _dropping_notes(surveys)
-    surveys = [survey for survey in surveys if survey.rows]
+        for each in (*inputs, *plan.required, *filter(None, [plan.subset])):
+            for column in each.columns:
+                first.position(column)
+    identifiers = [each.column for each in (*factors, plan.psu) if each and each.column]
+    frames = tables.derive(_complete_rows, inputs, response, plan, identifiers)
+    parts = list(frames.map(summary, response, terms + raw))
+    notes, dropped = dropping_notes(parts, plan)
+    parts = [part for part in parts if part.rows]
 
-    censuses = [survey.outcome for survey in surveys if isinstance(survey.outcome, Census)]
+    if plan.weights:
+        weight, count = np.sum([part.weight for part in parts], axis=0)
+        response = replace(response, mean_weight=float(weight / count))
+    censuses = [part.outcome for part in parts if isinstance(part.outcome, Census)]
     if censuses:
         levels, joined = learn_levels(response.outcome.label, censuses)
         if response.family.distribution.support == "levels" and len(levels) > 1:
@@ -199,30 +160,79 @@ def prepare(
             response = response.with_levels(levels, _event(first, response.outcome, request.event))
         notes += joined
     else:
-        response = replace(response, is_proportion=any(survey.outcome for survey in surveys))
+        response = replace(response, is_proportion=any(part.outcome for part in parts))
     variables = {}
     for place, source in enumerate(terms):
         variables[source], joined = learning.learn_variable(
-            source, [s.terms[place] for s in surveys]
+            source, [s.terms[place] for s in parts], response.mean_weight
         )
         notes += joined
     described = tuple(
-        learning.learn_raw(source, [s.terms[place] for s in surveys])
+        learning.learn_raw(source, [s.terms[place] for s in parts])
         for place, source in enumerate(raw, len(terms))
     )
     totals = _check_outcome(frames, response)
-    return Dataset(
-        formula,
-        response,
-        groups,
-        frames,
-        variables,
-        described,
-        totals,
-        dropped,
-        first.reading,
-        tuple(notes),
-    )
+    if response.counts and totals.observations > _MANY_REPEATS * totals.rows:
+        notes.append(
+            f"Each row stands for {totals.observations / totals.rows:,.0f} identical observations "
+            f"on average. If {response.counts.label!r} holds sampling weights, these results are "
+            "wrong: name it in weights= instead."
+        )
+    plan, design, joined = learn_design(plan, frames)
+    may_be_series = not (formula.random or plan.is_survey) and tables.is_local
+    is_sought = request.serial is None and may_be_series and totals.observations == totals.rows
+    if serial and totals.observations > totals.rows:
+        raise DataError(f"freq_weights repeat the times in {serial.label!r}. A series cannot.")
+    dataset = Dataset(
+        formula, response, plan, frames, variables, described, totals, dropped, first.reading,
+        (*notes, *joined), Dependence(design, is_weighted=bool(plan.weights)), serial or is_sought,
+    )  # fmt: skip
+    return _with_random_effects(dataset) if formula.random else dataset
+
+
+def _with_random_effects(dataset: Dataset) -> Dataset:
+    by_factors: dict[frozenset[Input], list[RandomRequest]] = {}
+    for request in dataset.formula.random:
+        by_factors.setdefault(frozenset(request.factors), []).append(request)
+    found = [_random_columns(dataset, requests) for requests in by_factors.values()]
+    if len(found) > 1:
+        frame = dataset.frames.items[0]
+        found.sort(key=lambda each: -group_codes(frame, *each[0].factors).max())
+    columns, terms = zip(*found, strict=True)
+    return replace(dataset, random=columns, dependence=Dependence(random=terms))
+
+
+def _random_columns(
+    dataset: Dataset, requests: list[RandomRequest]
+) -> tuple[RandomColumns, RandomTerm]:
+    """Terms are correlated only if they share a single bar."""
+    owners = {
+        term_label(term): (place, 0 if request.is_correlated else number)
+        for place, request in enumerate(requests)
+        for number, term in enumerate(request.terms)
+    }
+    formula = Formula(None, ())
+    for term in (term for request in requests for term in request.terms):
+        formula = formula.with_term(term)
+    # Centring a slope would change which effects are uncorrelated.
+    encoding = dataset.encoding(formula, centered=len(set(owners.values())) == 1)
+    columns = RandomColumns(requests[0].factors, encoding)
+    blocks = [owners[block.term] for block in encoding.column_blocks]
+    mask = np.tril([[first == second for first in blocks] for second in blocks])
+    if (
+        any(
+            len(term) == 1
+            and [term[0].source] == [each.source for each in columns.factors]
+            and dataset.variables[term[0]].levels
+            for term in dataset.formula.terms
+        )
+        and encoding.has_intercept
+    ):
+        raise FormulaError(
+            f"{columns.label!r} is a fixed term too, which leaves nothing to identify its random "
+            "intercept. Keep one of the two."
+        )
+    return columns, RandomTerm(columns.label, tuple(encoding.names), mask)
 
 
 def _event(table: Table, outcome: Input, event: object) -> object:
@@ -237,66 +247,15 @@ def _event(table: Table, outcome: Input, event: object) -> object:
     return event if event in labels.levels else by_code.get(label_of(event), event)
 
 
-def _with_exact_identifiers(table: Table, groups: str) -> Table:
-    names = table.series(groups)
-    if (
-        names.dtype.kind == "f"
-        and (names.abs() >= 2.0 ** (53 if names.dtype.itemsize > 4 else 24)).any()
-    ):
-        raise DataError(
-            f"{groups!r} holds identifiers too long for floating-point numbers, so some may have "
-            "merged. Read that column from its source as text, or as integers (Int64)."
-        )
-    return table
-
-
-def _complete_rows(table: Table, inputs: list[Input], response: Response) -> Frame:
-    return response.informative(Frame.of(table, inputs, exposures=response.exposures))
-
-
-class _Survey(NamedTuple):
-    rows: int
-    left_out: int
-    incomplete: int
-    missing: dict[str, int]
-    notes: tuple[str, ...]
-    outcome: Census | bool  # Its levels, or whether it has fractions.
-    terms: list[Census | learning.Moments]
-
-
-def _survey(frame: Frame, response: Response, terms: list[Input]) -> _Survey:
-    column = frame.columns[response.outcome]
-    outcome: Census | bool
-    if isinstance(column, Labels):
-        outcome = Census.of(column)
-    else:
-        outcome = bool(response.trials) and has_fractions(column.values)
-    parts = [learning.summarise(frame, each, response.counts) for each in terms if len(frame)]
-    left_out = len(frame.index) - len(frame)
-    return _Survey(
-        len(frame), left_out, frame.incomplete, frame.missing, frame.notes, outcome, parts
-    )
-
-
-def _dropping_notes(surveys: list[_Survey]) -> tuple[list[str], int]:
-    kept, dropped = sum(s.rows for s in surveys), sum(s.left_out for s in surveys)
-    missing = sum((Counter(survey.missing) for survey in surveys), Counter[str]())
-    reasons = [f"{name!r} is missing in {count:,}" for name, count in missing.most_common(6)]
-    if empty := dropped - sum(survey.incomplete for survey in surveys):
-        reasons.append(f"the frequency weight, the trials or the exposure are 0 in {empty:,}")
-    if not kept:
-        raise DataError(
-            f"No row is complete: {', '.join(reasons)}. Leave out the columns that are empty."
-            if dropped
-            else "The table has no rows."
-        )
-    notes = list(dict.fromkeys(note for survey in surveys for note in survey.notes))
-    if dropped:
-        were = "was" if dropped == 1 else "were"
-        notes.insert(
-            0, f"{dropped:,} of {kept + dropped:,} rows {were} dropped: {', '.join(reasons)}."
-        )
-    return notes, dropped
+def _complete_rows(
+    table: Table, inputs: list[Input], response: Response, plan: Plan, identifiers: list[str]
+) -> Frame:
+    for name in identifiers:
+        check_identifiers(table, name)
+    inside = plan.inside(table)
+    part = table if inside is None else table.take(inside)
+    frame = response.informative(Frame.of(part, inputs, exposures=response.exposures))
+    return plan.attach(frame if inside is None else frame.within(table, inside), table)
 
 
 def _outcome_extent(frame: Frame, response: Response) -> tuple[float, float, Totals]:
@@ -326,33 +285,32 @@ def _check_outcome(frames: Chunks[Frame], response: Response) -> Totals:
     return Totals(*(sum(column) for column in zip(*parts, strict=True)))
 
 
-def group_codes(frame: Frame, groups: Input) -> np.ndarray:
-    """Consecutive codes, in the order of the groups' names."""
-    labels = frame.labels(groups)
-    ranks = np.unique(np.array(labels.levels, dtype=object), return_inverse=True)[1]
-    used = np.zeros(len(ranks), dtype=bool)
-    used[ranks[labels.codes]] = True
-    return (np.cumsum(used) - 1)[ranks][labels.codes]
+def _constancy(frame: Frame, source: Input, factors: list[Input]) -> tuple[int, int]:
+    codes = group_codes(frame, *factors)
+    return int(codes.max(initial=-1)) + 1, int(varies_within(codes, frame.numbers(source)))
 
 
-def _encode(
-    frame: Frame, encoding: Encoding, response: Response, groups: Input | None
-) -> list[Rows]:
-    values, outcome = encoding.read(frame), response.read(frame)
-    codes = None if groups is None else group_codes(frame, groups)
-    parts = spans(len(frame)) if codes is None else whole_groups(codes)
+def _sample(
+    frame: Frame, plan: Plan, random: Sequence[RandomColumns], time: tuple[Input, float] | None
+) -> Sample:
+    return replace(
+        plan.sample(frame),
+        time=time and frame.numbers(time[0]) / time[1],
+        groupings=tuple(each.read(frame) for each in random),
+    )
+
+
+def _encode(frame: Frame, encoding: Encoding, response: Response, sampling: Any) -> list[Rows]:
+    values, outcome, sample = encoding.read(frame), response.read(frame), _sample(frame, *sampling)
+    parts: Sequence[slice | np.ndarray] = spans(len(frame))
+    if sample.time is not None or len(sample.groupings) > 1:
+        parts = [slice(None)]
+    elif (codes := sample.groupings[0].codes if sample.groupings else sample.units) is not None:
+        parts = whole_groups(codes)
 
     def encode(rows: slice | np.ndarray) -> Rows:
-        matrix = encoding.matrix(values, rows, len(frame))
-        within = None if codes is None or not len(matrix) else codes[rows] - codes[rows][0]
-        return Rows(matrix, outcome.take(rows), within)
+        return Rows(
+            encoding.matrix(values, rows, len(frame)), outcome.take(rows), sample.take(rows)
+        )
 
     return list(parallel.in_order(encode, parts))
-
-
-def whole_groups(codes: np.ndarray) -> list[np.ndarray]:
-    """Chunks of row numbers, sorted by group, with no group divided."""
-    order = np.argsort(codes, kind="stable")
-    ordered = codes[order]
-    cuts = np.unique([np.searchsorted(ordered, ordered[s.start]) for s in spans(len(codes))[1:]])
-    return np.split(order, cuts[cuts > 0].astype(np.int64))

@@ -193,7 +193,7 @@ class Encoding:
     def matrix(self, values: list[np.ndarray], rows: slice | np.ndarray, size: int) -> Matrix:
         """The model columns of some of the `size` rows that `read` gave."""
         count = len(range(size)[rows]) if isinstance(rows, slice) else len(rows)
-        values = [column[rows] for column in values]
+        values = [each[rows] if isinstance(rows, slice) else each.take(rows) for each in values]
         dense = np.empty((len(self.scale), count))
         for place, column in enumerate(self.dense_columns(values, count)):
             np.subtract(column, self.center[place], out=dense[place])

@@ -48,6 +48,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "!=": np.not_equal,
     "&": np.logical_and,
     "|": np.logical_or,
+    "||": np.logical_or,
 }
 _MIRRORED = str.maketrans("<>", "><")
 WHOLE_TERMS = ("C", "factor", "center", "scale", "poly", "offset", "s")

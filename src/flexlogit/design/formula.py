@@ -4,6 +4,7 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import cast
 
 from flexlogit import limits
 from flexlogit.design import syntax
@@ -53,6 +54,10 @@ class Input:
         """The column's name, if the expression is nothing more."""
         node = syntax.parse_expression(self.source)
         return node.name if isinstance(node, Name) else None
+
+
+def column_input(name: str | None, treatment: str) -> Input | None:
+    return None if name is None else Input.of(Name(name), treatment)
 
 
 def raw_inputs(inputs: Sequence[Input]) -> list[Input]:
@@ -107,16 +112,36 @@ Term = tuple[Input, ...]  # A product. The empty one is the intercept.
 
 
 @dataclass(frozen=True)
+class RandomRequest:
+    """Terms whose coefficients vary with the levels of a factor, or of several together."""
+
+    factors: tuple[Input, ...]
+    terms: tuple[Term, ...]
+    is_correlated: bool = True
+
+    def __str__(self) -> str:
+        factors = ":".join(each.spelling for each in self.factors)
+        terms = str(Formula(None, self.terms)).removeprefix(" ~ ")
+        return f"({terms} {'|' if self.is_correlated else '||'} {factors})"
+
+
+@dataclass(frozen=True)
 class Formula:
     response: Input | None
     terms: tuple[Term, ...]
     smooths: tuple[SmoothRequest, ...] = ()
     offsets: tuple[Input, ...] = ()
+    random: tuple[RandomRequest, ...] = ()
+
+    @property
+    def random_factors(self) -> list[Input]:
+        return list(dict.fromkeys(factor for each in self.random for factor in each.factors))
 
     @property
     def inputs(self) -> list[Input]:
-        """Those of the terms and smooths, each once."""
-        linear = [each for term in self.terms for each in term]
+        """Those of the terms, random slopes and smooths, each once."""
+        terms = [*self.terms, *(term for each in self.random for term in each.terms)]
+        linear = [each for term in terms for each in term]
         curved = [each for s in self.smooths for each in (s.covariate, s.by) if each]
         return list(dict.fromkeys(linear + curved))
 
@@ -125,6 +150,7 @@ class Formula:
         parts = [":".join(each.spelling for each in term) for term in self.terms if term]
         parts += [f"s({each.covariate.spelling})" for each in self.smooths]
         parts += [f"offset({each.spelling})" for each in self.offsets]
+        parts += map(str, self.random)
         right = " + ".join(parts if () in self.terms else ["0", *parts]) or "1"
         return f"{self.response.spelling if self.response else ''} ~ {right}"
 
@@ -133,11 +159,16 @@ class Formula:
             replace(s, covariate=s.covariate.with_pi(names), by=s.by and s.by.with_pi(names))
             for s in self.smooths
         )
+
+        def filled(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+            return tuple(tuple(each.with_pi(names) for each in term) for term in terms)
+
         return Formula(
             self.response and self.response.with_pi(names),
-            tuple(tuple(each.with_pi(names) for each in term) for term in self.terms),
+            filled(self.terms),
             tuple(smooths),
             tuple(each.with_pi(names) for each in self.offsets),
+            tuple(replace(each, terms=filled(each.terms)) for each in self.random),
         )
 
     def with_term(self, term: Term) -> "Formula":
@@ -165,10 +196,14 @@ def read_formula(text: str, others: Sequence[str] = ()) -> Formula:
 def _read(text: str, others: tuple[str, ...]) -> Formula:
     left, right = syntax.parse_sides(text)
     products = _Algebra(others).summed(right, [()])
-    terms, smooths, offsets = [], [], []
+    terms, smooths, offsets, random = [], [], [], []
     for product in products:
         special = [n for n in product if isinstance(n, Call) and n.function in ("s", "offset")]
-        if not special:
+        if bars := [n for n in product if _is_bar(n)]:
+            if len(product) > 1:
+                raise FormulaError(f"({bars[0]}) cannot be part of an interaction.")
+            random += _random(bars[0])
+        elif not special:
             terms.append(tuple(map(_input, product)))
         elif len(product) > 1:
             raise FormulaError(
@@ -183,7 +218,30 @@ def _read(text: str, others: tuple[str, ...]) -> Formula:
     for repeated in {each for each in labels if labels.count(each) > 1}:
         raise FormulaError(f"{repeated} appears twice. Keep one of them.")
     response = None if left is None else Input.of(left)
-    return Formula(response, _ordered(terms), tuple(smooths), tuple(offsets))
+    return Formula(response, _ordered(terms), tuple(smooths), tuple(offsets), tuple(random))
+
+
+def _is_bar(node: Node) -> bool:
+    return isinstance(node, Chain) and len(node.rest) == 1 and node.rest[0][0] in ("|", "||")
+
+
+def _random(node: Node) -> list[RandomRequest]:
+    """(1 | a/b) stands for (1 | a) + (1 | a:b)."""
+    assert isinstance(node, Chain) and node.first is not None
+    ((bar, grouping),) = node.rest
+    products, groupings = _Algebra(()).summed(node.first, [()]), _Algebra(()).summed(grouping, [])
+    is_plain = not any(_is_bar(n) for product in products for n in product)
+    if not (is_plain and products and groupings and all(groupings)):
+        raise FormulaError(f"Cannot read ({node}). Write a random effect as (1 + t | site).")
+    terms = _ordered([tuple(map(_input, product)) for product in products])
+    return [
+        RandomRequest(tuple(map(_grouping, factors)), terms, bar == "|") for factors in groupings
+    ]
+
+
+def _grouping(node: Node) -> Input:
+    is_wrapped = isinstance(node, Call) and node.function in ("C", "factor")
+    return Input.of(_arguments(cast(Call, node), ())[0] if is_wrapped else node, "labels")
 
 
 def _ordered(terms: list[Term]) -> tuple[Term, ...]:
@@ -237,6 +295,8 @@ class _Algebra:
                 return [(Name(name),) for name in self.others]
             case Literal(1.0):
                 return [()]
+            case Call("", (inner,)) if _is_bar(inner):
+                return [(inner,)]
             case Call("", (inner,)):
                 return self.summed(inner, [])
             case Chain(None, _):
@@ -250,8 +310,8 @@ class _Algebra:
                 return products
             case Chain():
                 raise FormulaError(
-                    f"{node} is not a term. Put a comparison inside I(); "
-                    "random effects such as (1 | g) are not supported."
+                    f"{node} is not a term. Put a comparison inside I(), and a random effect "
+                    "inside parentheses, as in (1 | site)."
                 )
         return [(node,)]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,8 @@ class Frame:
     missing: dict[str, int]  # How many rows lack each input.
     notes: tuple[str, ...]
     incomplete: int = 0
+    outside: int = 0  # Rows that are not in the subset.
+    census: Any = None  # Of a survey's units, among all the table's rows.
 
     @classmethod
     def of(
@@ -56,8 +58,7 @@ class Frame:
             (each.label, gap) for each, column in columns.items() if (gap := column.missing()).any()
         ]
         missing = {name: int(np.count_nonzero(gap)) for name, gap in gaps}
-        names = table.index if table.row_numbers is None else pd.Index(table.row_numbers)
-        notes = tuple(dict.fromkeys(table.notes))
+        names, notes = table.row_names, tuple(dict.fromkeys(table.notes))
         frame = cls(columns, table.index, None, len(table), table.row_word, names, missing, notes)
         if not gaps:
             return frame
@@ -71,6 +72,13 @@ class Frame:
         columns = {each: column.take(rows) for each, column in self.columns.items()}
         kept = rows if self.kept is None else self.kept[rows]
         return replace(self, columns=columns, kept=kept, size=len(rows))
+
+    def within(self, table: Table, rows: np.ndarray) -> Self:
+        """Lined up with a table, of which this frame was made from those rows."""
+        kept, outside = rows if self.kept is None else rows[self.kept], len(table) - len(rows)
+        return replace(
+            self, index=table.index, row_names=table.row_names, kept=kept, outside=outside
+        )
 
     def where(self, row: int) -> str:
         return f"{self.row_word} {self.row_names[row if self.kept is None else self.kept[row]]}"
@@ -94,7 +102,7 @@ class Frame:
         if not good.all():
             row = int(np.argmin(good))
             value = self.numbers(source)[row]
-            raise DataError(f"{source.label!r} is {value:g} in {self.where(row)}, {problem}")
+            raise DataError(f"{source.label!r} is {value:.10g} in {self.where(row)}, {problem}")
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """Per-row values lined up with the table, with NaN for the rows left out."""

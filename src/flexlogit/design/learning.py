@@ -30,9 +30,8 @@ class Moments(NamedTuple):
     high: float
 
 
-def summarise(frame: Frame, source: Input, counts: Input | None) -> Census | Moments:
+def summarise(frame: Frame, source: Input, weights: np.ndarray | None) -> Census | Moments:
     column = frame.columns[source]
-    weights = frame.numbers(counts) if counts else None
     if isinstance(column, Labels):
         return Census.of(column, weights)
     values = column.values
@@ -43,8 +42,10 @@ def summarise(frame: Frame, source: Input, counts: Input | None) -> Census | Mom
     return Moments(column.is_date, size, mean, squares, values.min(), values.max())
 
 
-def learn_variable(source: Input, parts: Sequence[Census | Moments]) -> tuple[Variable, list[str]]:
-    """The variable, and notes on it."""
+def learn_variable(
+    source: Input, parts: Sequence[Census | Moments], one_row: float = 1.0
+) -> tuple[Variable, list[str]]:
+    """The variable, and notes on it. `one_row` is the mean weight."""
     censuses = [part for part in parts if isinstance(part, Census)]
     if censuses:
         return _learn_factor(source, censuses)
@@ -53,7 +54,9 @@ def learn_variable(source: Input, parts: Sequence[Census | Moments]) -> tuple[Va
     if source.treatment in ("center", "scale", "poly"):
         shift = mean
     if source.treatment in ("scale", "poly"):
-        variance = (squares.sum() + sizes @ (means - mean) ** 2) / max(sizes.sum() - 1, 1)
+        variance = (squares.sum() + sizes @ (means - mean) ** 2) / max(
+            sizes.sum() - one_row, one_row
+        )
         unit = math.sqrt(variance) or 1.0
     extent = float(lows.min()), float(highs.max())
     return Variable(source, (), mean, extent, shift, unit, bool(is_date.any())), []
@@ -77,7 +80,7 @@ def _learn_factor(source: Input, censuses: list[Census]) -> tuple[Variable, list
     if distinct > limits.LEVELS:
         raise LimitError(
             f"{source.label!r} has {distinct:,} levels, and a factor can have {limits.LEVELS:,}. "
-            "If it identifies rows, leave it out of the formula."
+            f"If it names groups of rows, make it a random effect, (1 | {source.source})."
         )
     levels = _reference_first(source, levels)
     counts = np.zeros(len(levels))

@@ -1,4 +1,4 @@
-"""The outcome and what comes with it: trials, frequency weights and offsets."""
+"""The outcome and what comes with it: trials, weights and offsets."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -28,9 +28,12 @@ class Response:
     offsets: tuple[Input, ...]
     levels: tuple[str, ...] = ()  # Of an ordinal outcome; or the other level, then the event.
     is_proportion: bool = False
+    weights: Input | None = None
+    mean_weight: float = 1.0
 
     @property
     def inputs(self) -> list[Input]:
+        """Those that a row needs to be complete. A missing weight is an error instead."""
         return [each for each in (self.outcome, self.trials, self.counts, *self.offsets) if each]
 
     @property
@@ -121,7 +124,10 @@ class Response:
         keep = np.ones(len(frame), dtype=bool)
         for source in filter(None, (self.trials, self.counts)):
             values = frame.numbers(source)
-            frame.require(_is_count(values), source, "but must be a whole number, 0 or more.")
+            problem = "but must be a whole number, 0 or more."
+            if source is self.counts:
+                problem += " Do not round sampling or survey weights: name them in weights=."
+            frame.require(_is_count(values), source, problem)
             keep &= values > 0.5
         if self.trials:
             some = (frame.numbers(self.trials) > 0.5) | (frame.numbers(self.outcome) == 0)
@@ -142,9 +148,16 @@ class Response:
     def read(self, frame: Frame) -> Outcome:
         trials = np.rint(frame.numbers(self.trials)) if self.trials else None
         counts = np.rint(frame.numbers(self.counts)) if self.counts else None
-        return Outcome.of(
-            self._y(frame, trials), trials=trials, counts=counts, offset=self.offset(frame)
-        )
+        weights = None
+        if self.weights and self.weights in frame.columns:
+            weights = frame.numbers(self.weights) / self.mean_weight
+        y, offset = self._y(frame, trials), self.offset(frame)
+        return Outcome.of(y, trials=trials, counts=counts, offset=offset, weights=weights)
+
+    def shares(self, frame: Frame) -> np.ndarray | None:
+        """What each row counts for in an average; None if all count alike."""
+        given = [each for each in (self.counts, self.weights) if each and each in frame.columns]
+        return np.prod([frame.numbers(each) for each in given], axis=0) if given else None
 
     def _y(self, frame: Frame, trials: np.ndarray | None) -> np.ndarray:
         if self.levels:

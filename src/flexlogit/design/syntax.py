@@ -12,12 +12,12 @@ _NAME = r"[^\W\d][\w.]*"
 _TOKEN = re.compile(
     rf"""\s*(?:(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)|(?P<name>{_NAME})
     |`(?P<quoted>(?:[^`]|``)+)`|(?P<text>"[^"]*"|'[^']*')
-    |(?P<mark>\*\*|[<>=!]=|[-+*/:^~(),=<>.&|]))""",
+    |(?P<mark>\*\*|\|\||[<>=!]=|[-+*/:^~(),=<>.&|]))""",
     re.VERBOSE,
 )
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 # From the loosest binding to the tightest. Signs and powers bind tighter still.
-_OPERATORS = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/"), (":",))
+_OPERATORS = (("|", "||"), ("&",), COMPARISONS, ("+", "-"), ("*", "/"), (":",))
 
 
 def quote(column: str) -> str:

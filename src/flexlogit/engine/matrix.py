@@ -111,13 +111,21 @@ class Matrix:
 
     def sums_by(self, labels: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of the rows that have each label, of shape (count, columns)."""
-        if not len(self.cells):
-            return np.column_stack([np.bincount(labels, x * weights, count) for x in self.dense])
-        columns, values = self.entries()
         width = self.pieces.width
-        slots = (labels[:, None].astype(np.int64) * width + columns).ravel()
-        totals = np.bincount(slots, (values * weights[:, None]).ravel(), count * width)
-        return totals.reshape(count, width)
+        sums = np.zeros((count, width + self.pieces.polynomials.shape[2] * bool(len(self.cells))))
+        _sums_by(*self._arrays(), np.array(labels, dtype=np.int64), packed(weights), sums)
+        return sums[:, :width]
+
+    def products(self, directions: np.ndarray) -> np.ndarray:
+        """`times` for each row of `directions`."""
+        if not len(self.cells):
+            return directions[:, : len(self.dense)] @ self.dense
+        return np.reshape([self.times(each) for each in directions], (len(directions), len(self)))
+
+    def scaled(self, values: np.ndarray) -> Self:
+        """With each row multiplied by its value."""
+        factors = self.factors if len(self.factors) else np.ones(self.cells.shape)
+        return replace(self, dense=self.dense * values, factors=factors * values)
 
     def variances(self, covariance: np.ndarray) -> np.ndarray:
         """x' covariance x for each row x. Parameters past the columns are left out."""
@@ -271,6 +279,33 @@ def _sums(
         for power in range(powers):
             for lane in range(lanes):
                 sums[first[cell] + lane] += moments[cell, power] * polynomials[cell, power, lane]
+
+
+@kernel
+def _sums_by(
+    dense: np.ndarray,
+    cells: np.ndarray,
+    positions: np.ndarray,
+    factors: np.ndarray,
+    first: np.ndarray,
+    polynomials: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    for i in range(labels.size):
+        for column in range(dense.shape[0]):
+            sums[np.uint64(labels[i]), column] += dense[column, i] * weights[i]
+    lanes = polynomials.shape[2]
+    values = np.empty((64, lanes))
+    for band in range(cells.shape[0]):
+        for start in range(0, labels.size, 64):
+            rows = min(64, labels.size - start)
+            _band_rows(cells, positions, factors, polynomials, band, start, rows, values)
+            for i in range(rows):
+                at = labels[start + i] * sums.shape[1] + first[cells[band, start + i]]
+                for lane in range(0, lanes, LANES):
+                    add_scaled(sums, at + lane, weights[start + i], values, i * lanes + lane)
 
 
 @kernel

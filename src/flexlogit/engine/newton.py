@@ -54,8 +54,12 @@ def maximize(
     tolerance: float = 1e-9,
     max_steps: int = 200,
     damping: float = 0.0,
+    slack: float = 0.0,
 ) -> Ascent:
-    """Climb from each row of `starts` until a step promises less than `tolerance`."""
+    """Climb from each row of `starts` until a step promises less than `tolerance`.
+
+    An objective that is only approximate may fall by `slack` in a step.
+    """
     points = np.array(starts, dtype=float, order="C")
     active = np.arange(len(points))
     trial = objective(points, active)
@@ -64,7 +68,7 @@ def maximize(
     control = np.full((len(points), 3), [4.0 * damping, 2.0, 0.0])
     status = np.zeros(len(points), dtype=np.int64)
     for taken in range(max_steps + 1):
-        _advance(points, steps, control, status, active, tolerance, *reached, *trial)
+        _advance(points, steps, control, status, active, tolerance, slack, *reached, *trial)
         active = (status == _RUNNING).nonzero()[0]
         if not active.size or taken == max_steps:
             break
@@ -123,6 +127,7 @@ def _advance(
     status: np.ndarray,
     active: np.ndarray,
     tolerance: float,
+    slack: float,
     value: np.ndarray,
     gradient: np.ndarray,
     information: np.ndarray,
@@ -141,7 +146,7 @@ def _advance(
         gain = trial_value[trial] - value[run]
         # Near the top the true gain is smaller than the rounding error of a long sum.
         rounding = 1e-14 * abs(value[run])
-        if gain >= -rounding:
+        if gain >= -rounding - slack:
             value[run] = trial_value[trial]
             for a in range(size):
                 points[run, a] += steps[run, a]
@@ -149,7 +154,7 @@ def _advance(
                 for b in range(size):
                     information[run, a, b] = trial_information[trial, a, b]
                     metric[run, a, b] = trial_metric[trial, a, b]
-            if gain + rounding >= 0.2 * control[run, _EXPECTED]:
+            if gain + rounding + slack >= 0.2 * control[run, _EXPECTED]:
                 damping = damping / 4.0 if damping > 1e-6 else 0.0
             control[run, _GROWTH] = 2.0
         else:

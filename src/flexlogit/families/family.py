@@ -158,8 +158,11 @@ class Family:
         """`shares` are the rows' multipliers in the information."""
         count = self.extra_count
         out, information = np.empty((2, count, len(eta))), np.zeros((count, count))
+        shares = shares * outcome.weights if outcome.has_weights else shares
         arrays = map(packed, (eta, outcome.y, outcome.trials, shares))
         _extra_terms(self.compiled.copy(), *arrays, out, information)
+        if outcome.has_weights:
+            out *= outcome.weights
         return ExtraTerms(out[0], out[1], information)
 
     def inverse(self, eta: np.ndarray) -> np.ndarray:
@@ -230,7 +233,7 @@ class Family:
         some = outcome.take(np.flatnonzero(outcome.y > 0 if is_counted else outcome.trials > 1))
         if not len(some):
             return 0.0
-        return float(some.counts * some.weights @ self.saturated(some.y, some.trials))
+        return float(some.shares @ self.saturated(some.y, some.trials))
 
     def draw(self, rng: np.random.Generator, eta: np.ndarray, trials: np.ndarray) -> np.ndarray:
         if self.levels:

@@ -26,6 +26,7 @@ class Link:
     ratio_name: str | None = None  # What exp(coefficient) is called, likewise.
     # Averaging over normal effects of variance v shrinks eta by about √(1 + attenuation × v).
     attenuation: float = 0.0
+    latent_variance: float | None = None  # Of the distribution whose function is the inverse.
 
 
 @Routine
@@ -106,9 +107,29 @@ _ALL = -math.inf, math.inf
 LINKS = {
     each.name: each
     for each in (
-        Link("logit", special.logit, _logit, (0, 1), (-300, 300), "log odds", "odds ratio", 0.43),
-        Link("probit", special.ndtri, _probit, (0, 1), (-24, 24), "probit", attenuation=1.0),
-        Link("cloglog", _log_hazard, _cloglog, (0, 1), (-300, 5.5), "log hazard", "hazard ratio"),
+        Link(
+            "logit",
+            special.logit,
+            _logit,
+            (0, 1),
+            (-300, 300),
+            "log odds",
+            "odds ratio",
+            0.43,
+            math.pi**2 / 3,
+        ),
+        Link("probit", special.ndtri, _probit, (0, 1), (-24, 24), "probit", None, 1.0, 1.0),
+        Link(
+            "cloglog",
+            _log_hazard,
+            _cloglog,
+            (0, 1),
+            (-300, 5.5),
+            "log hazard",
+            "hazard ratio",
+            0.0,
+            math.pi**2 / 6,
+        ),
         Link("log", np.log, _log, (0, math.inf), (-200, 200), "log {}", "{} ratio"),
         Link("identity", np.positive, _identity, _ALL, _ALL, "{}"),
     )

@@ -97,7 +97,7 @@ class Ordinal(Distribution):
         return levels - 2
 
     def tallies(self, outcome: Outcome, levels: int) -> np.ndarray:
-        return np.bincount(outcome.y.astype(np.int64), outcome.counts, levels)
+        return np.bincount(outcome.y.astype(np.int64), outcome.shares, levels)
 
     def start(self, link: Link, mean: float, tallies: np.ndarray) -> tuple[float, list[float]]:
         cuts = link.function(np.cumsum(tallies)[:-1] / tallies.sum())

@@ -1,6 +1,6 @@
 """The response of some rows, and what comes with it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
@@ -36,6 +36,18 @@ class Outcome:
     def has_weights(self) -> bool:
         return bool((_stored(self.weights) != 1).any())
 
+    @property
+    def shares(self) -> np.ndarray:
+        """What each row counts for in a sum."""
+        return self.counts * self.weights if self.has_weights else self.counts
+
+    @property
+    def as_repeats(self) -> Self:
+        """With the weights in the counts, which is all the same to a log-likelihood."""
+        if not self.has_weights:
+            return self
+        return replace(self, counts=self.shares, weights=np.broadcast_to(1.0, len(self)))
+
     @cached_property
     def for_kernels(self) -> tuple[np.ndarray, np.ndarray]:
         """The outcome and the trials, as kernels take them. A constant fills only one block."""
@@ -61,6 +73,6 @@ def _stored(values: np.ndarray) -> np.ndarray:
 
 
 def _take(values: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
-    if values.strides == (0,) and isinstance(rows, np.ndarray) and rows.dtype != bool:
-        return np.broadcast_to(values[:1], len(rows))
-    return values[rows]
+    if isinstance(rows, slice) or rows.dtype == bool:
+        return values[rows]
+    return np.broadcast_to(values[:1], len(rows)) if values.strides == (0,) else values.take(rows)

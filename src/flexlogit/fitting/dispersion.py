@@ -45,6 +45,17 @@ class Dispersion:
         return replace(rows, outcome=replace(rows.outcome, weights=weights))
 
 
+def modelled_variances(at: Residuals, family: Family, dispersion: Dispersion | None) -> np.ndarray:
+    """Of the rows' scores, up to a constant factor."""
+    modelled = at.weight
+    if not family.distribution.has_expected_weights:  # An observed one is no row's variance.
+        modelled = replace(family, is_expected=True).rows(at.eta, at.rows.outcome).weight
+    modelled = np.maximum(modelled, 1e-200)
+    if dispersion is not None:
+        modelled = modelled * dispersion.factors(family, at.rows.outcome, at.eta)
+    return modelled
+
+
 def _shapes(family: Family, outcome: Outcome, mean: np.ndarray) -> np.ndarray:
     if family.distribution.support == "counts":
         return np.array([np.ones(mean.size), mean])

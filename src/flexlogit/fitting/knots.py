@@ -57,9 +57,11 @@ def misfits(fit: Fit, curves: int) -> list[bool]:
     """Whether residuals show detail between the knots, which can leave the edf low."""
     if not curves or fit.is_exact:
         return [False] * curves
-    found, arguments = [], (fit.family.expected, fit.coefficients, fit.departs, fit.scale, curves)
-    for score, weight, squares, fourths in fit.likelihood.chunks.total(_fine_sums, *arguments):
+    family = fit.family.expected
+    found, arguments = [], (family, fit.coefficients, fit.departs, fit.scale, curves)
+    for score, weight, squares, fourths in fit.rows.total(_fine_sums, *arguments):
         variance = np.maximum(weight, squares)  # Or a noisy stretch would pass for detail.
+        variance *= max([fit.scale, *fit.design_effects.values()]) / fit.scale
         usable = variance > (1e-100 if fit.departs else 1.0)
         excess = (score[usable] ** 2 / variance[usable] - 1).sum()
         # A part counts for less the more one row makes up its variance.

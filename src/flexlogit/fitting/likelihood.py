@@ -74,7 +74,7 @@ def _count(
 
 
 def _constants(rows: Rows, family: Family) -> tuple[float, float]:
-    return family.distribution.constant(rows.outcome), family.ceiling(rows.outcome)
+    return family.distribution.constant(rows.outcome.as_repeats), family.ceiling(rows.outcome)
 
 
 def _jeffreys_weights(family: Family, eta: np.ndarray, outcome: Outcome) -> np.ndarray:
@@ -124,10 +124,21 @@ def _log_det_slope(
 class Likelihood:
     """A likelihood in parameters that `basis` takes to the rows' coefficients."""
 
+    is_by_row = True  # Whether it is a sum over the rows, and exact.
+    slack = 0.0  # The error in a difference of its values.
+
     def __init__(self, chunks: Chunks[Rows], family: Family, basis: Basis | None = None) -> None:
         self.chunks, self.family, self.basis = chunks, family, basis
         self._last: tuple[bytes, Sweep] | None = None
         self._lag, self._informed_at, self._age = 0.0, np.zeros(0), 0
+
+    def on(self, chunks: Chunks[Rows], family: Family, basis: Basis | None) -> "Likelihood":
+        """One of the same kind, for other columns."""
+        return Likelihood(chunks, family, basis)
+
+    def conditional(self, coefficients: np.ndarray) -> Chunks[Rows]:
+        """The rows, with any random effects in their offsets."""
+        return self.chunks
 
     def coefficients(self, parameters: np.ndarray) -> np.ndarray:
         return parameters if self.basis is None else self.basis.matrix @ parameters
@@ -201,7 +212,7 @@ class Likelihood:
         the residuals themselves look like the best-determined direction of a flexible curve.
         """
         family, source = self.family, self
-        if family.expected is not family:
+        if family.expected is not family and self.is_by_row:
             source = Likelihood(self.chunks, family.expected, self.basis)
         sweep = source.at(parameters)
         if family.levels or not family.estimated:
@@ -279,8 +290,11 @@ class Likelihood:
             tolerance += self.rounding(start) / (1e4 if self.family.is_least_squares else 1)
         elif scale is not None:
             tolerance *= scale
+        tolerance = max(tolerance, 1e-5 * self.slack)
         with np.errstate(over="ignore", invalid="ignore"):  # A wild trial step is simply refused.
-            return newton.maximize(objective, start[None], tolerance=tolerance, max_steps=max_steps)
+            return newton.maximize(
+                objective, start[None], tolerance=tolerance, max_steps=max_steps, slack=self.slack
+            )
 
     def maximum(self, start: np.ndarray, penalty: np.ndarray, *, firth: bool = False) -> np.ndarray:
         """The maximiser, to full precision."""
@@ -299,6 +313,7 @@ class Likelihood:
     def _jeffreys(
         self, parameters: np.ndarray, is_free: np.ndarray
     ) -> tuple[float, np.ndarray, np.ndarray]:
+        """The log of the prior, its gradient, and minus its curvature."""
         is_free[is_free.size - self.family.estimated :] = bool(self.family.levels)
         gram = self.chunks.total(_jeffreys_gram, self.family, self.coefficients(parameters))
         gram, free = self.in_parameters(gram), np.ix_(is_free, is_free)

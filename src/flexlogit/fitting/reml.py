@@ -28,6 +28,25 @@ class Spectrum:
         falling = slice(None, -1 - np.count_nonzero(kept), -1)
         return cls(values[falling], vectors[:, falling] / np.sqrt(values[falling]))
 
+    def whitened(self, variance: np.ndarray) -> "Spectrum":
+        """For scores that have this variance, and not the information's.
+
+        With D the variance of z, this solves diag(mu) v = mu' D v, so the new z are independent.
+        """
+        noise = self.vectors.T @ variance @ self.vectors
+        noise.flat[:: len(noise) + 1] = np.abs(np.diag(noise)) + 1e-6 * np.median(np.diag(noise))
+        values, vectors = np.linalg.eigh(noise)
+        root = vectors / np.sqrt(np.maximum(values, 1e-10 * values[-1] + 1e-290))
+        turned, values, _ = np.linalg.svd(root.T * np.sqrt(self.values))
+        return Spectrum(np.maximum(values, 1e-9 * values[0]) ** 2, self.vectors @ root @ turned)
+
+    def design_effect(self, variance: np.ndarray, penalty: float) -> float:
+        """The variance of z, averaged over the directions that the penalty half shrinks."""
+        shares = self.values / (self.values + penalty)
+        weights = shares * (penalty / (self.values + penalty)) + 1e-300
+        variances = np.einsum("ij,ij->j", variance @ self.vectors, self.vectors)
+        return max(float(weights @ variances / weights.sum()), 1e-290)
+
     def grid(self, step: float = _GRID_STEP) -> np.ndarray:
         """Values of log lambda from a straight line to nearly no smoothing."""
         top = np.log(self.values[0])

@@ -7,6 +7,7 @@ import numpy as np
 
 from flexlogit.engine.matrix import Matrix
 from flexlogit.families import Family, Outcome, RowTerms
+from flexlogit.fitting.sample import Sample
 
 # A row with less weight than this is fitted at 0 or 1, and tells nothing more.
 SATURATED_WEIGHT = 1e-7
@@ -18,7 +19,7 @@ class Rows:
 
     matrix: Matrix
     outcome: Outcome
-    groups: np.ndarray | None = None  # Sorted codes from 0; a group never spans two chunks.
+    sample: Sample = Sample()  # noqa: RUF009
 
     def __len__(self) -> int:
         return len(self.outcome)

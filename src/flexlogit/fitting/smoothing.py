@@ -1,6 +1,7 @@
 """Newton steps to the penalised maximum, with the smoothing chosen afresh before each."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,27 @@ _FREE_ROUNDS = 4  # After these, a smoothing that turns back may go only half as
 _SAFE_MOVE = 2.0  # In log lambda.
 _LAG = 0.1  # In eta: how far the fit may move before a costly information is renewed.
 _MOST_ROUNDS = 50
+_STIFF_BENDS = 2
+_LEADING = 5  # Directions in which the residuals are compared with a working model.
+
+
+class Noise(NamedTuple):
+    """The variance of the score of dependent rows: by a working model, and by the residuals."""
+
+    modelled: np.ndarray
+    observed: np.ndarray | None = None
+
+    def of_term(self, adjust: np.ndarray, spectrum: Spectrum, others: np.ndarray) -> np.ndarray:
+        """In the model's shape, and enlarged to the residuals' size (Rao and Scott, 1981).
+
+        `others` is what the other curves' roughness adds to each score's variance.
+        """
+        variance = adjust @ self.modelled @ adjust.T
+        if self.observed is not None:
+            leading = spectrum.vectors[:, :_LEADING].T @ adjust
+            seen, expected = (np.einsum("ij,ij->i", leading @ each, leading) for each in self)
+            variance *= max(np.mean(seen / np.maximum(expected, 1e-6 * np.abs(seen) + 1e-290)), 1.0)
+        return variance + adjust * others @ adjust.T
 
 
 class Smoother:
@@ -29,8 +51,10 @@ class Smoother:
         observations: float,
         scale: float | None,
         least_scale: float,
+        noise: Noise | None = None,
     ) -> None:
-        """Without a `scale`, it is estimated as the fit goes."""
+        """Without a `scale`, it is estimated as the fit goes. With `noise` it only sets units."""
+        self.noise = noise
         self.likelihood, self.spans, self.observations = likelihood, terms.adaptive, observations
         self.fixed_scale, self.least_scale = scale, least_scale
         self._drift: tuple[np.ndarray, np.ndarray] | None = None  # Where, and its value there.
@@ -62,7 +86,7 @@ class Smoother:
             progress.report("Choosing the smoothing", number)
             scale = self.fixed_scale or self._scale(parameters, penalty)
             climb = partial(likelihood.climb, parameters, tolerance=_SETTLED, scale=scale)
-            proposed = self._smoothed(parameters, penalty, scale, number)
+            proposed = self.smoothed(parameters, penalty, scale, number)
             pending, move = climb(proposed, max_steps=0), np.abs(self._moves).max()
             steady += number > 1 and move < 0.02
             if pending.converged[0]:
@@ -107,7 +131,7 @@ class Smoother:
             or not 0.12 < family.mean(flat[0]) < 0.88
         ):
             return flat, penalty
-        first, penalty = likelihood.at(flat), self._smoothed(flat, penalty, 1.0, 0)
+        first, penalty = likelihood.at(flat), self.smoothed(flat, penalty, 1.0, 0)
         step = likelihood.climb(flat, penalty, max_steps=0).steps[0]
         variance = step @ first.information @ step / first.information[0, 0]
         # At most doubled, as near separation there is no bound.
@@ -144,7 +168,8 @@ class Smoother:
         family, sweep = self.likelihood.family, self.likelihood.at(parameters)
         is_small = sweep.information[0, 0] < MUCH_INFORMATION / 2
         is_exempt = family.has_scale or family.is_bounded or family.levels
-        if is_exempt or sweep.saturated_rows or not is_small:
+        is_dependent = self.noise is not None or not self.likelihood.is_by_row
+        if is_exempt or is_dependent or sweep.saturated_rows or not is_small:
             return np.zeros(parameters.size)
         if self._drift is not None:
             moved = parameters - self._drift[0]
@@ -154,24 +179,54 @@ class Smoother:
         self._drift = parameters, self.likelihood.log_det_slope(parameters, inverse)[0]
         return self._drift[1]
 
-    def _smoothed(
+    def smoothed(
         self, parameters: np.ndarray, penalty: np.ndarray, scale: float, number: int
     ) -> np.ndarray:
         """Each term's penalty in turn goes to the global maximum of its own criterion."""
         _, gradient, information, *_ = self._working(parameters)
         drift = self._laplace_drift(parameters, penalty) if number else 0 * gradient
         sides = np.column_stack([gradient + information @ parameters, drift])
+        if self.noise is not None:
+            sides = np.hstack([sides, np.eye(penalty.size)])
         penalty, parts = penalty.copy(), [span.penalised for span in self.spans]
         for place, (own, adjusted) in enumerate(each_part(information, sides, penalty, parts)):
             part = parts[place]
             spectrum = Spectrum.of(own, information[part, part].trace())
             if not spectrum.values.size:
                 continue
-            z, pull = adjusted.T @ spectrum.vectors
-            move = spectrum.best(z * (z / scale - 2 * pull)) - np.log(penalty[part.start])
+            if self.noise is None:
+                z, pull = adjusted.T @ spectrum.vectors
+                best = spectrum.best(z * (z / scale - 2 * pull))
+            else:
+                others = scale * penalty
+                others[part] = 0.0
+                variance = self.noise.of_term(adjusted[:, 2:], spectrum, others)
+                best = _best_under_noise(spectrum, variance, adjusted[:, 0])
+            move = best - np.log(penalty[part.start])
             # The criterion shifts with the weights, and could chase two maxima for ever.
             if number >= _FREE_ROUNDS and move * self._moves[place] < 0:
                 self._radii[place] = max(abs(self._moves[place]) / 2, min(abs(move), 0.01))
             self._moves[place] = np.clip(move, -self._radii[place], self._radii[place])
             penalty[part] *= np.exp(self._moves[place])
         return penalty
+
+
+def stiff_penalty(terms: Terms, information: np.ndarray, penalty: np.ndarray) -> np.ndarray:
+    """With one that lets each curve bend about twice, in place of those that REML chooses."""
+    stiff, parts = penalty.copy(), [span.penalised for span in terms.adaptive]
+    found = each_part(information, np.zeros((len(information), 0)), penalty, parts)
+    for part, (own, _) in zip(parts, found, strict=True):
+        values = Spectrum.of(own, information[part, part].trace()).values
+        if values.size:
+            stiff[part] = values[min(_STIFF_BENDS, values.size - 1)]
+    return stiff
+
+
+def _best_under_noise(spectrum: Spectrum, variance: np.ndarray, scores: np.ndarray) -> float:
+    """REML gives the curve's prior precision. The log penalty is that times the design effect."""
+    white = spectrum.whitened(variance)
+    precision = np.exp(white.best((scores @ white.vectors) ** 2))
+    penalty = precision * spectrum.values[0] / white.values[0]
+    for _ in range(3):
+        penalty = precision * spectrum.design_effect(variance, penalty)
+    return float(np.log(penalty))

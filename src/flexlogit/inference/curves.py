@@ -6,7 +6,7 @@ import numpy as np
 
 from flexlogit.engine.algebra import eliminate, symmetric
 from flexlogit.fitting.reml import Spectrum
-from flexlogit.inference.hypotheses import Hypotheses
+from flexlogit.inference.dependent import hypotheses
 from flexlogit.inference.variance import Variance
 
 
@@ -18,29 +18,32 @@ class CurveSummary:
     # What the curve's flexibility takes from twice the log marginal likelihood.
     complexity: float
     lam: float
+    design_effect: float = 1.0  # By which dependent rows inflate its likelihood ratio.
 
 
 def summarise_curves(variance: Variance, trials: float) -> tuple[list[CurveSummary], np.ndarray]:
     """The summaries, and what estimating the smoothing adds to the coefficients' covariance."""
-    fit, scale = variance.fit, variance.scale
+    fit = variance.fit
     added = np.zeros((fit.parameters.size,) * 2)
     if not fit.terms.spans:
         return [], np.zeros((0, 0))
-    testers = [Hypotheses(variance)]
+    testers = [hypotheses(variance)]
     if fit.without_firth is not None:  # Firth's pull is no evidence of a curve.
-        testers.insert(0, Hypotheses(Variance(fit.without_firth, variance.cov_type)))
+        testers.insert(0, hypotheses(Variance(fit.without_firth, variance.cov_type)))
     summaries = []
     for place, (span, working) in enumerate(zip(fit.terms.spans, testers[-1].working, strict=True)):
         able = [each for each in testers if each.is_bounded(span)]
         p_values = able[0].p_values(place) if able else (np.nan, np.nan)
         part, penalty = span.penalised, fit.penalty[span.stop - 1]
+        scale = fit.design_effects.get(span.smooth.label, variance.scale)
         is_rough = np.arange(len(working.scores)) >= span.free
         own, adjust = eliminate(working.information, working.adjust, is_rough)
         spectrum = Spectrum.of(own, fit.information[part, part].trace())
         roughness = fit.penalty[part] @ fit.parameters[part] ** 2 / scale
         complexity = float(roughness + np.log1p(spectrum.values / penalty).sum())
         edf, lam = float(fit.freedom[span.whole].sum()), float(np.sqrt(penalty / (2 * trials)))
-        summaries.append(CurveSummary(edf, *p_values, complexity, lam))
+        effect = scale / fit.scale if fit.family.has_scale else scale
+        summaries.append(CurveSummary(edf, *p_values, complexity, lam, effect))
         if span.smooth.penalty is None and spectrum.values.size:
             through = adjust.T @ spectrum.vectors
             doubt = _smoothing_doubt(spectrum, testers[-1].scores @ through, penalty, scale)

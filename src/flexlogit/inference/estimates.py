@@ -39,7 +39,7 @@ class Estimates:
         if self.own_df is None:
             return self.residual_df
         shares = contrasts**2 * np.diag(self.covariance) + 1e-300
-        return np.minimum(shares.sum(axis=1) / (shares @ (1 / self.own_df)), self.residual_df)
+        return shares.sum(axis=1) / (shares @ (1 / self.own_df))
 
     def multiplier(self, level: float, contrasts: np.ndarray | None = None) -> Any:
         df, tail = self.residual_df if contrasts is None else self.df(contrasts), (1 + level) / 2

@@ -17,9 +17,7 @@ from flexlogit.inference.moderated import FEW_ROWS, ONE_ROW, Variances
 from flexlogit.inference.rlrt import Working, term_p_value
 from flexlogit.inference.variance import Variance
 
-_TOWARD_NULL = (
-    0.6  # Of the way, for residuals. At the null, a few rows or groups could show nothing.
-)
+_TOWARD_NULL = 0.6  # Of the way, for residuals. At the null, a few rows could show nothing.
 _MOST_INFLUENTIAL = 300
 
 
@@ -110,35 +108,35 @@ class Hypotheses:
 
     def p_values(self, place: int) -> tuple[float, float]:
         """For no effect, and for a straight line."""
-        fit, span, found = self.fit, self.fit.terms.spans[place], []
+        effect, line = (
+            self.tested(place, *each) for each in self.fit.terms.spans[place].hypotheses
+        )
+        return effect, line
+
+    def tested(self, place: int, assumed: np.ndarray, tested: np.ndarray) -> float:
+        fit, span = self.fit, self.fit.terms.spans[place]
         # Toward a wild value, a bound or 0 and 1, the likelihood is no parabola. Then detail that
         # REML leaves out is not believed, and the test is a score test.
         has_spread = fit.family.distribution.extra_name and not fit.family.is_least_squares
         is_skewed = bool(has_spread or fit.family.is_bounded)
         is_flattened = span.is_flattened(fit.freedom) and (is_skewed or self.is_saturated)
-        for assumed, tested in span.hypotheses:
-            if is_flattened and not tested.size and not span.is_void:
-                found.append(1.0)  # The ratio is zero.
-            elif is_skewed and not is_flattened:
-                at_null = Hypotheses(replace(self.variance, fit=self._null_fit(span, assumed)))
-                found.append(at_null._p_value(place, assumed, tested, False))
-            else:
-                found.append(self._p_value(place, assumed, tested, is_flattened))
-        return found[0], found[1]
+        if is_flattened and not tested.size and not span.is_void:
+            return 1.0  # The ratio is zero.
+        if is_skewed and not is_flattened:
+            at_null = Hypotheses(replace(self.variance, fit=self._null_fit(span, assumed)))
+            return at_null._p_value(place, assumed, tested, False)
+        return self._p_value(place, assumed, tested, is_flattened)
 
     def _p_value(
         self, place: int, assumed: np.ndarray, tested: np.ndarray, is_flattened: bool
     ) -> float:
         span, working = self.fit.terms.spans[place], self.working[place]
         fit, variance = self.fit, self.variance
-        meat, floor, to_null = variance.meat, None, self._way_to_null(span, working, assumed)
+        meat, floor, to_null = variance.meat, None, self.way_to_null(span, working, assumed)
         is_line = is_flattened and fit.without_firth is None  # Whose Wald test is sound as it is.
         if variance.is_empirical:
             # Where rows or events are few, residuals can be small by chance.
-            floor = self._variance(span, working, fit.scale * fit.information)
-            if variance.cov_type == "cluster":
-                # A curve that chases a few groups hides their residuals; HC3 mends that for rows.
-                meat = variance.grouped_meat(_TOWARD_NULL * to_null)
+            floor = self.score_variance(span, working, fit.scale * fit.information)
         elif self.weights_matter and not (is_line and self.is_saturated):
             point = self._nearer_null(span, assumed, to_null)
             _, gradient, information, *_ = fit.likelihood.expected(point)
@@ -146,7 +144,7 @@ class Hypotheses:
             own, adjust = eliminate(information, np.eye(point.size), is_own, fit.penalty)
             working = Working(adjust, own, adjust @ (gradient + information @ point))
             meat = variance.scale * information
-        rows, own = self._influential, self._variance(span, working, meat)
+        rows, own = self._influential, self.score_variance(span, working, meat)
         shift = rows.weight * (rows.columns @ to_null)
         rest = 1 - self._null_leverages(place, assumed)
         left_out = (rows.residual - shift) / rest
@@ -175,13 +173,13 @@ class Hypotheses:
         spreads = self._spreads - np.einsum("ij,ij->i", adjusted @ flexible, adjusted)
         return np.clip(self._influential.weight * spreads, 0.0, 0.999)
 
-    def _variance(self, span: Span, working: Working, meat: np.ndarray) -> np.ndarray:
+    def score_variance(self, span: Span, working: Working, meat: np.ndarray) -> np.ndarray:
         """Other terms' penalties stand for their unknown roughness, which is noise here."""
-        prior = self.variance.scale * self.fit.penalty
+        prior = self.fit.roughness * (self.variance.scale / self.fit.scale)
         prior[span.whole] = 0.0
         return (working.adjust @ meat + working.adjust * prior) @ working.adjust.T
 
-    def _way_to_null(self, span: Span, working: Working, assumed: np.ndarray) -> np.ndarray:
+    def way_to_null(self, span: Span, working: Working, assumed: np.ndarray) -> np.ndarray:
         move = -self.fit.parameters[span.whole]
         if assumed.size:
             inverse = invert(assumed.T @ working.information @ assumed)

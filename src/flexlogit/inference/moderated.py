@@ -10,7 +10,8 @@ model alone misleads where the spread is larger, so B goes to 1 where nearby row
 rows accumulate, B goes to 1 everywhere.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.jit import kernel
 from flexlogit.engine.rowmath import packed
 from flexlogit.families import Family
-from flexlogit.fitting.dispersion import Dispersion
+from flexlogit.fitting.dispersion import Dispersion, modelled_variances
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Residuals
 
@@ -30,30 +31,32 @@ FEW_ROWS = 200  # Variances that rest on more are as good as known.
 
 @dataclass(frozen=True)
 class Variances:
-    at: Residuals
+    source: "Standardised"
     modelled: np.ndarray
     trust: np.ndarray  # B
     values: np.ndarray
 
+    @property
+    def at(self) -> Residuals:
+        return self.source.at
+
 
 @dataclass(frozen=True)
-class _Standardised:
+class Standardised:
     at: Residuals
     modelled: np.ndarray  # Up to a constant factor.
     distance: np.ndarray  # The size of the studentised residual.
 
-
-def _standardise(at: Residuals, family: Family, dispersion: Dispersion | None) -> _Standardised:
-    modelled = at.weight
-    if not family.distribution.has_expected_weights:  # An observed one is no row's variance.
-        modelled = replace(family, is_expected=True).rows(at.eta, at.rows.outcome).weight
-    modelled = np.maximum(modelled, 1e-200)
-    if dispersion is not None:
-        modelled = modelled * dispersion.factors(family, at.rows.outcome, at.eta)
-    return _Standardised(at, modelled, np.abs(at.residual) / np.sqrt(modelled * (1 - at.leverage)))
+    @classmethod
+    def of(cls, at: Residuals, modelled: np.ndarray) -> Self:
+        return cls(at, modelled, np.abs(at.residual) / np.sqrt(modelled * (1 - at.leverage)))
 
 
-def _moments(rows: _Standardised, unit: float) -> np.ndarray:
+def _standardise(at: Residuals, family: Family, dispersion: Dispersion | None) -> Standardised:
+    return Standardised.of(at, modelled_variances(at, family, dispersion))
+
+
+def _moments(rows: Standardised, unit: float) -> np.ndarray:
     at, modelled = rows.at, rows.modelled
     residual = at.residual / unit
     squares = residual**2
@@ -61,22 +64,33 @@ def _moments(rows: _Standardised, unit: float) -> np.ndarray:
     return np.array([at.total(each) for each in parts])
 
 
-def _spread(rows: _Standardised, typical: float) -> np.ndarray:
+def _spread(rows: Standardised, typical: float) -> np.ndarray:
     """A bounded measure, to which one wild row adds little."""
     return rows.distance / (rows.distance + typical)
 
 
-def _spread_sums(rows: _Standardised, typical: float) -> tuple[np.ndarray, ...]:
+def _spread_sums(rows: Standardised, typical: float) -> tuple[np.ndarray, ...]:
     at, spread = rows.at, _spread(rows, typical)
     root, sums = at.rows.counted(np.sqrt(at.weight)), at.rows.matrix.sums
     return sums(root * spread), sums(root), np.array([at.total(spread), at.total(spread**2)])
 
 
-def _moderate(rows: _Standardised, scale: float, skew: float, widening: np.ndarray) -> Variances:
+def bounded(z: np.ndarray, alone: np.ndarray) -> np.ndarray:
+    """Each z with the parts in its row of `alone` cut to √ONE_ROW, if that makes it smaller."""
+    cut = z - (alone - np.clip(alone, -np.sqrt(ONE_ROW), np.sqrt(ONE_ROW))).sum(axis=1)
+    return np.where(np.abs(cut) < np.abs(z), cut, z)
+
+
+def prior_rows(skew: float) -> float:
+    """ν"""
+    return _PRIOR_ROWS + _PRIOR_ROWS_PER_SKEW * skew**2
+
+
+def _moderate(rows: Standardised, scale: float, skew: float, widening: np.ndarray) -> Variances:
     """`widening` are the coefficients of the spread's own regression, in its standard errors."""
     at, modelled = rows.at, scale * rows.modelled
     leverage, rest = at.leverage, 1 - at.leverage
-    trust = rest / (rest + (_PRIOR_ROWS + _PRIOR_ROWS_PER_SKEW * skew**2) * leverage)
+    trust = rest / (rest + prior_rows(skew) * leverage)
     wider = at.rows.matrix.times(widening) * np.sqrt(at.weight / leverage)
     wider = (wider - _WIDER_FROM - _WIDER_PER_SKEW * abs(skew)) / _WIDER_OVER
     # A row that decides its own fit has no residual to show.
@@ -84,20 +98,26 @@ def _moderate(rows: _Standardised, scale: float, skew: float, widening: np.ndarr
     own = at.residual**2 / rest
     # Left out, the row has the residual r/(1 − h), and the others' fit the variance v(1 − h)/h.
     least = (own / (rest * ONE_ROW) - modelled * rest / leverage) * (rest > 1e-4)
-    return Variances(at, modelled, trust, np.maximum(trust * own + (1 - trust) * modelled, least))
+    return Variances(rows, modelled, trust, np.maximum(trust * own + (1 - trust) * modelled, least))
 
 
 def moderated_variances(fit: Fit) -> Chunks[Variances]:
     rows = fit.residuals.derive(_standardise, fit.family.at(fit.parameters), fit.dispersion)
-    count, unit = fit.observations, np.sqrt(fit.scale)
-    squares, weight, cubes, powers, distance = rows.total(_moments, unit)
-    ratio = 1.0 if fit.family.is_least_squares else squares / weight
+    inverse, is_scaled = fit.likelihood.in_coefficients(fit.inverse), fit.family.is_least_squares
+    return moderated(rows, fit.observations, inverse, fit.scale, is_scaled)[0]
+
+
+def moderated(
+    rows: Chunks[Standardised], count: float, inverse: np.ndarray, scale: float, is_scaled: bool
+) -> tuple[Chunks[Variances], float]:
+    """And the skewness. Unless it `is_scaled` by `scale`, the model is scaled to the residuals."""
+    squares, weight, cubes, powers, distance = rows.total(_moments, np.sqrt(scale))
+    ratio = 1.0 if is_scaled else squares / weight
     skew = cubes / powers / max(ratio, 1e-200) ** 1.5
     across, level, (total, total_squares) = rows.total(_spread_sums, distance / count + 1e-300)
     sd = np.sqrt(max(total_squares / count - (total / count) ** 2, 1e-12))
-    inverse = fit.likelihood.in_coefficients(fit.inverse)[:, : across.size]
-    widening = inverse @ (across - total / count * level) / sd
-    return rows.derive(_moderate, max(ratio, 1e-4) * fit.scale, skew, widening)
+    widening = inverse[:, : across.size] @ (across - total / count * level) / sd
+    return rows.derive(_moderate, max(ratio, 1e-4) * scale, skew, widening), float(skew)
 
 
 def _noise(rows: Variances, inverse: np.ndarray) -> np.ndarray:

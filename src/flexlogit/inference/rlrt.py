@@ -10,12 +10,12 @@ of smoothing is paid for.
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import linalg, special
 
-from flexlogit.engine.algebra import eliminate
+from flexlogit.engine.algebra import eliminate, invert
 from flexlogit.engine.jit import kernel
 from flexlogit.engine.rowmath import exp
 from flexlogit.fitting.reml import Spectrum
@@ -35,6 +35,75 @@ class Working(NamedTuple):
     scores: np.ndarray
 
 
+class Directions(NamedTuple):
+    """Combinations of a term's scores: the unpenalised ones under test, and then the others."""
+
+    contrasts: np.ndarray  # In rows.
+    values: np.ndarray  # μ
+
+    @classmethod
+    def of(
+        cls,
+        information: np.ndarray,
+        assumed: np.ndarray,
+        free: np.ndarray,
+        first_penalised: int,
+        noise: np.ndarray | None = None,
+    ) -> Self:
+        """Columns of `assumed` are present under the null too, and those of `free` under test.
+
+        The combinations are independent if the scores' variance is `noise`, or the information.
+        """
+        fixed, tested = assumed.shape[1] + free.shape[1], free.shape[1]
+        change = np.hstack([assumed, free, np.eye(len(information))[:, first_penalised:]])
+        moved, places = change.T @ information @ change, np.arange(change.shape[1])
+        own, adjust = eliminate(moved, change.T, places >= fixed)
+        spectrum, leading = Spectrum.of(own, 1e3 * np.trace(moved[fixed:, fixed:])), change.T[:0]
+        if tested:
+            is_tested = places[:fixed] >= fixed - tested
+            own, leading = eliminate(moved[:fixed, :fixed], change.T[:fixed], is_tested)
+            ridge = np.diag(1e-12 * np.abs(np.diag(own)) + 1e-290)
+            leading = np.linalg.solve(
+                linalg.lapack.dpotrf(own + ridge, lower=True)[0] + ridge, leading
+            )
+        if noise is not None and spectrum.values.size:
+            across = adjust @ noise @ leading.T
+            adjust = (
+                adjust - across @ invert(leading @ noise @ leading.T) @ leading
+                if tested
+                else adjust
+            )
+            spectrum = spectrum.whitened(adjust @ noise @ adjust.T)
+        rough = spectrum.vectors[:, :_MOST_DIRECTIONS].T @ adjust
+        return cls(np.vstack([leading, rough]), spectrum.values[:_MOST_DIRECTIONS])
+
+
+class Smoothings:
+    """The alternatives: no penalised part at all, and then a grid of λ."""
+
+    def __init__(self, directions: Directions, is_capped: bool = True) -> None:
+        values, size = directions.values, len(directions.contrasts)
+        self.tested, self.shares = size - values.size, np.zeros((0, 0))
+        if values.size:
+            top, bottom = np.log(values[[0, -1]])
+            grid = np.linspace(top + 2, bottom - 2, int((top - bottom) / 1.2) + 5)
+            self.shares = values / (values + np.exp(grid)[:, None])
+        self.costs, self.weights = (
+            np.append(0.0, _costs(self.shares, is_capped)),
+            np.zeros((len(self.shares) + 1, size)),
+        )
+        self.weights[:, : self.tested], self.weights[1:, self.tested :] = 1.0, self.shares
+
+    def evidence(self, z: np.ndarray) -> np.ndarray:
+        """Of each. The first column of `z` has the scores, and the others single rows' parts."""
+        return _bounded_squares(self.weights, z[:, 0], z[:, 1:]) - self.costs
+
+    def p_value(self, statistic: float) -> float:
+        if not self.shares.size:
+            return float(special.chdtrc(self.tested, statistic))
+        return _tail(statistic, self.tested, self.shares, self.costs[1:])
+
+
 def term_p_value(
     working: Working,
     variance: np.ndarray,
@@ -48,40 +117,26 @@ def term_p_value(
 ) -> float:
     """`variance` is that of the scores, on `residual_df`, and `floor` the least to be believed.
 
-    Columns of `alone` are what single outlying rows add to the scores. Those of `assumed` are
-    directions present under the null too, and those of `free` the unpenalised ones under test.
-    If the term `is_flattened`, its penalised part counts for nothing.
+    Columns of `alone` are what single outlying rows add to the scores. If the term `is_flattened`,
+    its penalised part counts for nothing.
     """
-    information, scores = working.information, working.scores
-    fixed, tested = assumed.shape[1] + free.shape[1], free.shape[1]
-    change = np.hstack([assumed, free, np.eye(len(scores))[:, first_penalised:]])
-    moved, places = change.T @ information @ change, np.arange(change.shape[1])
-    own, adjust = eliminate(moved, change.T, places >= fixed)
-    spectrum = Spectrum.of(own, 1e3 * np.trace(moved[fixed:, fixed:]))
-    contrasts = spectrum.vectors[:, :_MOST_DIRECTIONS].T @ adjust
-    if tested:
-        is_tested = places[:fixed] >= fixed - tested
-        leading = eliminate(moved[:fixed, :fixed], change.T[:fixed], is_tested)[1]
-        contrasts = np.vstack([leading, contrasts])
+    directions = Directions.of(working.information, assumed, free, first_penalised)
+    contrasts = directions.contrasts
     if not len(contrasts):
         return np.nan
     variance = contrasts @ variance @ contrasts.T
     if floor is not None:
         least = np.einsum("ij,ij->i", contrasts @ floor, contrasts)
         np.fill_diagonal(variance, np.maximum(np.diag(variance), least))
-    z = _standardised(contrasts @ np.column_stack([scores, alone]), variance, residual_df)
-    shares, values = np.zeros((0, 0)), spectrum.values[:_MOST_DIRECTIONS]
-    if values.size:
-        top, bottom = np.log(values[[0, -1]])
-        grid = np.linspace(top + 2, bottom - 2, int((top - bottom) / 1.2) + 5)
-        shares = values / (values + np.exp(grid)[:, None])
-    costs, weights = _costs(shares), np.zeros((len(shares) + 1, len(z)))
-    weights[:, :tested], weights[1:, tested:] = 1.0, shares
-    evidence = _bounded_squares(weights, z[:, 0], z[:, 1:]) - np.append(0.0, costs)
-    statistic = _as_ratio(evidence[0] if is_flattened else evidence.max(), residual_df)
-    if not values.size:
-        return float(special.chdtrc(tested, statistic))
-    return _tail(statistic, tested, shares, costs)
+    scores, trust = (
+        contrasts @ np.column_stack([working.scores, alone]),
+        1 / (1 + len(variance) / residual_df),
+    )
+    smoothings = Smoothings(directions)
+    evidence = smoothings.evidence(standardised(scores, variance, trust))
+    return smoothings.p_value(
+        _as_ratio(evidence[0] if is_flattened else evidence.max(), residual_df)
+    )
 
 
 def _bounded_squares(weights: np.ndarray, z: np.ndarray, alone: np.ndarray) -> np.ndarray:
@@ -94,16 +149,19 @@ def _bounded_squares(weights: np.ndarray, z: np.ndarray, alone: np.ndarray) -> n
     return np.minimum(weights @ z**2, (weights * (z - shrunk @ alone.T) ** 2).sum(axis=1))
 
 
-def _costs(shares: np.ndarray) -> np.ndarray:
+def _costs(shares: np.ndarray, is_capped: bool = True) -> np.ndarray:
     """What each smoothing's weighted sum of squared scores must exceed to count as evidence.
 
     REML's log determinant is so large for rough curves that a clear ripple could leave no evidence
     at all. So it is capped at a high quantile of the sum.
     """
+    log_det = -np.log1p(-_BELOW_ONE * shares).sum(axis=1)
+    if not is_capped:
+        return log_det
     mean = shares.sum(axis=1)
     scale = (shares**2).sum(axis=1) / mean
     quantile = scale * special.chdtri(mean / scale, _ROUGH_LEVEL)
-    return np.minimum(-np.log1p(-_BELOW_ONE * shares).sum(axis=1), quantile)
+    return np.minimum(log_det, quantile)
 
 
 def _as_ratio(statistic: float, residual_df: float) -> float:
@@ -113,11 +171,10 @@ def _as_ratio(statistic: float, residual_df: float) -> float:
     return (residual_df - 0.5) * np.log1p(statistic / residual_df)
 
 
-def _standardised(scores: np.ndarray, variance: np.ndarray, residual_df: float) -> np.ndarray:
-    """Independent with unit variance, smoothest first. Noisy correlations are shrunk to zero."""
+def standardised(scores: np.ndarray, variance: np.ndarray, trust: float) -> np.ndarray:
+    """Independent with unit variance, smoothest first. Correlations are shrunk by `trust`."""
     sd = np.sqrt(np.where(np.diag(variance) > 0, np.diag(variance), np.inf))  # Else all rounding.
-    trust = 1 - max(len(scores) / (len(scores) + residual_df), 1e-2)
-    correlation = variance * (trust / sd) / sd[:, None]
+    correlation = variance * (min(trust, 0.99) / sd) / sd[:, None]
     np.fill_diagonal(correlation, 1.0)
     root, failed = linalg.lapack.dpotrf(correlation, lower=True)
     z = scores / sd[:, None]
@@ -158,7 +215,7 @@ def _tail(statistic: float, tested: int, shares: np.ndarray, costs: np.ndarray) 
         chance = special.chdtrc(tested, short) if tested else short == 0
     p_value = float(weights @ chance)
     if p_value > 0.2:  # Here the weights' own noise is the larger part of the error.
-        return p_value / float(weights.sum())
+        return min(p_value / float(weights.sum()), 1.0)
     # If no draw lands near a huge statistic, the exponential rate of the tail is all there is.
     return p_value or max(float(np.exp(-statistic / 2)), 1e-300)
 

@@ -4,17 +4,23 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import linalg
 
 from flexlogit.engine.algebra import symmetric
 from flexlogit.engine.chunks import Chunks
-from flexlogit.errors import FitError
+from flexlogit.errors import OptionError
 from flexlogit.families import Family
 from flexlogit.fitting import separation
+from flexlogit.fitting.correlation import Correlation
 from flexlogit.fitting.dispersion import Dispersion
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Residuals
+from flexlogit.fitting.serial import SerialModel
+from flexlogit.fitting.units import UnitModel, unit_model
+from flexlogit.inference import mixed, surveys
 from flexlogit.inference.estimates import Estimates
 from flexlogit.inference.moderated import Variances, moderated_variances, satterthwaite_df
+from flexlogit.inference.units import UnitVariance
 
 _UNSEEN = 1e-6  # Of the model's variance: no more than an unfinished last step leaves.
 
@@ -32,24 +38,6 @@ def _squared_scores(at: Residuals, family: Family, is_jackknife: bool) -> np.nda
         return meat
     scores = _extra_scores(at, family) / rest
     return at.rows.bordered(meat, scores * residual, at.rows.counted(scores) @ scores.T)
-
-
-def _grouped_scores(
-    at: Residuals, family: Family, shift: np.ndarray | None
-) -> tuple[np.ndarray, int]:
-    """Each group's summed score, to first order after any `shift` of the coefficients."""
-    rows, residual = at.rows, at.residual
-    groups = np.zeros(0, dtype=np.int64) if rows.groups is None else rows.groups
-    count = int(groups.max(initial=-1)) + 1
-    if shift is not None:
-        residual = residual - at.weight * rows.matrix.times(shift)
-    scores = rows.matrix.sums_by(groups, count, rows.counted(residual))
-    if family.estimated:
-        extra = [
-            np.bincount(groups, rows.counted(each), count) for each in _extra_scores(at, family)
-        ]
-        scores = np.column_stack([scores, *extra])
-    return scores.T @ scores, count
 
 
 def _modelled(at: Residuals, family: Family, dispersion: Dispersion) -> np.ndarray:
@@ -70,8 +58,14 @@ class Variance:
     @classmethod
     def of(cls, fit: Fit, cov_type: str | None) -> "Variance":
         """By default the family's own, wherever that is known or has passed its test."""
+        dependence = fit.dependence
+        if dependence.random and cov_type not in (None, "moderated", "model"):
+            raise OptionError("A model with random effects has only cov_type='model'.")
+        if cov_type == "linearized" and dependence.design is None:
+            raise OptionError("cov_type='linearized' is for a sample: give weights= or psu=.")
         if cov_type in (None, "moderated"):
-            cov_type = "moderated" if fit.departs and not fit.is_exact else "model"
+            is_doubted = fit.departs or dependence.design is not None
+            cov_type = "moderated" if is_doubted and not fit.is_exact else "model"
         assert cov_type is not None
         return cls(fit, cov_type)
 
@@ -81,8 +75,22 @@ class Variance:
         return self.cov_type not in ("model", "moderated")
 
     @property
+    def is_by_unit(self) -> bool:
+        """Whether the scores are summed by sampling unit."""
+        is_summed = self.cov_type in ("moderated", "cluster", "linearized")
+        return is_summed and self.fit.dependence.design is not None
+
+    @cached_property
+    def unit_model(self) -> UnitModel:
+        return unit_model(self.fit)
+
+    @cached_property
+    def units(self) -> UnitVariance:
+        return UnitVariance(self.unit_model)
+
+    @property
     def is_family(self) -> bool:
-        """Whether it is a multiple of the information."""
+        """Whether it is a multiple of the information, but for any serial correlation."""
         return self.cov_type == "model" and not (self.fit.departs and self.fit.dispersion)
 
     @cached_property
@@ -105,11 +113,15 @@ class Variance:
             return self.scale * fit.information
         if self.cov_type == "model":
             return in_parameters(fit.residuals.total(_modelled, family, fit.dispersion))
+        if self.cov_type == "moderated" and self.is_by_unit:
+            return self.units.meat
         if self.cov_type == "moderated":
             excess = self.rows.total(_moderated_excess, fit.scale, family.estimated)
             return fit.scale * fit.information + in_parameters(excess)
-        if self.cov_type == "cluster":
-            meat = self.grouped_meat(None)
+        if self.is_by_unit:
+            meat = surveys.linearised_meat(self.unit_model)
+            is_cluster = self.cov_type == "cluster"
+            meat *= (fit.observations - 1) / max(fit.residual_df, 1.0) if is_cluster else 1.0
         else:
             is_jackknife = self.cov_type in ("robust", "HC3")
             meat = in_parameters(fit.residuals.total(_squared_scores, family, is_jackknife))
@@ -117,31 +129,12 @@ class Variance:
         # An exact fit's residuals are rounding error, not evidence.
         return meat + fit.scale * fit.information if fit.is_exact else meat
 
-    def grouped_meat(self, move: np.ndarray | None) -> np.ndarray:
-        """From the groups' residuals after any `move` of the parameters."""
-        fit = self.fit
-        meat, groups = self._grouped if move is None else self._group_sums(move)
-        size = groups / (groups - 1) * (fit.observations - 1) / max(fit.residual_df, 1.0)
-        return size * fit.likelihood.in_parameters(meat)
-
-    @cached_property
-    def _grouped(self) -> tuple[np.ndarray, int]:
-        return self._group_sums(None)
-
-    def _group_sums(self, move: np.ndarray | None) -> tuple[np.ndarray, int]:
-        fit = self.fit
-        shift = None if move is None else fit.likelihood.coefficients(move)
-        meat, groups = fit.residuals.total(_grouped_scores, fit.family.at(fit.parameters), shift)
-        if groups < 2:
-            raise FitError("A cluster-robust covariance needs at least two groups.")
-        return meat, groups
-
     @property
     def residual_df(self) -> float:
         """Of the t distribution; infinite if no variance was estimated."""
         fit = self.fit
-        if self.cov_type == "cluster":
-            return self._grouped[1] - 1.0
+        if self.is_by_unit:
+            return self.unit_model.df
         is_estimated = fit.family.has_scale and fit.known is None
         return max(fit.residual_df, 1.0) if is_estimated or not self.is_family else np.inf
 
@@ -153,7 +146,8 @@ class Variance:
         """
         fit = self.fit
         free = fit.penalty == 0
-        if not self.is_empirical:
+        design = fit.dependence.design
+        if not self.is_empirical or (design is not None and design.sizes.any()):
             return np.zeros((free.size, 0))
         basis = np.eye(free.size)[:, free] @ separation.bounded_part(fit.diverging[free])
         if not basis.size:
@@ -167,19 +161,81 @@ class Variance:
 
     @cached_property
     def estimates(self) -> Estimates:
-        fit, own_df = self.fit, None
+        fit, design = self.fit, self.fit.dependence.design
+        if fit.dependence.random:
+            return self._mixed
+        if fit.serial is not None:
+            return self._serial
+        if self.is_by_unit and self.cov_type == "moderated":
+            assert design is not None
+            return self._by_unit if design.scales is None else self._replicated
         if self.is_family:
             covariance = self.scale * fit.inverse
         else:
-            covariance = sandwich(fit, self.meat, fit.scale) + fit.scale * self.blind @ self.blind.T
-        if self.cov_type == "moderated":
-            own_df = satterthwaite_df(fit, self.rows, fit.scale * np.diag(fit.inverse))
-        return as_estimates(fit, covariance, self.residual_df, own_df)
+            covariance = sandwich(fit, self.meat) + fit.scale * self.blind @ self.blind.T
+        return as_estimates(fit, covariance, self.residual_df, self._row_df)
+
+    @property
+    def _row_df(self) -> np.ndarray | None:
+        if self.cov_type != "moderated" or self.is_by_unit:
+            return None
+        return satterthwaite_df(self.fit, self.rows, self.fit.scale * np.diag(self.fit.inverse))
+
+    def _padded(self, df: np.ndarray, rest: float) -> np.ndarray:
+        return np.append(df, np.full(self.fit.coefficients.size - df.size, rest))
+
+    @property
+    def _by_unit(self) -> Estimates:
+        """A linear coefficient's variance allows for each unit's own leverage on it."""
+        fit, (variances, df) = self.fit, self.units.coefficients()
+        covariance, factors = sandwich(fit, self.meat), np.ones(fit.parameters.size)
+        prior = (fit.inverse[: df.size] ** 2) @ fit.roughness
+        own, wanted = np.arange(df.size), variances + prior
+        # Residuals that show next to nothing show no correlations either.
+        factors[own] = np.sqrt(wanted / np.maximum(np.diag(covariance)[own], wanted / 4))
+        covariance *= factors * factors[:, None]
+        covariance[own, own] = wanted
+        return as_estimates(fit, covariance, self.residual_df, self._padded(df, self.residual_df))
+
+    @property
+    def _replicated(self) -> Estimates:
+        fit = self.fit
+        covariance = surveys.replicated_covariance(self.unit_model) + sandwich(fit, 0.0)
+        return as_estimates(fit, covariance, self.residual_df, None)
+
+    @property
+    def _serial(self) -> Estimates:
+        """The independent rows' meat, stretched as the correlation stretches the modelled one."""
+        fit, serial = self.fit, self.fit.serial
+        assert serial is not None
+        model, ridge = SerialModel(fit, serial), np.diag(fit.roughness)
+        plain = model.variance(Correlation(0.0), serial.independent_scale)
+        ridge += np.diag(1e-10 * np.diag(plain) + 1e-200)
+        values, vectors = linalg.eigh(model.variance(*serial.centre) + ridge, plain + ridge)
+        stretch = (plain + ridge) @ vectors * np.sqrt(np.maximum(values, 0.0)) @ vectors.T
+        own = plain if self.is_family else self.meat
+        covariance = fit.inverse @ stretch @ (own + ridge) @ stretch.T @ fit.inverse
+        linear, most = len(fit.terms.names), max(fit.residual_df, 1.0)
+        independent = self._row_df
+        noise = 1 / (most if independent is None else independent[:linear])
+        for ends in serial.doubts:
+            low, high = (np.diag(sandwich(fit, model.variance(*each)))[:linear] for each in ends)
+            noise = noise + np.log((high + 1e-290) / (low + 1e-290)) ** 2 / 8
+        df = np.minimum(1 / noise + 1, most)  # Var(log χ²) is about 2/(df − 1).
+        return as_estimates(fit, covariance, float(df[0]), self._padded(df, df[0]))
+
+    @property
+    def _mixed(self) -> Estimates:
+        fit, linear = self.fit, len(self.fit.terms.names)
+        df = mixed.doubt(fit, lambda at: np.diag(mixed.inverse_under(fit, at))[:linear]).cautious_df
+        covariance = fit.scale * fit.inverse + mixed.through_variances(fit)
+        return as_estimates(fit, covariance, float(df.min()), self._padded(df, df.min()))
 
 
-def sandwich(fit: Fit, meat: np.ndarray, scale: float) -> np.ndarray:
+def sandwich(fit: Fit, meat: np.ndarray | float, roughness: np.ndarray | None = None) -> np.ndarray:
     """The penalty stands for a prior, so the covariance allows for the bias of smoothing."""
-    return fit.inverse @ (meat + scale * np.diag(fit.penalty)) @ fit.inverse
+    prior = np.diag(fit.roughness if roughness is None else roughness)
+    return fit.inverse @ (meat + prior) @ fit.inverse
 
 
 def as_estimates(

@@ -45,7 +45,7 @@ class Document:
 
 @dataclass(frozen=True)
 class Layer:
-    """One thing drawn: "line", "step", "band", "points", "rug", "level", "mark" or "span"."""
+    """One thing drawn: line, step, band, bars, points, rug, level, mark or span."""
 
     kind: str
     x: np.ndarray

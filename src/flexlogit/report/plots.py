@@ -47,6 +47,8 @@ def _draw_layer(ax: Axes, layer: Layer) -> Any:
             return ax.scatter(
                 x, y, s=size, alpha=alpha, color=color, lw=0, marker=marker, rasterized=many
             )
+        case "bars":
+            return ax.vlines(x, y[0], y[1], color=color, lw=1.2 if len(x) < 60 else 0.5, alpha=0.5)
         case "rug":
             along_x = ax.get_xaxis_transform()
             return ax.vlines(x, 0, 0.025, transform=along_x, color=color, lw=0.5, alpha=0.5)

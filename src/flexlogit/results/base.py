@@ -33,6 +33,8 @@ class About:
     reading: str | None
     rows: int
     dropped: int
+    sample: str | None = None  # Sentences on any groups, weights, design or series.
+    correlation: float | None = None
 
     @property
     def had_decimal_commas(self) -> bool:
@@ -62,6 +64,11 @@ class Result:
     def n_dropped(self) -> int:
         return self.about.dropped
 
+    @property
+    def serial_correlation(self) -> float | None:
+        """Of errors one step apart, if the rows form a series."""
+        return self.about.correlation
+
     def summary(self) -> str:
         return render_text(self._document())
 
@@ -77,7 +84,8 @@ class Result:
         """As JSON values. Tables are lists of rows, and numbers that are not finite are None."""
         about = self.about
         shared = {"formula": about.formula, "family": about.family, "call": about.call}
-        rows = {"n_rows": self.n_rows, "n_dropped": self.n_dropped}
+        rows: dict[str, Any] = {"n_rows": self.n_rows, "n_dropped": self.n_dropped}
+        rows |= {"sample": about.sample, "serial_correlation": about.correlation}
         closing = {"finding": self._finding(), "notes": self.notes, "reading": about.reading}
         origin = {"seed": about.seed, "version": about.version}
         return _plain(shared | rows | self._fields() | closing | origin)
@@ -120,10 +128,13 @@ class Result:
 
     def _document(self) -> Document:
         about = self.about
-        facts = [f"{about.rows:,} rows. {about.outcome}", *filter(None, [about.reading])]
+        facts = [
+            f"{about.rows:,} rows. {about.outcome}",
+            *filter(None, [about.sample, about.reading]),
+        ]
         method = (
-            f"{self._method()} The analysis used flexlogit {about.version} with seed {about.seed}, "
-            f"through the call {about.call}."
+            f"{' '.join(filter(None, [self._method(), about.sample]))} The analysis used flexlogit "
+            f"{about.version} with seed {about.seed}, through the call {about.call}."
         )
         title = f"{self.title}: {about.formula}"
         return Document(title, facts, self._finding(), self._sections(), self.notes, method)

@@ -31,6 +31,8 @@ _CALIBRATIONS = {
     "permutation": "the largest studentised score, with the residuals permuted",
     "bootstrap": "the largest score, with a parametric bootstrap",
     "gaussian-process": "the largest score, with its limiting Gaussian process",
+    "units": "the largest score, studentised by its sampling units",
+    "serial": "the largest likelihood ratio, with the serial correlation free under both hypotheses",
 }
 
 

@@ -27,6 +27,7 @@ from flexlogit.results import axes
 from flexlogit.results.estimates import interval_columns
 from flexlogit.results.model import Model
 from flexlogit.results.panels import smooth as panels
+from flexlogit.results.random import Averaged
 
 _HEADER = pd.Index(["edf", "p_value", "p_nonlinear", "lam", "knots"])
 _DIFFERENCE = 1e-4  # Of the distance between knots.
@@ -130,10 +131,12 @@ class CurvedModel(Model):
         knots = found.curve.spline.knots
         places = np.linspace(0, knots.size - 1, min(6 * knots.size, 1200))
         both = np.append(grid, np.interp(places, np.arange(knots.size), knots))
-        family: Family | None = self.fitted_family(part)
+        family: Family | Averaged | None = self.fitted_family(part)
         if scale == "response":
             link, rows = self._adjusted(found, both, part)
-            if data is not None:
+            if data is None:
+                family = self._random_part(self._along(found, grid), None, part).family
+            else:
                 link[: grid.size], rows[: grid.size] = self._averaged(found, grid, data, part)
         else:
             rows = self._contrasts(found, both, anchor, derivative, part)
@@ -245,17 +248,20 @@ class CurvedModel(Model):
     def _averaged(
         self, term: CurveTerm, grid: np.ndarray, data: Any, part: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The same for the mean over the rows of `data`, each as often as its frequency weight."""
+        """The same for the mean over the rows of `data`, by their weights."""
         family, (frame, shares) = self.fitted_family(part), self._weighted_frame(data)
-        offset = self.response.offset(frame)
+        offset, levels = self.response.offset(frame), self._levels(frame)
         rows = term.at_level(Scenario.of(self._variables, self.raw, frame))
         places, extras = self._matrix_places(part), self._extra_places(part)
         means, gradients = np.empty(grid.size), np.zeros((grid.size, self.estimates.values.size))
         for place, value in enumerate(grid):
-            matrix = self._matrix(rows.where(term.covariate, value).values, len(frame))
+            moved = rows.where(term.covariate, value)
+            matrix = self._matrix(moved.values, len(frame))
+            shift, _, there = self._random_part(moved, levels, part)
             eta = matrix.times(self.estimates.values[places]) + (0.0 if offset is None else offset)
-            slopes = family.mean_slopes(eta) * shares
-            means[place] = shares @ family.mean(eta)
+            eta += shift
+            slopes = there.mean_slopes(eta) * shares
+            means[place] = shares @ there.mean(eta)
             gradients[place, places] = matrix.sums(slopes[0])
             gradients[place, extras] = slopes[1:].sum(axis=1)
         is_chance = family.distribution.means[1] == 1 and not family.levels

@@ -5,6 +5,7 @@ import pandas as pd
 
 from flexlogit.families import Family
 from flexlogit.inference.estimates import Estimates
+from flexlogit.results.random import Averaged
 
 COLUMNS = ["estimate", "std_error", "ci_low", "ci_high", "p_value"]
 _HEADER = pd.Index(COLUMNS)  # Building an index of text costs as much as a small table's numbers.
@@ -42,7 +43,7 @@ def for_display(table: pd.DataFrame, family: Family, is_level: np.ndarray) -> pd
 
 
 def interval_columns(
-    eta: np.ndarray, error: np.ndarray, multiplier: float, family: Family | None
+    eta: np.ndarray, error: np.ndarray, multiplier: float, family: Family | Averaged | None
 ) -> dict[str, np.ndarray]:
     """On the link scale, or given a family on the response's."""
     low, high = eta - multiplier * error, eta + multiplier * error

@@ -29,6 +29,7 @@ from flexlogit.results import axes
 from flexlogit.results.base import Result
 from flexlogit.results.estimates import as_ratios, for_display, interval_columns, wald_table
 from flexlogit.results.panels import diagnostics
+from flexlogit.results.random import Averaged, RandomPart
 from flexlogit.tables.files import open_table
 from flexlogit.tables.table import ReadOptions, Wanted
 
@@ -162,6 +163,19 @@ class Model(Result):
             self.family.with_extras(self.estimates.values[extras]) if extras.size else self.family
         )
 
+    def family_along(self, variable: Variable, grid: np.ndarray) -> Family | Averaged:
+        """For plots: what takes `link_along` to the response scale."""
+        return self._random_part(self._typical(grid.size).where(variable, grid), None, None).family
+
+    def _levels(self, frame: Frame) -> list[np.ndarray | None]:
+        """For each factor with random effects, the rows' places among its levels."""
+        return []
+
+    def _random_part(
+        self, rows: Scenario | Frame, levels: list[np.ndarray | None] | None, part: int | None
+    ) -> RandomPart:
+        return RandomPart(0.0, 0.0, self.fitted_family(part))
+
     def held(self, *moving: Variable | None) -> str:
         """Words for the columns that a figure along `moving` holds at their typical values."""
         names = {name for each in moving if each for name in each.source.columns}
@@ -185,7 +199,7 @@ class Model(Result):
 
     def link_at(self, frame: Frame) -> np.ndarray:
         """For plots: the linear predictor of checked rows, offset included."""
-        return self._link(frame)[0]
+        return self._link(frame)[0] + self._random_part(frame, None, None).shift
 
     @property
     def _variables(self) -> tuple[Variable, ...]:
@@ -210,15 +224,16 @@ class Model(Result):
         return Frame.of(table, [*inputs, *more], self._factors, exposures)
 
     def _weighted_frame(self, data: Any) -> tuple[Frame, np.ndarray]:
-        """Rows to average over, and their shares: by frequency weight, if `data` has those."""
-        counts = self.response.counts
+        """Rows to average over, and their shares: by any of the model's weights that `data` has."""
+        given = list(filter(None, [self.response.counts, self.response.weights]))
         more = [*self.response.offsets, *(each.source for each in self.raw)]
-        table = open_table(data, self.wanted([*more, *filter(None, [counts])]), {})
-        counts = counts if counts and table.has(counts.label) else None
-        frame = self._frame(table, [*more, *filter(None, [counts])], {})
-        weights = frame.numbers(counts) if counts else np.ones(len(frame))
-        if counts:
-            frame.require(weights >= 0, counts, "but a frequency weight cannot be negative.")
+        table = open_table(data, self.wanted([*more, *given]), {})
+        given = [each for each in given if table.has(each.label)]
+        frame, weights = self._frame(table, [*more, *given], {}), np.ones(1)
+        for each in given:
+            frame.require(frame.numbers(each) >= 0, each, "but a weight cannot be negative.")
+            weights = weights * frame.numbers(each)
+        weights = np.broadcast_to(weights, len(frame))
         if not weights.sum():
             raise OptionError("data has no complete row to average over.")
         return frame, weights / weights.sum()
@@ -238,17 +253,19 @@ class Model(Result):
             chances = self._level_chances(frame, part).T
             return pd.DataFrame(frame.spread(chances), frame.index, list(self.response.levels))
         eta, error = self._link(frame, scale if interval else None, part)
-        family = self.fitted_family(part) if scale == "response" else None
+        shift, doubt, averaging = self._random_part(frame, None, part)
+        eta, family = eta + shift, averaging if scale == "response" else None
         if error is None:
             values = family.mean(eta) if family else eta
             return pd.Series(frame.spread(values), index=frame.index, name="estimate")
         multiplier = self.estimates.multiplier(self._level(level))
-        columns = interval_columns(eta, error, multiplier, family)
+        columns = interval_columns(eta, np.sqrt(error**2 + doubt), multiplier, family)
         spread = {name: frame.spread(each) for name, each in columns.items()}
         return pd.DataFrame(spread, frame.index)
 
     def _level_chances(self, frame: Frame, part: int | None) -> np.ndarray:
-        return self.fitted_family(part).chances(self._link(frame, None, part)[0])
+        shift, _, family = self._random_part(frame, None, part)
+        return family.chances(self._link(frame, None, part)[0] + shift)
 
     def _link(self, frame: Frame, errors: str | None = None, part: int | None = None) -> Linear:
         """The linear predictor, offset included, a chunk at a time."""

@@ -8,18 +8,19 @@ import pandas as pd
 
 from flexlogit.errors import require
 from flexlogit.report.document import Section, number
-from flexlogit.results.curves import CurvedModel
+from flexlogit.results.mixed import MixedModel
 
 _COVARIANCES = {
     "moderated": "Standard errors are from a sandwich estimator moderated toward the model's "
     "variance, with Satterthwaite's degrees of freedom.",
     "cluster": "Standard errors are cluster-robust.",
+    "linearized": "Standard errors are by Taylor linearisation.",
     "robust": "Standard errors are robust (HC3).",
 }
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Regression(CurvedModel):
+class Regression(MixedModel):
     edf: float  # Of the whole model.
     dispersion: float  # The variance if gaussian; 1 for counts that vary as their family says.
     cov_type: str
@@ -55,7 +56,12 @@ class Regression(CurvedModel):
 
     def _fit_fields(self) -> dict[str, object]:
         fit = self._attributes("loglik", "aic", "bic", "edf", "dispersion", "cov_type", "firth")
-        return fit | self._attributes("family_parameters", "smooths") | self._model_fields()
+        return (
+            fit
+            | self._attributes("family_parameters", "smooths")
+            | self._model_fields()
+            | self._random_fields()
+        )
 
     def _estimation(self) -> str:
         """The sentences of a method paragraph that follow the model."""
@@ -66,6 +72,7 @@ class Regression(CurvedModel):
                 "smoothing was chosen by restricted maximum likelihood (REML), and each was tested "
                 "by a restricted likelihood ratio test (Crainiceanu and Ruppert, 2004)."
             )
+        sentences += self._random_estimation()
         if self.firth:
             sentences.append("Estimates have Firth's (1993) penalty.")
         if self.cov_type not in ("model", ""):

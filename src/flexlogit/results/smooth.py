@@ -28,7 +28,8 @@ class SmoothModel(Regression):
 
     def _finding(self) -> list[str]:
         if not self._terms:
-            return ["With no s() term, this is the ordinary regression."]
+            kind = "mixed model" if self.random else "regression"
+            return [f"With no s() term, this is the ordinary {kind}."]
         sentences = []
         for term, each in zip(self._terms, self.summaries, strict=True):
             name = term.covariate.source.label
@@ -57,7 +58,8 @@ class SmoothModel(Regression):
 
     def _sections(self) -> list[Section]:
         closing = self._fit_section(deviance=number(self.deviance, 5))
-        return [*self._curve_sections(), *self._coefficient_sections(), closing]
+        fixed = [*self._curve_sections(), *self._coefficient_sections()]
+        return [*fixed, *self._random_sections(), closing]
 
     def _method(self) -> str:
         return f"We fitted {self._described()}.{self._estimation()}"
@@ -66,4 +68,4 @@ class SmoothModel(Regression):
         return self._attributes("deviance") | self._fit_fields()
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
-        return self._curve_plots() | self._checks()
+        return self._curve_plots() | self._random_plots() | self._checks()

@@ -183,7 +183,8 @@ class ThresholdModel(Regression):
         family = self.fitted_family()
         per = "day" if self.variable.is_date else f"unit of {self.variable.source.label}"
         if self.shape == "step":
-            means = [number(each) for each in family.mean(np.array([below, above]))]
+            there = self.family_along(self.variable, np.full(2, self.best))
+            means = [number(each) for each in there.mean(np.array([below, above]))]
             second = f"The {family.mean_name} is {means[0]} up to there, and {means[1]} beyond"
         elif family.ratio_name:
             ratios = self.effects["ratio"].to_numpy()[:2]
@@ -219,6 +220,7 @@ class ThresholdModel(Regression):
             section(title, for_display(table, self.family, is_level), self.about.level),
             *self._curve_sections(),
             *self._coefficient_sections(),
+            *self._random_sections(),
             self._fit_section(),
         ]
 
@@ -241,5 +243,6 @@ class ThresholdModel(Regression):
             "fit": partial(panels.fit, self),
             "profile": partial(panels.profile, self),
             **self._curve_plots(),
+            **self._random_plots(),
             **self._checks(),
         }

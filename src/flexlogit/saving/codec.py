@@ -95,7 +95,7 @@ def _decode_symmetric(text: Any) -> np.ndarray:
 def _decode_matrix(value: Any) -> np.ndarray:
     rows, text = _checked(list, value)
     values = _from_base64(text)
-    require(0 <= _checked(int, rows) <= 10**6, "a matrix has an impossible shape")
+    require(0 <= _checked(int, rows) <= max(10**6, values.size), "a matrix has an impossible shape")
     return values.reshape(rows, values.size // max(rows, 1))
 
 

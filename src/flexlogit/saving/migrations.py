@@ -50,7 +50,11 @@ def _from_format_1(kind: str, old: Any) -> Any:
     model["response"]["family"] = {"name": family, "link": _CANONICAL_LINKS[family], "scores": []}
     model |= {"raw_columns": [], "smoothing_variance": SYMMETRIC.encode(added)}
     for curve in model.setdefault("curves", []):
-        curve["complexity"] = curve.pop("charge")
+        curve |= {"complexity": curve.pop("charge"), "design_effect": 1.0}
+    model["about"] |= {"sample": None, "serial_correlation": None}
+    model["response"] |= {"weights": None, "mean_weight": 1.0}
+    if kind != "cluster":
+        model |= {"random_effects": [], "row_sd": []}
     if kind == "threshold":
         edf = len(model["estimates"]["values"]) + 1
         model |= {"edf": edf, "dispersion": "nan", "cov_type": "", "firth": False}

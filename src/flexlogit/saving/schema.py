@@ -6,15 +6,18 @@ from typing import Any
 
 from flexlogit.design.encoding import Block, Curve, Encoding, Variable
 from flexlogit.design.formula import Input
+from flexlogit.design.grouping import RandomColumns
 from flexlogit.design.response import Response
 from flexlogit.engine.splines import Spline
 from flexlogit.families import Family
+from flexlogit.inference.components import Component
 from flexlogit.inference.curves import CurveSummary
 from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.change.estimation import Rival
 from flexlogit.results.base import About
 from flexlogit.results.change import Calibration
 from flexlogit.results.cluster import ClusterModel
+from flexlogit.results.random import RandomFactor
 from flexlogit.results.smooth import SmoothModel
 from flexlogit.results.threshold import ThresholdModel
 from flexlogit.saving.codec import (
@@ -70,6 +73,18 @@ _ESTIMATES = record(
     residual_df=NUMBER,
     own_df=optional(VECTOR),
 )
+_RANDOM = record(
+    RandomFactor,
+    columns=record(RandomColumns, factors=many(_INPUT), encoding=_ENCODING),
+    fitted=record(
+        Component,
+        covariance=SYMMETRIC,
+        sd_intervals=("intervals", MATRIX),
+        levels=("names", many(TEXT)),
+        means=MATRIX,
+        covariances=("doubts", MATRIX),
+    ),
+)
 _MODEL: dict[str, Any] = {
     "about": record(
         About,
@@ -84,6 +99,8 @@ _MODEL: dict[str, Any] = {
         reading=optional(TEXT),
         rows=WHOLE,
         dropped=WHOLE,
+        sample=optional(TEXT),
+        serial_correlation=("correlation", optional(NUMBER)),
     ),
     "notes": many(TEXT, list),
     "response": record(
@@ -95,6 +112,8 @@ _MODEL: dict[str, Any] = {
         offsets=many(_INPUT),
         levels=many(TEXT),
         is_proportion=FLAG,
+        weights=optional(_INPUT),
+        mean_weight=NUMBER,
     ),
     "encoding": _ENCODING,
     "raw_columns": ("raw", many(_VARIABLE)),
@@ -110,12 +129,14 @@ _MODEL: dict[str, Any] = {
                 p_nonlinear=NUMBER,
                 complexity=NUMBER,
                 lam=NUMBER,
+                design_effect=NUMBER,
             )
         ),
     ),
     "smoothing_variance": SYMMETRIC,
 }
 _REGRESSION = _MODEL | {"edf": NUMBER, "dispersion": NUMBER, "cov_type": TEXT, "firth": FLAG}
+_REGRESSION |= {"random_effects": ("random", many(_RANDOM)), "row_sd": many(NUMBER)}
 
 MODELS = {
     "smooth": record(SmoothModel, **_REGRESSION, deviance=NUMBER),

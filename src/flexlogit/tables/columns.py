@@ -78,6 +78,8 @@ def labels_from(values: pd.Series | np.ndarray, name: str, missing: tuple[str, .
         raise DataError(
             f"Column {name!r} holds lists or other objects, not single values."
         ) from None
+    if distinct.dtype.kind in "iu":  # Identifiers may be many, and these need no tidying.
+        return Labels(codes.astype(np.int32), tuple(map(str, distinct.tolist())))
     texts = [label_of(value) for value in distinct.tolist()]
     place = {text: i for i, text in enumerate(dict.fromkeys(t for t in texts if t not in missing))}
     recode = np.array([*(place.get(text, -1) for text in texts), -1], dtype=np.int32)

@@ -28,12 +28,12 @@ def spelling_key(label: str) -> str:
 class Census:
     """How often each label occurs in part of the data."""
 
-    counts: dict[str, int]
+    counts: dict[str, float]
     declared: tuple[str, ...] | None
 
     @classmethod
     def of(cls, labels: Labels, weights: np.ndarray | None = None) -> Self:
-        counts = np.bincount(labels.codes, weights, len(labels.levels)).astype(int).tolist()
+        counts = np.bincount(labels.codes, weights, len(labels.levels)).tolist()
         seen = {level: count for level, count in zip(labels.levels, counts, strict=True) if count}
         return cls(seen, labels.levels if labels.declared else None)
 

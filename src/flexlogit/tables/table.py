@@ -2,9 +2,9 @@
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -73,6 +73,19 @@ class Table:
         if isinstance(self.frame, pd.DataFrame):
             return self.frame.index
         return pd.RangeIndex(len(self))
+
+    @property
+    def row_names(self) -> pd.Index:
+        return self.index if self.row_numbers is None else pd.Index(self.row_numbers)
+
+    def take(self, rows: np.ndarray) -> Self:
+        is_pandas = isinstance(self.frame, pd.DataFrame)
+        return replace(
+            self,
+            frame=self.frame.iloc[rows] if is_pandas else self.frame[rows],
+            row_numbers=self.row_names[rows].to_numpy(),
+            codes={name: each.iloc[rows] for name, each in self.codes.items()},
+        )
 
     def where(self, row: int) -> str:
         number = self.index[row] if self.row_numbers is None else self.row_numbers[row]

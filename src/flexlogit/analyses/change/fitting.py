@@ -41,9 +41,9 @@ def threshold_model(
             "The interval reaches the edge of the searched range, so the data "
             "do not bound the threshold on that side."
         )
-    fields = regression_fields(found.variance, problem.encoding, dataset, notes)
+    fields = regression_fields(found.variance, problem.encoding, dataset, notes, options.level)
     return ThresholdModel(
-        **model_fields("threshold", options, dataset),
+        **model_fields("threshold", options, dataset, fit),
         **fields | {"edf": fields["edf"] + 1},  # With the location.
         estimates=found.estimates,
         variable=problem.variable,

@@ -13,9 +13,9 @@ from flexlogit.design.formula import Formula, Input, term_label
 from flexlogit.design.syntax import Name
 from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import DataError, OptionError, check_choice
+from flexlogit.methods.change.dependent import default_test
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import Sampling, Verdict
-from flexlogit.methods.change.scores import default_test
 from flexlogit.methods.change.series import SHAPES, Series
 from flexlogit.options import ChangeOptions
 from flexlogit.report.document import listed
@@ -37,6 +37,8 @@ class ChangeProblem:
         self._source = Input.of(Name(options.at))
         self.variable = dataset.variables[self._source]
         self._check_variable()
+        curved = [each.covariate for each in dataset.formula.smooths]
+        self.dataset = dataset = dataset.along([self._source, *curved])
         self.formula, added = completed(dataset, self._null_formula())
         self.notes += added
         if self.formula.smooths:  # The null model settles their knots.
@@ -84,9 +86,11 @@ class ChangeProblem:
         def encode(rows: np.ndarray) -> Matrix:
             return self.encoding.matrix(values, rows, len(frame))
 
-        return Series.of(
-            self.dataset.family, along, outcome, encode, self.options.trim, self.shape.mirrored
+        family, trim = self.dataset.family, self.options.trim
+        sample = (
+            self.dataset.sample(frame) if self.dataset.dependence or self.dataset.time else None
         )
+        return Series.of(family, along, outcome, encode, trim, self.shape.mirrored, sample)
 
     def _check_size(self) -> None:
         if not self.series.ends.size:

@@ -11,11 +11,16 @@ from flexlogit.results.change import ChangeTest
 
 def analyse(options: ChangeTestOptions) -> ChangeTest:
     with loaded_problem(options, "change_test") as problem:
-        series = problem.series
+        series, fit = problem.series, None
         is_two_means = problem.null.is_constant and options.shape == "step"
         if options.method == "auto":
             verdict = problem.default_test()
-            location = estimation.best_location(problem.null, problem.shape)
+            location, fit = estimation.best_location(problem.null, problem.shape)
+        elif problem.dataset.dependence:
+            raise OptionError(
+                f"method={options.method!r} is the published test, for independent rows of equal "
+                "weight. Use method='auto'."
+            )
         elif is_two_means:
             verdict, location = _published_test(problem, options.method)
             problem.notes.append(
@@ -29,7 +34,7 @@ def analyse(options: ChangeTestOptions) -> ChangeTest:
             )
         alpha, beta = series.means_around(location) if is_two_means else (None, None)
         return ChangeTest(
-            about=about("change_test", options, problem.dataset),
+            about=about("change_test", options, problem.dataset, fit),
             notes=problem.notes + problem.cautions(verdict, location),
             variable=problem.variable,
             shape=options.shape,

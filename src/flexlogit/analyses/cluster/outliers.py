@@ -49,7 +49,7 @@ def _survey(frame: Frame, response: Response, usual: _Usual) -> tuple[float, lis
     outcome = response.read(frame)
     rows = np.flatnonzero(usual.excludes(outcome.y))
     words = [f"is {outcome.y[row]:g} in {frame.where(row)}" for row in rows[:1]]
-    return float(outcome.counts[rows].sum()), words
+    return float(outcome.shares[rows].sum()), words
 
 
 def _without(frame: Frame, response: Response, usual: _Usual) -> Frame:
@@ -68,7 +68,7 @@ def check_outliers(
     if not count:
         return []
     how = "far from the rest" if np.isnan(usual.spike) else "in a spike at one value"
-    others = f"one of {count:,.0f} rows " if count > 1 else ""
+    others = f"one of {count:,.0f} rows " if count > 1.5 else ""
     described = f"{response.outcome.label!r} {words[0]}, {others}{how}"
     rest = _other_rows(problem, mixtures, usual, count)
     if rest is not None:

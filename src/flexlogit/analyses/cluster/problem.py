@@ -4,6 +4,8 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import FormulaError, LimitError, OptionError
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Rows
+from flexlogit.fitting.sample import Dependence
 from flexlogit.fitting.terms import collinear
 from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.cluster import selection, smoothing
@@ -50,16 +53,16 @@ def shared_terms(given: str | Sequence[str] | None) -> Formula:
     return replace(formula, terms=tuple(terms))
 
 
-def _units(
+def frame_units(
     frame: Frame,
     encoding: Encoding,
     basis: np.ndarray | None,
     membership: Encoding,
     response: Response,
     groups: Input | None,
-) -> Units:
+) -> tuple[Units, np.ndarray | slice]:
     x, z = encoding.encode(frame).to_dense(), membership.encode(frame).to_dense()
-    return as_units(frame, x if basis is None else basis.T @ x, z, response, groups)[0]
+    return as_units(frame, x if basis is None else basis.T @ x, z, response, groups)
 
 
 def _collapsed(units: Units) -> list[Units]:
@@ -80,7 +83,10 @@ class MixtureProblem:
     """
 
     def __init__(self, dataset: Dataset, membership: Formula, shared: Formula) -> None:
-        self.dataset, formula = dataset, dataset.formula
+        self.dataset, formula = (
+            replace(dataset, dependence=Dependence(), time=None),
+            dataset.formula,
+        )
         for term in shared.terms:
             formula = formula.with_term(term)
         curves = {each.label: each for each in (*shared.smooths, *formula.smooths)}
@@ -149,13 +155,22 @@ class MixtureProblem:
             change[target[whole.columns :], source[fitted.columns :]] = 1.0
         change = change[:-1, :-1]
         covariance = symmetric(change @ estimates.covariance @ change.T)
-        return Estimates(change @ estimates.values, covariance, change @ estimates.diverging)
+        values, diverging = change @ estimates.values, change @ estimates.diverging
+        return Estimates(values, covariance, diverging, estimates.residual_df)
+
+    @property
+    def reading(self) -> tuple[Any, ...]:
+        """What `frame_units` needs."""
+        return (
+            self.encoding,
+            self.basis,
+            self.membership,
+            self.dataset.response,
+            self.dataset.groups,
+        )
 
     def units(self) -> Chunks[Units]:
-        dataset = self.dataset
-        return dataset.frames.derive(
-            _units, self.encoding, self.basis, self.membership, dataset.response, dataset.groups
-        )
+        return self.dataset.frames.derive(frame_units, *self.reading).derive(itemgetter(0))
 
     def in_memory(self, what: str) -> Units:
         if self.dataset.totals.observations > limits.PARTITIONED_ROWS:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
+from flexlogit.analyses.cluster import surveys
 from flexlogit.analyses.cluster.problem import MixtureProblem
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.encoding import Variable
@@ -34,7 +35,7 @@ class Variation:
 def is_identified(dataset: Dataset) -> bool:
     """A single 0/1 or ordinal outcome varies just as much whatever lies behind it."""
     is_single = dataset.response.event is not None or dataset.family.levels
-    return not is_single or dataset.groups is not None
+    return not dataset.random and (not is_single or dataset.groups is not None)
 
 
 def examine(dataset: Dataset, seed: int, shape: np.ndarray | None = None) -> list[Variation]:
@@ -43,11 +44,12 @@ def examine(dataset: Dataset, seed: int, shape: np.ndarray | None = None) -> lis
     if shape is not None:
         dataset = _with_shape(dataset, shape)
         shared = Formula(None, ((_SHAPE,),))
+    dataset = surveys.effective(dataset, read_formula("1"), shared, seed)
     mixtures = MixtureProblem(dataset, read_formula("1"), shared).mixtures(seed, 1.0, 1)
     if mixtures.is_exact:
         return [Variation("errors", "none", np.inf, 1.0, 0.0, 0.0)]
     units = Units.joined(mixtures.search.chunks.items)
-    found = [_continuous(mixtures, units)]
+    found = _continuous(mixtures, units)
     if clusters := _clusters(mixtures, units):
         found.append(clusters)
     return sorted(found, key=lambda each: -each.evidence)
@@ -60,20 +62,24 @@ def _with_shape(dataset: Dataset, shape: np.ndarray) -> Dataset:
     return replace(dataset, frames=Chunks([frame]), variables=variables)
 
 
-def _continuous(mixtures: Mixtures, units: Units) -> Variation:
+def _continuous(mixtures: Mixtures, units: Units) -> list[Variation]:
+    """The best; and among groups a random intercept too, which no kind of error can stand for."""
     single, price = mixtures[1].loglik, np.log(mixtures.search.units)
     spreads = continuous.spreads(units, mixtures.search.proposer)
+
+    def variation(spread: continuous.Spread) -> Variation:
+        gain, sides = max(2 * (spread.loglik - single), 0.0), 2 if spread.extra == 1 else 1
+        return Variation(
+            kind="overdispersed" if spread.sd else "errors",
+            description=f"extra variation, like {spread.name}",
+            loglik=spread.loglik,
+            p_value=min(len(spreads) * special.chdtrc(spread.extra, gain) / sides, 1.0),
+            evidence=gain - spread.extra * price,
+            effect=spread.sd,
+        )
+
     best = max(spreads, key=lambda each: 2 * each.loglik - each.extra * price)
-    gain = max(2 * (best.loglik - single), 0.0)
-    sides = 2 if best.extra == 1 else 1
-    return Variation(
-        kind="overdispersed" if best.sd else "errors",
-        description=f"extra variation, like {best.name}",
-        loglik=best.loglik,
-        p_value=min(len(spreads) * special.chdtrc(best.extra, gain) / sides, 1.0),
-        evidence=gain - best.extra * price,
-        effect=best.sd,
-    )
+    return list(map(variation, [spreads[0], best] if units.is_grouped and not best.sd else [best]))
 
 
 def _clusters(mixtures: Mixtures, units: Units) -> Variation | None:

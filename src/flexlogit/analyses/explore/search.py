@@ -32,11 +32,12 @@ class Bend:
 
 class Explorer:
     def __init__(self, options: ExploreOptions, dataset: Dataset) -> None:
-        self.options, self.dataset, self.alpha = options, dataset, options.alpha
+        self.sources = shapes.examinable(dataset)
+        self.dataset = dataset = dataset.along(self.sources)
+        self.options, self.alpha = options, options.alpha
         self.plain = shapes.curves(options, dataset, [])
         self.notes = [note for note in self.plain.notes if "-dispersed" not in note]
         self.tests: list[Examined] = []
-        self.sources = shapes.examinable(dataset)
         self.looks_for_hidden = hidden.is_identified(dataset)
         self.hidden_share = (_HIDDEN_SHARE if self.sources else 1.0) * self.looks_for_hidden
         # Bonferroni's correction, which holds however the tests depend on each other.
@@ -49,6 +50,8 @@ class Explorer:
         variation = []
         if self.looks_for_hidden:
             variation = self._examine_rows()
+        elif self.dataset.random:
+            self.notes.append("Clusters were not examined, since the model has random effects.")
         else:
             self.notes.append(
                 "Clusters and over-dispersion were not examined, since such single outcomes cannot "
@@ -119,6 +122,9 @@ class Explorer:
                 "The errors are skewed, heavy-tailed or unequal in spread, "
                 "which explains them better than clusters do."
             )
+        if best.kind == "errors":
+            variations = [each for each in variations if each.kind == "overdispersed"] or variations
+            best = variations[0]
         if not self._holds(best):
             return []
         self.k = best.k

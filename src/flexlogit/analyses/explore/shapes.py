@@ -55,7 +55,7 @@ def examinable(dataset: Dataset) -> list[Input]:
 
 
 def row_counts(dataset: Dataset) -> np.ndarray:
-    return dataset.response.read(dataset.frames.items[0]).counts
+    return dataset.response.read(dataset.frames.items[0]).shares
 
 
 def _shares(places: np.ndarray) -> np.ndarray:
@@ -71,8 +71,8 @@ def with_curves(formula: Formula, sources: list[Input]) -> Formula:
 
 
 def curves(options: ExploreOptions, dataset: Dataset, sources: list[Input]) -> SmoothModel:
-    changed = replace(dataset, formula=with_curves(dataset.formula, sources), groups=None)
-    return smooth_model(options.turned(SmoothOptions, groups=None), changed)
+    changed = replace(dataset, formula=with_curves(dataset.formula, sources))
+    return smooth_model(options.turned(SmoothOptions), changed)
 
 
 class Examination:
@@ -115,6 +115,8 @@ class Examination:
         if "curve" in self.p_values:
             models["curve"] = self._curve
             scale = 1.0 if plain.family.has_scale else self._curve.dispersion
+            if self.dataset.dependence and not self.dataset.random:
+                scale = self._curve.summaries[0].design_effect
         found = []
         for shape, model in models.items():
             gain = 2 * (model.loglik - plain.loglik) / scale

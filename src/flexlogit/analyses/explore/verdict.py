@@ -28,7 +28,11 @@ def analyse(options: ExploreOptions) -> Exploration:
         explorer = Explorer(options, dataset)
         findings = explorer.findings()
     return Exploration(
-        about=about("explore", options, dataset),
+        about=replace(
+            about("explore", options, dataset),
+            sample=explorer.plain.about.sample,
+            correlation=explorer.plain.about.correlation,
+        ),
         notes=explorer.notes,
         alpha=options.alpha,
         found=tuple(findings),
@@ -42,11 +46,13 @@ def _best(
 ) -> Model:
     """Fitted through the same door as a user's own call, so that the call shown repeats it."""
     kind = findings[0].kind if findings else "plain"
-    if options.groups:  # Where groups is left out, a dot would take that column for a term.
-        options = replace(options, formula=str(dataset.formula))
     if kind == "clusters":
         firth = False if options.firth is False else None
-        return cluster.analyse(options.turned(ClusterOptions, k=explorer.k, firth=firth))
+        return cluster.analyse(
+            options.turned(ClusterOptions, k=explorer.k, firth=firth, serial=None)
+        )
+    if explorer.dataset.time:  # A plain model would not look for it.
+        options = replace(options, serial=explorer.dataset.time[0].label)
     if kind == "threshold":
         best = explorer.bends[0].best
         return threshold.analyse(
@@ -55,6 +61,4 @@ def _best(
     if explorer.bends:
         curved = shapes.with_curves(dataset.formula, explorer.bent_sources())
         options = replace(options, formula=str(curved))
-    if not any(each.term == "(rows)" for each in findings):
-        options = replace(options, groups=None)
     return smooth.analyse(options.turned(SmoothOptions))

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from flexlogit.engine import parallel
+from flexlogit.engine.algebra import invert
 from flexlogit.engine.chunks import add_up
 from flexlogit.fitting.rows import Rows
 from flexlogit.methods.change.null import Null
@@ -13,7 +14,7 @@ from flexlogit.methods.change.series import Shape
 _LEAST_WEIGHT = 5.0
 _MOST_SKEW = 0.25
 _MOST_STOPS = 200
-_MOST_KINKS = 64  # A kink's score is so smooth in the location that more would add nothing.
+MOST_KINKS = 64  # A kink's score is so smooth in the location that more would add nothing.
 
 # The scores' variances and, with two kinds of column, the covariance within each pair.
 ScoreMoments = tuple[np.ndarray, np.ndarray | None]
@@ -23,9 +24,9 @@ Scores = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # The scores, and the
 class Contrasts:
     """Arrays run over the kind of column (jump, bend) first, and then over the locations."""
 
-    def __init__(self, null: Null, shape: Shape) -> None:
+    def __init__(self, null: Null, shape: Shape, most: int | None = None) -> None:
         self.null, self.shape, self.series = null, shape, null.series
-        series, most = self.series, _MOST_STOPS if not shape.bends else _MOST_KINKS
+        series, most = self.series, most or (MOST_KINKS if shape.bends else _MOST_STOPS)
         picks = np.arange(series.ends.size)
         if picks.size > most:
             even = np.linspace(series.below[0], series.below[-1], most)
@@ -38,18 +39,24 @@ class Contrasts:
         self.a, self.b = (np.concatenate(each) for each in zip(*kinds, strict=True))
         self.stop_of = np.tile(np.arange(picks.size), len(kinds))
         self._by_weight = self._products(null.terms.weight)
-        self.projection = self._by_weight[1] @ null.fit.inverse
+        inverse = null.fit.inverse
+        if null.fit.dependence.random:  # Only to tell which columns are informative.
+            inverse = invert(self._by_weight[2] + np.diag(null.fit.penalty))
+        self.projection = self._by_weight[1] @ inverse
 
-    def scores(self) -> np.ndarray:
-        residual, z = self.null.residual * self.series.outcome.counts, self.series.z
+    def raw_scores(self, residual: np.ndarray) -> np.ndarray:
+        residual, z = residual * self.series.outcome.counts, self.series.z
         level, slope = (
-            self._above(np.add.reduceat(each, np.append(0, self.ends)))
+            self.above(np.add.reduceat(each, np.append(0, self.ends)))
             for each in (residual, residual * z)
         )
+        return self.a * level + self.b * slope
+
+    def scores(self) -> np.ndarray:
         # A null fit that ends on a boundary has a score of its own, which is no sign of a change.
         fit = self.null.fit
         left_over = fit.sweep.gradient - fit.penalty * fit.parameters
-        return self.a * level + self.b * slope - self.projection @ left_over
+        return self.raw_scores(self.null.residual) - self.projection @ left_over
 
     def covariance(self, variance: np.ndarray) -> np.ndarray:
         """Of the scores, given each row's variance."""
@@ -58,6 +65,13 @@ class Contrasts:
         mixed, fit = self.projection @ across.T, self.null.fit
         if fit.terms.spans:  # A curve's unknown roughness is noise too.
             plain = plain + np.diag(fit.scale * fit.penalty)
+        return own - mixed - mixed.T + self.projection @ plain @ self.projection.T
+
+    @cached_property
+    def information(self) -> np.ndarray:
+        """Σ weight × c c′, for the columns less the null model's part."""
+        own, across, plain = self._by_weight
+        mixed = self.projection @ across.T
         return own - mixed - mixed.T + self.projection @ plain @ self.projection.T
 
     @cached_property
@@ -91,7 +105,7 @@ class Contrasts:
         basis = self.null.fit.terms.basis
         return x if basis is None else basis.matrix.T @ x
 
-    def _above(self, cells: np.ndarray) -> np.ndarray:
+    def above(self, cells: np.ndarray) -> np.ndarray:
         return np.cumsum(cells[::-1], axis=0)[::-1][1:][self.stop_of]
 
     def _products(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -113,7 +127,7 @@ class Contrasts:
         powers, level, slope, plain = add_up(parallel.in_order(sums, series.parts))
         a, b = self.a[:, None], self.b[:, None]
         higher = np.maximum.outer(self.stop_of, self.stop_of)
-        w, wz, wzz = (each[higher] for each in self._above(powers).T)
+        w, wz, wzz = (each[higher] for each in self.above(powers).T)
         own = a * a.T * w + (a * b.T + b * a.T) * wz + b * b.T * wzz
-        across, basis = a * self._above(level) + b * self._above(slope), self.null.fit.terms.basis
+        across, basis = a * self.above(level) + b * self.above(slope), self.null.fit.terms.basis
         return own, *((across @ basis.matrix, basis.congruent(plain)) if basis else (across, plain))

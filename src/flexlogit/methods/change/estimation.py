@@ -9,11 +9,12 @@ import numpy as np
 from scipy import special
 
 from flexlogit.fitting import separation
-from flexlogit.fitting.fit import Fit, refit
-from flexlogit.fitting.likelihood import Likelihood
+from flexlogit.fitting.estimation import refit
+from flexlogit.fitting.fit import Fit
 from flexlogit.inference.estimates import Estimates
 from flexlogit.inference.variance import Variance, as_estimates, sandwich
 from flexlogit.methods.change.locating import Profile, widened
+from flexlogit.methods.change.mixed import MixedProfile
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.series import SHAPES, Series, Shape
 
@@ -36,7 +37,7 @@ def released(null: Null, fit: Fit, columns: Columns, weighted: bool = False) -> 
         for name in ("parameters", "penalty", "flat")
     )
     return replace(
-        fit, likelihood=Likelihood(series.with_columns(columns), source.family, terms.basis),
+        fit, likelihood=fit.likelihood.on(series.with_columns(columns), source.family, terms.basis),
         terms=terms, parameters=parameters, penalty=penalty, flat=flat,
         weighting=source.weighting if weighted else None,
     )  # fmt: skip
@@ -46,11 +47,11 @@ def locate(null: Null, shape: Shape) -> tuple[Profile, Fit]:
     """The search and the fit at its best location take turns, if the search holds anything."""
     own, last = null.source, None
     for _ in range(_MOST_ROUNDS):
-        profile = Profile(null, shape)
+        profile = (MixedProfile if own.dependence.random else Profile)(null, shape)
         columns = partial(shape.columns, location=profile.location)
         best = refit(released(null, profile.fit(profile.location).fit, columns))
         is_weighted = best.weighting is not None or null.source.weighting is not None
-        holds = best.terms.extras or best.terms.adaptive or is_weighted
+        holds = best.terms.extras or best.terms.adaptive or is_weighted or own.dependence.random
         is_same_rows = (best.weighting is None) == (null.source.weighting is None)
         if not holds or (is_same_rows and last is not None and abs(profile.location - last) < 1e-4):
             break
@@ -58,12 +59,15 @@ def locate(null: Null, shape: Shape) -> tuple[Profile, Fit]:
     return profile, best
 
 
-def best_location(null: Null, shape: Shape) -> float:
+def best_location(null: Null, shape: Shape) -> tuple[float, Fit]:
+    """And the fit there, if that could change what the search holds; or else the null's."""
     source = null.source
     may_be_weighted = source.dispersion is not None and source.departs
-    if source.terms.extras or source.terms.adaptive or may_be_weighted:
-        return locate(null, shape)[0].location
-    return Profile(null, shape).location
+    has_variances = source.dependence.random or source.serial is not None
+    if source.terms.extras or source.terms.adaptive or may_be_weighted or has_variances:
+        profile, best = locate(null, shape)
+        return profile.location, best
+    return Profile(null, shape).location, source
 
 
 def single_line(null: Null, has_slope: bool) -> Fit | None:
@@ -110,7 +114,9 @@ class ThresholdFit:
     def logliks(self, values: np.ndarray) -> np.ndarray:
         """From the profile's values to the scale of the model's own log-likelihood."""
         fit, values = self.variance.fit, np.append(values, self.profile.value)
-        if fit.family.has_scale:
+        if fit.dependence.random:
+            values = values / fit.scale
+        elif fit.family.has_scale:
             values = fit.family.distribution.best_scale(-2 * values, fit.observations)[1]
         return values[:-1] - values[-1] + fit.loglik_and_deviance[0]
 
@@ -121,11 +127,12 @@ def fit_threshold(
     profile, best = locate(null, shape)
     null, location = profile.null, profile.location
     variance = Variance.of(best.finite(firth), cov_type)
-    estimates = variance.estimates
-    if shape.is_continuous:
-        estimates = _with_moving_kink(null, variance, location)
-    inflated = variance.scale * _side_inflation(null.series, variance, location)
-    cutoff = inflated * _ratio_cutoff(shape.jumps, level, estimates.residual_df) / 2
+    estimates, stepped = variance.estimates, (variance.fit, variance.estimates)
+    if shape.is_continuous and (moving := _with_moving_kink(null, variance, location)):
+        stepped = moving, _like(variance, moving)
+        estimates = replace(estimates, covariance=stepped[1].covariance[1:, 1:])
+    inflated, df = _inflation(null.series, variance, location, *stepped)
+    cutoff = inflated * _ratio_cutoff(shape.jumps, level, df) / 2
     profile.sharpen(cutoff)
     falls = np.maximum(profile.value - profile.values, 0.0)
     near, rivals = np.flatnonzero(falls < 0.8 * cutoff), []
@@ -144,6 +151,9 @@ def fit_threshold(
 def _like(variance: Variance, fit: Fit) -> Estimates:
     """Of another fit to the same rows, whose variances are taken to be as `variance` found."""
     best = variance.fit
+    if best.dependence:
+        fit = replace(fit, serial=best.serial, design_effects=best.design_effects)
+        return Variance(fit, variance.cov_type).estimates
     if variance.is_family:
         return as_estimates(fit, variance.scale * fit.inverse, variance.residual_df, None)
     if variance.cov_type != "moderated":
@@ -155,7 +165,9 @@ def _like(variance: Variance, fit: Fit) -> Estimates:
     meat = best.scale * fit.information + fit.likelihood.in_parameters(excess)
     assert own_df is not None
     own_df = np.append(own_df[: fit.coefficients.size - own_df.size], own_df)
-    return as_estimates(fit, sandwich(fit, meat, best.scale), variance.residual_df, own_df)
+    return as_estimates(
+        fit, sandwich(fit, meat, best.scale * fit.penalty), variance.residual_df, own_df
+    )
 
 
 def _ratio_cutoff(jumps: bool, level: float, residual_df: float) -> float:
@@ -167,6 +179,25 @@ def _ratio_cutoff(jumps: bool, level: float, residual_df: float) -> float:
     if math.isinf(residual_df):
         return ratio
     return residual_df * math.expm1(ratio / max(residual_df - 0.5, 1.0))
+
+
+def _inflation(
+    series: Series, variance: Variance, location: float, stepped: Fit, estimates: Estimates
+) -> tuple[float, float]:
+    """What multiplies the profile's cut-off, and its degrees of freedom.
+
+    Moving a threshold adds a step, which is the first column of `stepped`. So dependent rows
+    inflate the profile by that column's design effect, or by single rows' if that is more.
+    """
+    fit = variance.fit
+    if not fit.dependence:
+        return variance.scale * _side_inflation(series, variance, location), variance.residual_df
+    df = float(np.min(estimates.df(np.eye(1, estimates.values.size))))
+    if fit.dependence.random:
+        return fit.scale, df
+    squares, weight = fit.sweep.moments
+    by_rows = squares / weight * fit.observations / max(fit.residual_df, 1.0)
+    return max(estimates.covariance[0, 0] / (stepped.inverse[0, 0] + 1e-290), by_rows), df
 
 
 def _side_inflation(series: Series, variance: Variance, location: float) -> float:
@@ -181,9 +212,9 @@ def _side_inflation(series: Series, variance: Variance, location: float) -> floa
     return float(max(sides) / pooled) if pooled else 1.0
 
 
-def _with_moving_kink(null: Null, variance: Variance, location: float) -> Estimates:
+def _with_moving_kink(null: Null, variance: Variance, location: float) -> Fit | None:
     """To first order, moving a kink adds a step, so a step's column carries its doubt."""
-    best, held = variance.fit, variance.estimates
+    best = variance.fit
     columns = partial(SHAPES["step_slope"].columns, location=location)
     terms = best.terms.widened(["step"], best.terms.extras)
     rows = null.unweighted.weighted(best.weighting).with_columns(columns)
@@ -191,12 +222,10 @@ def _with_moving_kink(null: Null, variance: Variance, location: float) -> Estima
         np.append(0.0, each) for each in (best.parameters, best.penalty, best.flat)
     )
     moving = replace(
-        best, likelihood=Likelihood(rows, best.family, terms.basis), terms=terms,
+        best, likelihood=best.likelihood.on(rows, best.family, terms.basis), terms=terms,
         parameters=parameters, penalty=penalty, flat=flat,
     )  # fmt: skip
-    if _is_spanned(moving):  # Too few distinct values.
-        return held
-    return replace(held, covariance=_like(variance, moving).covariance[1:, 1:])
+    return None if _is_spanned(moving) else moving  # Too few distinct values.
 
 
 def _interval(profile: Profile, falls: np.ndarray, cutoff: float) -> tuple[float, float]:

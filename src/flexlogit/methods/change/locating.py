@@ -14,7 +14,6 @@ from flexlogit import progress
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.rowmath import packed
 from flexlogit.fitting.fit import Fit
-from flexlogit.fitting.likelihood import Likelihood
 from flexlogit.fitting.rows import Rows
 from flexlogit.methods.change import scan
 from flexlogit.methods.change.null import Null
@@ -55,7 +54,7 @@ def widened(null: Null, columns: Callable[[np.ndarray], list[np.ndarray]]) -> Fi
     """The null fit, with more columns in front that are made from z, at coefficients of zero."""
     fit, count = null.fit, len(columns(np.zeros(0)))
     terms = fit.terms.widened(["change"] * count, 0)
-    likelihood = Likelihood(null.series.with_columns(columns), null.family, terms.basis)
+    likelihood = fit.likelihood.on(null.series.with_columns(columns), null.family, terms.basis)
     parameters, penalty, flat = (
         np.concatenate([np.zeros(count), each]) for each in (fit.parameters, fit.penalty, fit.flat)
     )
@@ -79,7 +78,7 @@ def fit_at(null: Null, shape: Shape, location: float, near: Anchor | None = None
     )
 
 
-def _stops(series: Series, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+def candidates(series: Series, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
     """The locations of the profile, and the number of rows at or below each."""
     stops = series.stops
     if shape.jumps or stops.size >= _FEWEST_STOPS:
@@ -108,7 +107,7 @@ class Profile:
 
     def __init__(self, null: Null, shape: Shape) -> None:
         self.null, self.shape, self.series = null, shape, null.series
-        self.stops, self.ends = _stops(self.series, shape)
+        self.stops, self.ends = candidates(self.series, shape)
         self.anchors: list[Anchor] = []
         self.is_closed_form = null.has_two_means and not shape.bends
         if self.is_closed_form:
@@ -187,6 +186,8 @@ class Profile:
                 return
             hopes = np.minimum(estimates.take(places), ceiling)
             best = places[np.argmax(hopes >= hopes.max() - self._slack)]
+            if self.null.loglik > ceiling - 1e-6 and not self.null.family.has_scale:
+                best = places[places.size // 2]  # Any will do, and the ends may not be identified.
             anchor = self._visit(*divmod(int(best), 2))
             if anchor.value > self.value + self._slack or (
                 anchor.value > self.value

@@ -8,7 +8,6 @@ import numpy as np
 
 from flexlogit.families import Family, RowTerms
 from flexlogit.fitting.fit import Fit
-from flexlogit.fitting.likelihood import Likelihood
 from flexlogit.methods.change.series import Series
 
 
@@ -31,12 +30,12 @@ class Null:
         size, terms = fit.terms.size - fit.terms.extras, fit.terms.widened((), 0)
         rows = series.weighted(source.weighting).chunks
         family = source.family.held(source.parameters)
-        likelihood = Likelihood(rows, family, terms.basis)
+        likelihood = source.likelihood.on(rows, family, terms.basis)
         penalty = source.penalty[: source.terms.size - source.terms.extras][-size:]
         parameters = likelihood.maximum(fit.parameters[:size], penalty)
         held = replace(
             fit, likelihood=likelihood, terms=terms, parameters=parameters, penalty=penalty,
-            flat=fit.flat[:size], weighting=source.weighting,
+            flat=fit.flat[:size], weighting=source.weighting, known=source.known,
         )  # fmt: skip
         return cls(series, source, held)
 
@@ -65,7 +64,8 @@ class Null:
         """Whether the fit of a step is just the outcome's mean on either side."""
         family = self.family
         is_tested = family.distribution.variance == "tested"
-        return self.is_constant and (family.is_least_squares or is_tested)
+        is_plain = family.is_least_squares and not self.series.outcome.has_weights
+        return self.is_constant and (is_plain or is_tested) and not self.fit.dependence.random
 
     @property
     def is_perfect(self) -> bool:
@@ -83,7 +83,7 @@ class Null:
     @cached_property
     def residual(self) -> np.ndarray:
         outcome = self.series.outcome
-        if self.is_constant and self.family.is_least_squares:  # With no pass over the rows.
+        if self.has_two_means and self.family.is_least_squares:  # With no pass over the rows.
             return outcome.y - self.fit.parameters[0]
         return self.terms.residual
 

@@ -31,47 +31,53 @@ class _Observed(NamedTuple):
 
 
 class ScoreTest:
-    def __init__(self, null: Null, shape: Shape, sampling: Sampling) -> None:
+    def __init__(
+        self, null: Null, shape: Shape, sampling: Sampling, most: int | None = None
+    ) -> None:
         self.null, self.series, self.sampling = null, null.series, sampling
-        self.contrasts = Contrasts(null, shape)
+        self.contrasts = Contrasts(null, shape, most)
         self.kinds = shape.changes
+
+    @property
+    def is_possible(self) -> bool:
+        return bool(self.contrasts.informative.any()) and not self.null.fit.is_exact
 
     def run(self) -> Verdict:
         null, fit = self.null, self.null.fit
-        if not self.contrasts.informative.any() or fit.is_exact:
-            return self._untestable()
+        if not self.is_possible:
+            return self.untestable()
         weight, is_sparse = null.terms.weight, self.contrasts.is_sparse
         if null.family.distribution.variance != "tested" and fit.known is None:
-            return self._permuted(self._observed(null.residual**2), None, _MOST_PERMUTED)
+            return self._permuted(self._under(null.residual**2), None, _MOST_PERMUTED)
         is_dispersed = fit.departs and (fit.weighting is not None or fit.scale > 1)
         if is_sparse and not is_dispersed and fit.known in (None, 1):
-            observed = self._observed(weight)
+            observed = self._under(weight)
             if bootstrap.is_possible(self.contrasts):
                 source = bootstrap.ScoreBootstrap(self.contrasts)
                 return self._resampled("bootstrap", observed.process, source)
             return self._permuted(observed, weight, _MOST_PERMUTED)
         if fit.known is not None:
-            return self._normal(self._observed(weight if fit.known == 1 else fit.known * weight))
+            return self.normal(self._under(weight if fit.known == 1 else fit.known * weight))
         most = _MOST_PERMUTED if is_sparse else _MOST_COUNTS_PERMUTED
         if not fit.departs:
-            return self._permuted(self._observed(weight), weight, most)
+            return self._permuted(self._under(weight), weight, most)
         rows = list(moderated_variances(fit).map(lambda each: (each.modelled, each.values)))
         modelled, moderated = map(np.concatenate, zip(*rows, strict=True))
         if self.series.observations > most:
-            return self._normal(self._observed(moderated))
-        return self._permuted(self._observed(modelled), modelled, most)
+            return self.normal(self._under(moderated))
+        return self._permuted(self._under(modelled), modelled, most)
 
     def _permuted(self, observed: _Observed, modelled: np.ndarray | None, most: int) -> Verdict:
         """Without the rows' `modelled` variances, scores are studentised by the residuals."""
         rows, is_sparse = self.series.observations, self.contrasts.is_sparse
         is_plain = rows >= _FEWEST_TRUSTED and not is_sparse and observed.bound < _BEYOND_DOUBT
         if rows > most or is_plain:
-            return self._normal(observed)
+            return self.normal(observed)
         model = None if modelled is None else (modelled, observed.moments)
         source = FreedmanLane(self.contrasts, parallel.generator(self.sampling.seed, 0, 1), model)
         return self._resampled("permutation", observed.process / source.observed_scale, source)
 
-    def _untestable(self) -> Verdict:
+    def untestable(self) -> Verdict:
         if not self.null.is_perfect:
             raise FitError(
                 "The formula's own terms already fit any change of this shape. Remove those "
@@ -80,7 +86,7 @@ class ScoreTest:
         ends = self.contrasts.ends
         return Verdict("none", 0.0, 1.0, lambda: [np.nan] * len(LEVELS), ends, np.zeros(ends.size))
 
-    def _standardised(
+    def standardised(
         self, scores: np.ndarray, variances: np.ndarray, across: np.ndarray | None
     ) -> np.ndarray:
         """Along the last axis. With two kinds of column, the length of the standardised pair."""
@@ -96,15 +102,21 @@ class ScoreTest:
             first**2 + (second - correlation * first) ** 2 / np.where(rest > 1e-8, rest, np.inf)
         )
 
-    def _observed(self, variance: np.ndarray) -> _Observed:
-        covariance = self.contrasts.covariance(variance)
+    def moments(self, covariance: np.ndarray) -> ScoreMoments:
         pairs = np.diag(covariance, len(covariance) // 2) if self.kinds == 2 else None
-        moments = np.diag(covariance), pairs
-        process = self._standardised(self.contrasts.scores(), *moments)
+        return np.diag(covariance), pairs
+
+    def _under(self, variance: np.ndarray) -> _Observed:
+        """For independent rows of these variances."""
+        return self.observed(self.contrasts.scores(), self.contrasts.covariance(variance))
+
+    def observed(self, scores: np.ndarray, covariance: np.ndarray) -> _Observed:
+        moments = self.moments(covariance)
+        process = self.standardised(scores, *moments)
         tail = float(special.chdtrc(self.kinds, np.abs(process).max() ** 2))
         return _Observed(process, covariance, moments, max(process.size * tail, SMALLEST_P))
 
-    def _normal(self, observed: _Observed) -> Verdict:
+    def normal(self, observed: _Observed) -> Verdict:
         """The scores as the Gaussian process that they tend to."""
         process, covariance, moments, bound = observed
         statistic = float(np.abs(process).max())
@@ -118,7 +130,7 @@ class ScoreTest:
 
             def sample(rng: np.random.Generator, count: int) -> np.ndarray:
                 scores = rng.standard_normal((count, len(sd))) @ root
-                return np.abs(self._standardised(scores, *moments)).max(axis=1)
+                return np.abs(self.standardised(scores, *moments)).max(axis=1)
 
             return self.sampling.run(sample, statistic, batch_size(len(sd)), draws)
 
@@ -131,7 +143,7 @@ class ScoreTest:
         self, method: str, process: np.ndarray, source: FreedmanLane | bootstrap.ScoreBootstrap
     ) -> Verdict:
         def sample(rng: np.random.Generator, count: int) -> np.ndarray:
-            return np.abs(self._standardised(*source.scores(rng, count))).max(axis=1)
+            return np.abs(self.standardised(*source.scores(rng, count))).max(axis=1)
 
         with parallel.using(1 if self.series.observations < _WORTH_THREADS else None):
             found = self.sampling.run(sample, float(np.abs(process).max()), source.batch, 1_999)
@@ -150,7 +162,7 @@ class ScoreTest:
         return Verdict(method, statistic, p_value, critical, self.contrasts.ends, signed, draws)
 
 
-def default_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:
+def independent_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:
     if null.has_two_means and not shape.bends:
         if null.family.is_least_squares and null.fit.known is None:
             return two_means.continuous(null, sampling)

@@ -15,6 +15,7 @@ from flexlogit.engine.rowmath import packed
 from flexlogit.families import Family, Outcome
 from flexlogit.fitting.dispersion import Dispersion
 from flexlogit.fitting.rows import Rows
+from flexlogit.fitting.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,11 @@ class Series:
     @cached_property
     def parts(self) -> list[tuple[Rows, slice]]:
         """Each chunk, and where its rows lie in the series."""
-        return list(zip(self.chunks.items, spans(len(self.values)), strict=True))
+        ends = np.cumsum([len(each) for each in self.chunks.items]).tolist()
+        return [
+            (each, slice(end - len(each), end))
+            for each, end in zip(self.chunks.items, ends, strict=True)
+        ]
 
     @cached_property
     def below(self) -> np.ndarray:
@@ -105,7 +110,7 @@ class Series:
         sides = outcome.take(slice(None, cut)), outcome.take(slice(cut, None))
         return [
             float(
-                np.sum(side.counts * self.family.observed(side)) / np.sum(side.counts * side.trials)
+                np.sum(side.shares * self.family.observed(side)) / np.sum(side.shares * side.trials)
             )
             for side in sides
         ]
@@ -123,7 +128,7 @@ class Series:
 
         def widened(part: tuple[Rows, slice]) -> Rows:
             rows, where = part
-            return Rows(rows.matrix.prepended(columns(z[where])), rows.outcome)
+            return replace(rows, matrix=rows.matrix.prepended(columns(z[where])))
 
         return Chunks(self.parts).passing(widened)
 
@@ -139,8 +144,11 @@ class Series:
         encode: Callable[[np.ndarray], Matrix],
         trim: float,
         mirrored: bool,
+        sample: Sample | None = None,
     ) -> Self:
-        """`encode` gives the null model's columns for given rows."""
+        """`encode` gives the null model's columns for given rows. Dependent rows have a `sample`,
+        and stay in one chunk.
+        """
         order = np.argsort(values)
         ordered = values[order]
         ends = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
@@ -163,7 +171,10 @@ class Series:
         def rows(part: slice) -> Rows:
             return Rows(encode(order[part]), outcome.take(part))
 
-        chunks = Chunks(parallel.in_order(rows, spans(len(order))))
+        if sample is None:
+            chunks = Chunks(parallel.in_order(rows, spans(len(order))))
+        else:
+            chunks = Chunks([replace(rows(slice(None)), sample=sample.take(order))])
         return cls(family, ordered, float((first + last) / 2), float(unit), outcome, chunks, ends)
 
 

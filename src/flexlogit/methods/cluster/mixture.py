@@ -180,3 +180,22 @@ def posterior(units: Units, layout: Layout, point: np.ndarray) -> np.ndarray:
 
 def prior(z: np.ndarray, layout: Layout, point: np.ndarray) -> np.ndarray:
     return softmax(layout.unpack(point)[:, layout.lead :] @ z)
+
+
+def unit_scores(units: Units, layout: Layout, point: np.ndarray) -> np.ndarray:
+    """Of shape (parameters, units), for one copy of each unit."""
+    chances, outcome = posterior(units, layout, point), units.outcome
+    scores = np.zeros((layout.size + 1, len(units)))  # The last place takes fixed parameters.
+    parts = layout.unpack(point), layout.slots, layout.families(point), chances
+    for own, slots, family, chance in zip(*parts, strict=True):
+        eta = own[: layout.columns] @ units.x + outcome.offset
+        by_row = units.x * family.rows(eta, outcome).residual
+        if family.extra_count:
+            by_row = np.vstack([by_row, family.extra_rows(eta, outcome, outcome.counts).scores])
+        by_unit = np.add.reduceat(by_row * outcome.counts, units.starts[:-1], axis=1)
+        scores[slots[: layout.lead]] += chance * by_unit
+    for slots, surprise in zip(
+        layout.membership_slots, chances - prior(units.z, layout, point), strict=True
+    ):
+        scores[slots] += surprise * units.z
+    return scores[:-1]

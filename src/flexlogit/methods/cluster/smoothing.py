@@ -9,6 +9,7 @@ from flexlogit.engine.algebra import each_part, invert
 from flexlogit.engine.chunks import Chunks
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
+from flexlogit.fitting.smoothing import stiff_penalty
 from flexlogit.fitting.terms import Span
 from flexlogit.inference.rlrt import Working, term_p_value
 from flexlogit.methods.cluster import mixture
@@ -17,21 +18,16 @@ from flexlogit.methods.cluster.mixture import Layout
 from flexlogit.methods.cluster.units import Units
 
 _ROUNDS = 12
-_SEARCHED_BENDS = 2
 
 
 def search_penalty(single: Fit, is_shared: Sequence[bool]) -> tuple[float, ...]:
     """For each column, while clusters are sought. The single regression's own smoothing will not
-    do, since curves that differ can average to a line. This lets each curve bend about twice.
+    do, since curves that differ can average to a line.
     """
-    information, spans = single.information, single.terms.spans
-    penalty, parts = single.penalty.copy(), [span.penalised for span in spans]
-    found = each_part(information, np.zeros((len(information), 0)), single.penalty, parts)
-    for span, part, (own, _) in zip(spans, parts, found, strict=True):
-        values = Spectrum.of(own, information[part, part].trace()).values
-        if span.smooth.penalty is None and values.size:
-            usual = values[min(_SEARCHED_BENDS, values.size - 1)]
-            penalty[part] = min(usual, penalty[part.start]) if is_shared[span.start] else usual
+    penalty = stiff_penalty(single.terms, single.information, single.penalty)
+    for span in single.terms.spans:
+        if is_shared[span.start]:
+            penalty[span.whole] = np.minimum(penalty, single.penalty)[span.whole]
     scale = single.scale if single.family.has_scale else 1.0
     return tuple((penalty[: len(is_shared)] / scale).tolist())
 

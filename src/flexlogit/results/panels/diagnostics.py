@@ -25,23 +25,23 @@ def _binned(
     where, errors = bins(eta, count), y - outcome.trials * mean
 
     def total(values: np.ndarray) -> np.ndarray:
-        return np.bincount(where, values * outcome.counts)
+        return np.bincount(where, values * outcome.shares)
 
     size = total(outcome.trials)
     variance = np.ones(eta.size)
     if not family.levels:  # A row's weight is (∂ mean/∂ eta)² over its variance.
-        weight = np.maximum(family.expected.rows(eta, outcome).weight, 1e-200)
+        weight = np.maximum(family.expected.rows(eta, outcome.as_repeats).weight, 1e-200)
         variance = (outcome.trials * family.mean_slopes(eta)[0]) ** 2 / weight
     if (
         family.distribution.support != "successes" or outcome.trials.max() > 1
     ):  # Pearson's dispersion.
         variance *= np.average(
             errors**2 / np.maximum(variance, 1e-12 * variance.max() + 1e-300),
-            weights=outcome.counts,
+            weights=outcome.shares,
         )
     fitted = total(outcome.trials * mean) / size
     observed = total(y) / size
-    return fitted, observed, np.sqrt(total(variance)) / size
+    return fitted, observed, np.sqrt(total(variance * outcome.weights)) / size
 
 
 def _axis_labels(label: str) -> tuple[str, str]:

@@ -44,9 +44,10 @@ def fit(model: "ThresholdModel") -> list[Panel]:
     assert error is not None
     margin = model.estimates.multiplier(model.about.level) * error
     x = on_axis(grid, variable.is_date)
+    mean = model.family_along(variable, grid).mean
     layers = [
-        Layer("band", x, family.mean(np.array([eta - margin, eta + margin]))),
-        Layer("line", x, family.mean(eta), "Fit"),
+        Layer("band", x, mean(np.array([eta - margin, eta + margin]))),
+        Layer("line", x, mean(eta), "Fit"),
         *_marks(model),
     ]
     if model.training is not None:
@@ -73,12 +74,13 @@ def _data_layer(model: "ThresholdModel", frame: Frame) -> Layer:
         where = diagnostics.bins(z, int(np.clip(len(z) // 25, 8, 40)), model.best)
 
     def total(values: np.ndarray) -> np.ndarray:
-        return np.bincount(where, values * outcome.counts)
+        return np.bincount(where, values * outcome.shares)
 
     size = total(outcome.trials)
     typical = model.link_along(model.variable, z)[0]
     here, there = (total(outcome.trials * family.mean_slopes(each)[0]) for each in (eta, typical))
     moved = total(residual) * there / np.maximum(here, 1e-300)
-    heights = (total(outcome.trials * family.mean(typical)) + moved) / size
+    means = model.family_along(model.variable, z).mean(typical)
+    heights = (total(outcome.trials * means) + moved) / size
     x = on_axis(total(outcome.trials * z) / size, model.variable.is_date)
     return Layer("points", x, heights, "Data" if is_single else "Data, binned", None)

@@ -1,0 +1,72 @@
+"""Smoothing for dependent rows, in turns with the variance of their scores.
+
+The estimates stay those of independent rows. Only the penalties allow for the dependence.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from flexlogit.engine.algebra import each_part
+from flexlogit.fitting.fit import Fit
+from flexlogit.fitting.reml import Spectrum
+from flexlogit.fitting.serial import SerialModel, estimate_serial
+from flexlogit.fitting.smoothing import Noise, Smoother
+from flexlogit.fitting.units import UnitModel
+
+_MOST_TURNS = 5
+_SETTLED = 0.2  # In the log of a design effect.
+
+
+def with_noise(fit: Fit) -> tuple[Fit, Noise | None]:
+    """With any serial correlation and its curves' design effects; and its curves' noise."""
+    if fit.dependence.design is not None:
+        fit = replace(fit, units=UnitModel(replace(fit, units=None)))
+    if fit.dependence.is_series:
+        fit = replace(fit, serial=estimate_serial(fit))
+    if not fit.terms.spans:
+        return fit, None
+    if fit.serial is not None:
+        model = SerialModel(fit, fit.serial)
+        noise = Noise(model.variance(fit.serial.centre[0], fit.serial.restricted_scale))
+    elif fit.dependence.design is not None and not fit.is_exact:
+        noise = fit.units.noise
+    else:
+        noise = Noise(fit.scale * fit.information)
+    return replace(fit, design_effects=_design_effects(fit, noise)), noise
+
+
+def _design_effects(fit: Fit, noise: Noise) -> dict[str, float]:
+    spans, effects = fit.terms.spans, {}
+    parts, nothing = [span.penalised for span in spans], np.zeros(fit.penalty.size)
+    found = each_part(fit.information, np.eye(fit.penalty.size), fit.penalty, parts)
+    for span, part, (own, adjust) in zip(spans, parts, found, strict=True):
+        spectrum = Spectrum.of(own, fit.information[part, part].trace())
+        if spectrum.values.size:
+            variance = noise.of_term(adjust, spectrum, nothing)
+            effects[span.smooth.label] = spectrum.design_effect(variance, fit.penalty[part.start])
+    return effects
+
+
+def settled(start: Fit) -> Fit:
+    """From stiff curves, since one that chases the groups would hide their variance."""
+    likelihood, terms = start.likelihood, start.terms
+    if not terms.adaptive:
+        parameters = likelihood.maximum(start.parameters, start.penalty)
+        return with_noise(replace(start, parameters=parameters))[0]
+    fit, noise = with_noise(start.pilot)
+    for _ in range(_MOST_TURNS):
+        before = np.array(list(fit.design_effects.values()))
+        scale = float(np.exp(np.log(before).mean())) if before.size else fit.scale
+        smoother = Smoother(likelihood, terms, fit.observations, scale, fit.least_scale, noise)
+        parameters, penalty = smoother.settle(fit.parameters, fit.penalty, False)
+        last, fit = noise, replace(fit, parameters=parameters, penalty=penalty, units=None)
+        assert last is not None
+        expected = _design_effects(fit, last)
+        fit, noise = with_noise(fit)
+        changes = [
+            np.log(each / expected.get(name, each)) for name, each in fit.design_effects.items()
+        ]
+        if np.abs(changes).max(initial=0.0) < _SETTLED:
+            break
+    return fit

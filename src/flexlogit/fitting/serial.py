@@ -1,0 +1,180 @@
+"""Estimating a series' correlation by REML, in the linear model that approximates a fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from flexlogit.engine.algebra import each_part, invert
+from flexlogit.fitting.correlation import Correlation, Serial, Times
+from flexlogit.fitting.dispersion import modelled_variances
+from flexlogit.fitting.fit import Fit
+from flexlogit.fitting.reml import Spectrum
+from flexlogit.fitting.rows import Residuals
+from flexlogit.fitting.units import row_terms
+
+LOWEST, HIGHEST = -1.0, 3.0  # Of atanh ρ: from −0.76 to 0.995.
+ENOUGH_ROWS = 20_000  # They fix ρ to within 0.007.
+_LEAST_SHARE = 0.5
+_NODES = 9
+
+
+@dataclass(frozen=True)
+class Linearised:
+    """Rows in order of time, each over its standard deviation."""
+
+    times: Times
+    columns: np.ndarray  # Of the parameters.
+    residual: np.ndarray
+    slope: np.ndarray  # What turns a column of the model into one of these.
+
+    @classmethod
+    def of(cls, fit: Fit, times: Times, variances: np.ndarray) -> Self:
+        rows, order = fit.likelihood.chunks.items[0].take(times.order), times.order
+        matrix, residual, weight, _ = row_terms(rows, fit.family, fit.coefficients)
+        columns = np.roll(matrix.to_dense(), -fit.family.estimated, axis=0).T
+        if (basis := fit.likelihood.basis) is not None:
+            columns = columns @ basis.matrix
+        sd = np.sqrt(variances[order])
+        return cls(times, columns * (weight / sd)[:, None], residual / sd, weight / sd)
+
+
+def minimum(deviance: Callable[[float], float], low: float, high: float) -> tuple[float, float]:
+    """Its place and standard error, from a parabola on a grid that is refined around the lowest."""
+    places = np.linspace(low, high, _NODES).tolist()
+    heights = list(map(deviance, places))
+    for _ in range(16):
+        best = int(np.argmin(heights))
+        sides = [each for each in (best - 1, best + 1) if 0 <= each < len(places)]
+        side = max(sides, key=heights.__getitem__)
+        if heights[side] < heights[best] + 3:
+            break
+        middle = (places[best] + places[side]) / 2
+        places.insert(max(best, side), middle)
+        heights.insert(max(best, side), deviance(middle))
+    at = min(max(int(np.argmin(heights)), 1), len(places) - 2)
+    x, y = np.array(places[at - 1 : at + 2]), np.array(heights[at - 1 : at + 2])
+    slopes = np.diff(y) / np.diff(x)
+    bend = max((slopes[1] - slopes[0]) / (x[2] - x[0]), (_NODES / (high - low)) ** 2)
+    return float(np.clip((x[0] + x[1] - slopes[0] / bend) / 2, x[0], x[2])), float(bend**-0.5)
+
+
+class _Restricted:
+    """Minus twice the restricted log-likelihood, with each curve at its best smoothing."""
+
+    def __init__(self, fit: Fit, model: Linearised) -> None:
+        self.times, self.parameters, self.given = model.times, fit.parameters, fit.penalty
+        self.table = np.column_stack([model.columns, model.residual])
+        self.penalty, self.parts = fit.penalty.copy(), [s.penalised for s in fit.terms.adaptive]
+        is_fixed = (fit.penalty == 0) & model.columns.any(axis=0)
+        self.df = max(len(model.times) - np.count_nonzero(is_fixed), 1)
+        self.ridge = 1e-10 * (model.columns**2).sum(axis=0) + 1e-200
+
+    def __call__(self, correlation: Correlation) -> tuple[float, float]:
+        """And the scale."""
+        white, log_det = correlation.whiten(self.times, self.table)
+        gram, penalty = white.T @ white, self.penalty
+        information, beta = gram[:-1, :-1] + np.diag(self.ridge), self.parameters
+
+        def squares() -> float:
+            gradient = gram[-1, :-1] - penalty * beta
+            explained = gradient @ invert(information + np.diag(penalty)) @ gradient
+            return max(gram[-1, -1] + penalty @ beta**2 - explained, 1e-10 * gram[-1, -1], 1e-290)
+
+        sides = (gram[-1, :-1] + information @ beta)[:, None]
+        for _ in range(2 if self.parts else 0):
+            scale, found = squares() / self.df, each_part(information, sides, penalty, self.parts)
+            for part, (own, adjusted) in zip(self.parts, found, strict=True):
+                spectrum = Spectrum.of(own, information[part, part].trace())
+                if spectrum.values.size:
+                    z = adjusted[:, 0] @ spectrum.vectors
+                    penalty[part] = np.exp(spectrum.best(z**2 / scale))
+        log_det += np.linalg.slogdet(information + np.diag(penalty))[1]
+        total = squares()
+        log_det -= np.log(penalty[penalty > 0]).sum()
+        return log_det + self.df * np.log(total), total / self.df
+
+    def matched(self, correlation: Correlation) -> tuple[Correlation, float]:
+        """With the scale at which the residuals' sum of squares is as expected.
+
+        Estimates that take no account of the correlation depend on that, and not on the size of
+        the surprises from row to row, on which REML's scale rests.
+        """
+        columns, residual = self.table[:, :-1], self.table[:, -1]
+        information = columns.T @ columns
+        inverse = invert(information + np.diag(self.given + self.ridge))
+        fitted = (2 * inverse - inverse @ information @ inverse) * correlation.gram(
+            self.times, columns
+        )
+        if residual.size - np.vdot(inverse, information) < self.df / 2:  # Curves hide too much.
+            return correlation, self(correlation)[1]
+        expected = residual.size * (1 + correlation.between) - fitted.sum()
+        return correlation, float(residual @ residual / max(expected, 1e-6)) + 1e-290
+
+
+def _lasting_share(fit: Fit, at: Residuals) -> float:
+    """Of a count's variance, the part beyond Poisson's or the binomial's, which has no memory."""
+    family, outcome = fit.family.at(fit.parameters), at.rows.outcome
+    if family.has_scale or family.levels:
+        return 1.0 if family.has_scale else _LEAST_SHARE
+    mean = family.mean(at.eta)
+    own = outcome.trials * mean * (1 - mean / family.distribution.means[1])
+    excess = np.mean((outcome.y - outcome.trials * mean) ** 2 / np.maximum(own, 1e-3))
+    return max(1 - 1 / max(float(excess), 1.0), _LEAST_SHARE)
+
+
+def estimate_serial(fit: Fit) -> Serial | None:
+    """None for an exact fit, or a long series with no correlation to speak of."""
+    if fit.is_exact:
+        return None
+    (at,) = fit.residuals.items
+    if fit.dependence.design is None:
+        dispersion = fit.dispersion if fit.departs else None
+        variances = modelled_variances(at, fit.family.at(fit.parameters), dispersion)
+    else:
+        model = fit.units
+        variances = model.working.variances(model.chunks.items[0]) / model.working.own
+    times = fit.serial.times if fit.serial else Times.of(at.rows.sample)
+    restricted = _Restricted(fit, Linearised.of(fit, times.first(ENOUGH_ROWS), variances))
+    is_several = restricted.times.starts.size > 1
+    base = Correlation(0.0, _lasting_share(fit, at), 100.0 * is_several)
+
+    def varied(name: str, value: float) -> Correlation:
+        return replace(base, **{name: float((np.tanh if name == "rho" else np.exp)(value))})
+
+    def estimated(name: str, low: float, high: float) -> None:
+        nonlocal base
+        place, sd = minimum(lambda x: restricted(varied(name, x))[0], low, high)
+        base, spreads[name] = varied(name, place), (max(place - sd, low), place + sd)
+
+    spreads: dict[str, tuple[float, float]] = {}
+    estimated("rho", LOWEST * times.is_whole, HIGHEST)
+    if is_several:
+        estimated("between", -7.0, 9.0)
+    elif len(times) > ENOUGH_ROWS and abs(base.rho) < 2 / np.sqrt(ENOUGH_ROWS):
+        return None
+
+    scaled = restricted.matched
+    doubts = tuple(tuple(scaled(varied(name, x)) for x in ends) for name, ends in spreads.items())
+    usual = at.total(at.residual**2 / variances) / max(fit.residual_df, 1.0)
+    return Serial(times, variances, restricted(base)[1], scaled(base), max(usual, 1e-290), doubts)
+
+
+class SerialModel:
+    """The variance of a fit's score under given correlations."""
+
+    def __init__(self, fit: Fit, serial: Serial) -> None:
+        self.serial, model = serial, Linearised.of(fit, serial.times, serial.variances)
+        self.scores = (
+            model.columns * (np.sqrt(serial.variances[serial.times.order]) / model.slope)[:, None]
+        )
+        # What the columns leave of the information on extra parameters has no memory.
+        self.rest, extras = np.zeros(fit.information.shape), fit.family.estimated
+        if extras:
+            own = model.columns[:, -extras:]
+            taken = own.T @ self.scores[:, -extras:]
+            self.rest[-extras:, -extras:] = fit.information[-extras:, -extras:] - taken
+
+    def variance(self, correlation: Correlation, scale: float) -> np.ndarray:
+        return scale * correlation.gram(self.serial.times, self.scores) + self.rest
