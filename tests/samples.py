@@ -83,6 +83,7 @@ def models():
             "count ~ x + site + s(u, k=6, by=g)", data, family="poisson", offset="o"
         ),
         "threshold": fl.threshold("y ~ x + g", data, at="u", shape="step_slope"),
+        "mixed": fl.smooth("y ~ u + (1 + x | site) + (1 | m)", data),
     }
 
 

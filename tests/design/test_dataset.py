@@ -38,7 +38,7 @@ def changed(data, row, **values):
         ("y ~ x + y", {}, {}, "both sides"),
         ("~ x", {}, {}, "no outcome"),
         ("y ~ x", {}, {"family": "weibull"}, "family cannot be 'weibull'"),
-        ("y ~ x", {}, {"weights": "w"}, "no option 'weights'"),
+        ("y ~ x", {}, {"sample_weight": "w"}, "Did you mean 'weights'"),
     ],
 )
 @pytest.mark.parametrize("verb", [fl.cluster, fl.smooth, fl.explore])

@@ -354,7 +354,10 @@ def test_a_thin_saturated_tail_is_no_curve(options):
     assert model.predict()[u.argmax()] > 0.999
 
 
-@pytest.mark.parametrize(("options", "rows"), [({"cov_type": "robust"}, 1), ({"groups": "id"}, 10)])
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [({"cov_type": "robust"}, 1), ({"groups": "id", "cov_type": "cluster"}, 10)],
+)
 def test_a_term_that_one_unit_decides_keeps_the_models_error(data, options, rows):
     data = data.assign(id=data.index // 10, alone=1 * (data.index < rows))
     plain = fl.smooth("level ~ alone + s(u)", data, family="gaussian")

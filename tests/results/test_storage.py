@@ -13,7 +13,7 @@ import flexlogit as fl
 from flexlogit.saving import schema, storage
 from tests import samples
 
-KINDS = ["cluster", "smooth", "threshold"]
+KINDS = ["cluster", "smooth", "threshold", "mixed"]
 SAVED = Path(__file__).parents[1] / "saved"
 
 
