@@ -29,7 +29,7 @@ class Job:
     ours: Callable
     peers: dict[str, str] = field(default_factory=dict)
     prepare: Callable | None = None  # Untimed; what it returns is passed to `ours` too.
-    setup: str = ""  # The same, for R.
+    setup: str = ""  # The same, for the peers.
     is_headline: bool = False
     has_test: bool = False  # Then `ours` returns a result for `test_used`.
 
@@ -186,6 +186,34 @@ def links_and_many_curves():
     for rows in (10_000, 100_000):
         yield smooth("smooth, 20 curves", workloads.wide, rows, curves(20), k=10)
     yield replace(smooth("smooth, 66 curves", workloads.wider, 1_000_000, curves(66)), peers={})
+
+
+def dependent():
+    """Estimates with their standard errors. GPBoost uses Laplace's approximation."""
+
+    def fitted(formula, **options):
+        return lambda d, **more: fl.smooth(formula, d, **options, **more).coefficients
+
+    for name, factors, sizes in (("mixed", "g", (2_000, 100_000)), ("crossed", "gh", (100_000,))):
+        formula = "y ~ x1 + x2 + x3" + "".join(f" + (1 | {each})" for each in factors)
+        theirs = (
+            f"m = gpboost.GPModel(group_data=d[{list(factors)}].to_numpy(), "
+            "likelihood='bernoulli_logit'); "
+            "m.fit(d.y.to_numpy(), d[['x1', 'x2', 'x3']].assign(one=1.0).to_numpy()); "
+            "m.get_coef(std_err=True)"
+        )
+        for rows in sizes:
+            yield Job(name, getattr(workloads, name), rows, fitted(formula), {"GPBoost": theirs})
+    columns = [f"{letter}{j}" for letter in "xb" for j in range(1, 6)]
+    design = {"weights": "w", "strata": "stratum", "psu": "psu"}
+    theirs = (
+        "svy.Sample(frame, svy.Design(stratum='stratum', psu='psu', wgt='w'))"
+        f".glm.fit(y='y', x={columns}, family='binomial')"
+    )
+    for name, terms in (("survey", " + ".join(columns)), ("survey, our s(u1)", f"{FIVE} + s(u1)")):
+        for rows in (10_000, 100_000):
+            ours, setup = fitted(f"y ~ {terms}", **design), "frame = pl.from_pandas(d)"
+            yield Job(name, workloads.survey, rows, ours, {"svy": theirs}, setup=setup)
 
 
 def clusters():
@@ -385,6 +413,7 @@ def all_jobs():
         *headlines(),
         *smooths(),
         *links_and_many_curves(),
+        *dependent(),
         *clusters(),
         *thresholds(),
         *afterwards(),

@@ -7,7 +7,8 @@ from pathlib import Path
 
 HOME = Path(__file__).with_name(".peers")
 R_PACKAGES = ["mgcv", "flexmix", "segmented", "maxstat", "data.table"]
-_PYTHON_PACKAGES = ["pygam", "mgcv-rust", "pandas"]
+_PYTHON_PACKAGES = ["pygam", "mgcv-rust", "gpboost", "svy", "pandas", "pyarrow"]
+IN_PYTHON = "pyGAM", "mgcv-rust", "GPBoost", "svy"
 
 
 def rscript() -> str:
@@ -44,8 +45,8 @@ def versions() -> str:
     )
     r = subprocess.run([rscript(), "-e", code], capture_output=True, text=True, check=True).stdout
     code = (
-        'from importlib.metadata import version as v; print(f"pyGAM '
-        "{v('pygam')}, mgcv-rust {v('mgcv-rust')}\", end='')"
+        "from importlib.metadata import version; "
+        f"print(', '.join(name + ' ' + version(name) for name in {IN_PYTHON}), end='')"
     )
     return (
         f"{r}, "

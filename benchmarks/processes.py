@@ -37,6 +37,12 @@ _ARGUMENTS = {
     "threshold": (["y ~ x1 + x2 + z", "--at", "z"], _R_THRESHOLD),
     "cluster": (["y ~ x1 + x2", "--trials", "m", "--k", "1-5"], _R_CLUSTER),
 }
+_GROUPED = jobs.Job(
+    "a curve, with groups of 20",
+    workloads.mixed,
+    0,
+    lambda d: flexlogit.smooth("y ~ s(x1) + x2 + x3", d, groups="g").smooths,
+)
 _SORT = jobs.Job(
     "NumPy's sort alone", workloads.step, 0, lambda d: d.y.to_numpy()[np.argsort(d.z.to_numpy())]
 )
@@ -126,7 +132,11 @@ def _megabytes(field):
 
 
 def _measure(name, rows, seed):
-    job = next(each for each in (*jobs.headlines(), _SORT) if each.name == name)
+    job = next(
+        each
+        for each in (*jobs.headlines(), *jobs.dependent(), _SORT, _GROUPED)
+        if each.name == name
+    )
     job.ours(job.make(np.random.default_rng(seed), 40_000))
     data = job.make(np.random.default_rng(seed), rows).copy()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
@@ -150,6 +160,8 @@ def growth(seed):
         ("smooth, four curves", 10**7),
         ("step test", 10**7),
         ("threshold", 10**7),
+        ("mixed", 10**7),
+        (_GROUPED.name, 10**7),
         (_SORT.name, 10**7),
     ):
         for rows in (largest // 10, largest):

@@ -34,11 +34,12 @@ timed <- function(file, setup, code, warm_up) {{
 }}
 """  # noqa: E501
 _PYTHON_LOOP = f"""
-import json, sys, pandas as pd, mgcv_rust, pygam
+import json, sys, pandas as pd, polars as pl, gpboost, mgcv_rust, pygam, svy
 from benchmarks.timing import best_seconds
 for line in sys.stdin:
-    file, code, warm_up = json.loads(line)
+    file, setup, code, warm_up = json.loads(line)
     d, code = pd.read_csv(file), compile(code, "peer", "exec")
+    exec(setup)
     print("\\n{_MARK}", json.dumps([best_seconds(lambda: exec(code), warm_up), None]), flush=True)
 """
 
@@ -60,8 +61,8 @@ class Sessions:
         self, name: str, code: str, file: Path, setup: str, warm_up: bool, patience: float
     ) -> Timing:
         """With the data in memory. `patience` is the most seconds to wait for the answer."""
-        if name.startswith(("pyGAM", "mgcv-rust")):
-            language, request = "Python", json.dumps([str(file), code, warm_up])
+        if name.startswith(peers.IN_PYTHON):
+            language, request = "Python", json.dumps([str(file), setup, code, warm_up])
         else:
             texts = ", ".join(map(json.dumps, (str(file), setup, code)))
             language, request = "R", f"timed({texts}, {str(warm_up).upper()})"

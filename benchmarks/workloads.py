@@ -99,3 +99,32 @@ def tallied(rng, n):
         [table.assign(y=1, w=table.successes), table.assign(y=0, w=table.m - table.successes)],
         ignore_index=True,
     )
+
+
+def mixed(rng, n):
+    """Binary, with a random intercept for groups g of about 20 rows."""
+    table = pd.DataFrame({f"x{j + 1}": rng.normal(size=n) for j in range(3)})
+    table["g"] = rng.integers(n // 20, size=n)
+    eta = 0.5 * (table.x1 - table.x2) - 1 + rng.normal(size=n // 20)[table.g]
+    return table.assign(y=rng.binomial(1, expit(eta)))
+
+
+def crossed(rng, n):
+    """The same, crossed with a factor h of about 200 rows a level."""
+    table = pd.DataFrame({f"x{j + 1}": rng.normal(size=n) for j in range(3)})
+    table["g"], table["h"] = rng.integers(n // 20, size=n), rng.integers(n // 200, size=n)
+    eta = rng.normal(size=n // 20)[table.g] + rng.normal(0, 0.5, n // 200)[table.h]
+    return table.assign(y=rng.binomial(1, expit(eta + 0.5 * (table.x1 - table.x2) - 1)))
+
+
+def survey(rng, n):
+    """Binary, with weights and two PSUs in each of 50 strata. b1 to b5 are a fixed spline in u1."""
+    table = pd.DataFrame({f"x{j + 1}": rng.normal(size=n) for j in range(5)})
+    table["u1"], table["psu"] = rng.uniform(size=n), rng.integers(100, size=n)
+    table["stratum"], table["w"] = table.psu // 2, rng.lognormal(9, 0.8, n)
+    eta = 0.5 * table.x1 + np.sin(2 * np.pi * table.u1) + rng.normal(0, 0.3, 100)[table.psu]
+    powers = [table.u1**j for j in (1, 2, 3)] + [
+        np.maximum(table.u1 - k / 3, 0) ** 3 for k in (1, 2)
+    ]
+    columns = {f"b{j + 1}": each for j, each in enumerate(powers)}
+    return table.assign(**columns, y=rng.binomial(1, expit(eta - 1)))

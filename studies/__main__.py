@@ -7,7 +7,7 @@ import time
 from itertools import groupby
 from pathlib import Path
 
-from studies import change, cluster, explore, families, smooth, variances
+from studies import change, cluster, dependence, explore, families, smooth, variances
 from studies.page import page, shown, tally
 from studies.runner import simulate, workers
 
@@ -19,6 +19,7 @@ STUDIES = {
     "explore": explore,
     "families": families,
     "variances": variances,
+    "dependence": dependence,
 }
 
 

@@ -45,14 +45,14 @@ class Call:
 
     @cached_property
     def weights(self) -> np.ndarray:
-        name = self.options.get("freq_weights")
-        return self.rows[name].to_numpy(float) if name else np.ones(len(self.rows))
+        names = filter(None, map(self.options.get, ("freq_weights", "weights")))
+        return self.rows[list(names)].prod(axis=1).to_numpy(float)
 
     @cached_property
     def typical(self) -> dict[str, Any]:
         """The mean of each number, and the commonest level of each factor: the first, if tied."""
         values = {}
-        for name, column in self.rows.items():
+        for name, column in self.rows.drop(columns="group", errors="ignore").items():
             if column.dtype == "category":
                 totals = np.bincount(column.cat.codes, self.weights)
                 values[name] = column.cat.categories[totals.argmax()]

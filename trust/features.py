@@ -27,9 +27,9 @@ FAMILIES = [
     Family("ordinal", ("ordered",)),
 ]
 
-# The verbs that are given s() terms, a panel's `groups`, and a series' `serial`.
+# The verbs that are given s() terms, at times a panel's random effect, and a series' `serial`.
 CURVES_IN = {"smooth", "threshold", "change_test", "cluster"}
-GROUPS_IN = {"smooth", "cluster", "explore"}
-SERIAL_IN: set[str] = set()
+RANDOM_IN = {"smooth", "threshold", "change_test"}
+SERIAL_IN = {"smooth", "threshold", "change_test", "explore"}
 
 SHAPES = ["step", "segmented", "hinge", "plateau", "step_slope"]

@@ -9,7 +9,9 @@ from trust.problems import Problem, pick
 
 def call_on(problem: Problem, verb: str, terms: list[str], **options) -> Call:
     options = problem.options | options
-    if problem.kind == "panel" and verb in features.GROUPS_IN:
+    if problem.is_mixed and verb in features.RANDOM_IN:
+        terms = [*terms, "(1 | group)"]
+    elif problem.kind == "panel":
         options["groups"] = "group"
     if problem.kind == "series" and verb in features.SERIAL_IN:
         options["serial"] = "time"

@@ -1,6 +1,6 @@
 """A problem: a real table, with an outcome, a family, covariates and options drawn for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -25,6 +25,7 @@ class Problem:
     numbers: list[str]  # The other covariates.
     factors: list[str]
     options: dict[str, str]
+    is_mixed: bool = False  # Whether a panel's groups get a random effect.
 
 
 def pick(rng: np.random.Generator, items):
@@ -44,8 +45,24 @@ def draw(seed: int, kind: str, index: int) -> Problem:
         data = _usable(sources.load(source, rng))
         for _ in range(20):
             if problem := _attempt(kind, source, data, rng):
-                return problem
+                return _with_design(problem, index, rng)
     raise LookupError(f"No {kind} data suit any of the families.")
+
+
+def _with_design(problem: Problem, index: int, rng: np.random.Generator) -> Problem:
+    """Every fourth panel is a mixed model, and every seventh table has weights or is a survey."""
+    if problem.kind != "independent" or index % 7 != 6:
+        is_mixed = problem.kind == "panel" and index % 4 == index // 32
+        return replace(
+            problem, is_mixed=is_mixed and problem.family.link not in ("log", "identity")
+        )
+    size, options = len(problem.data), {"weights": "sampling_weight"}
+    data = problem.data.assign(sampling_weight=rng.lognormal(8, 0.5, size))
+    if index % 2:
+        units = rng.permutation(size) % 30
+        data = data.assign(sampling_stratum=units // 2, sampling_unit=units % 2)
+        options |= {"strata": "sampling_stratum", "psu": "sampling_unit"}
+    return replace(problem, data=data, options=problem.options | options)
 
 
 def _usable(data: pd.DataFrame) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from trust.calls import Call
 
 # Two simulated p-values near 0.05 may fall on either side of it, if they are as close as this.
 _SIMULATION_ERROR = 0.03
+_KEPT_OPTIONS = {"groups", "trials", "freq_weights", "offset", "link", "weights", "strata", "psu"}
 
 
 def intervals(call: Call, model):
@@ -81,7 +82,7 @@ def explore_verdict(call: Call, result):
 
 
 def explore_call(call: Call, result):
-    for name in call.options.keys() & {"groups", "trials", "freq_weights", "offset", "link"}:
+    for name in call.options.keys() & _KEPT_OPTIONS:
         if f"{name}=" not in result.call:
             yield f"{result.call} has lost {name}"
 
