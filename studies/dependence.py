@@ -254,8 +254,8 @@ TABLES = [
         "Series: true nulls",
         "Rejections (%) at 5%, with AR(1) errors: of a trend, of a covariate x that is itself "
         "autocorrelated, of any effect of time, of a line, and of a threshold. Counts and rates "
-        "have the autoregression on the link scale. Gaps take a fifth of the rows, and each of four "
-        "series has a level of its own.",
+        "have the autoregression on the link scale. Gaps take a fifth of the rows, and each of "
+        "four series has a level of its own.",
         series_sizes,
         _SERIES,
         600,

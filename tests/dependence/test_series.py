@@ -126,7 +126,7 @@ def test_several_series(count):
     )
     assert (model.location, model.p_value < 0.01) == (29, True)
     assert model.serial_correlation == pytest.approx(0.6, abs=0.15)
-    with pytest.raises(fl.DataError, match="repeated time within a series.*groups="):
+    with pytest.raises(fl.DataError, match=r"repeated time within a series.*groups="):
         fl.smooth("y ~ t", data, serial="t", **GAUSSIAN)
 
 

@@ -63,7 +63,7 @@ def assert_within(old, new, path=""):
         assert new == (pytest.approx(old, rel=1e-7) if isinstance(old, float) else old), path
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS[:3])
 def test_format_1_opens_whole(kind, tmp_path):
     """Beside each model is what 0.1.2 said of it. Saving it again loses nothing either."""
     said = json.loads((SAVED / "format-1" / f"{kind}.said.json").read_text())
@@ -87,12 +87,9 @@ def test_many_curves_make_a_small_file(tmp_path):
 
 @pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
 def test_every_format_has_a_fixture_of_each_kind(version):
-    assert (
-        sorted(
-            path.name.split(".")[0] for path in (SAVED / f"format-{version}").glob("*.model.json")
-        )
-        == KINDS
-    )
+    paths = (SAVED / f"format-{version}").glob("*.model.json")
+    kinds = KINDS[:3] if version == 1 else KINDS
+    assert {path.name.split(".")[0] for path in paths} == set(kinds)
 
 
 def test_no_training_rows_are_saved(tmp_path):

@@ -39,7 +39,8 @@ def summary(frame: Frame, response: Response, terms: list[Input]) -> Summary:
     count = frame.numbers(response.counts).sum() if response.counts else len(frame)
     return Summary(
         len(frame), len(frame.index) - len(frame) - frame.outside, frame.incomplete, frame.missing,
-        frame.notes, outcome, parts, frame.outside, (count if shares is None else shares.sum(), count),
+        frame.notes, outcome, parts, frame.outside,
+        (count if shares is None else shares.sum(), count),
     )  # fmt: skip
 
 

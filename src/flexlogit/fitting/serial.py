@@ -7,12 +7,12 @@ from typing import Self
 import numpy as np
 
 from flexlogit.engine.algebra import each_part, invert
+from flexlogit.families import Family, Outcome
 from flexlogit.fitting.correlation import Correlation, Serial, Times
 from flexlogit.fitting.dispersion import modelled_variances
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
 from flexlogit.fitting.rows import Residuals
-from flexlogit.fitting.units import row_terms
 
 LOWEST, HIGHEST = -1.0, 3.0  # Of atanh ρ: from −0.76 to 0.995.
 ENOUGH_ROWS = 20_000  # They fix ρ to within 0.007.
@@ -28,16 +28,38 @@ class Linearised:
     columns: np.ndarray  # Of the parameters.
     residual: np.ndarray
     slope: np.ndarray  # What turns a column of the model into one of these.
+    rest: np.ndarray  # The information on extra parameters that the columns leave.
 
     @classmethod
     def of(cls, fit: Fit, times: Times, variances: np.ndarray) -> Self:
-        rows, order = fit.likelihood.chunks.items[0].take(times.order), times.order
-        matrix, residual, weight, _ = row_terms(rows, fit.family, fit.coefficients)
-        columns = np.roll(matrix.to_dense(), -fit.family.estimated, axis=0).T
+        """With expected weights, since observed ones would let the columns explain the errors."""
+        rows, family = fit.likelihood.chunks.items[0].take(times.order), fit.family
+        eta, here = rows.eta(fit.coefficients), replace(family.at(fit.parameters), is_expected=True)
+        _, residual, weight = here.rows(eta, rows.outcome)
+        own = slice(fit.parameters.size - family.estimated, None)
+        across, rest = np.zeros((family.estimated, len(rows))), fit.information[own, own]
+        if family.levels:
+            weight, across, rest = _over_levels(here, eta, rows.outcome)
+        columns = np.vstack([rows.matrix.to_dense() * weight, across]).T
         if (basis := fit.likelihood.basis) is not None:
             columns = columns @ basis.matrix
-        sd = np.sqrt(variances[order])
-        return cls(times, columns * (weight / sd)[:, None], residual / sd, weight / sd)
+        sd = np.sqrt(variances[times.order])
+        return cls(
+            times, columns / sd[:, None], residual / sd, np.maximum(weight, 1e-100) / sd, rest
+        )
+
+
+def _over_levels(family: Family, eta: np.ndarray, outcome: Outcome) -> tuple[np.ndarray, ...]:
+    """E r², E r s and Σ (E s s′ − E r s E r s′ / E r²), for scores r in eta and s in the cuts."""
+    moments = np.zeros((family.estimated + 1, eta.size))
+    corner = np.zeros((family.estimated, family.estimated))
+    for level, chance in enumerate(family.chances(eta)):
+        seen = replace(outcome, y=np.full(eta.size, float(level)))
+        residual, scores = family.rows(eta, seen)[1], family.extra_rows(eta, seen, chance).scores
+        moments += chance * residual * np.vstack([residual, scores])
+        corner += scores * chance @ scores.T
+    weight, across = np.maximum(moments[0], 1e-100), moments[1:]
+    return weight, across, corner - across / weight @ across.T
 
 
 def minimum(deviance: Callable[[float], float], low: float, high: float) -> tuple[float, float]:
@@ -48,7 +70,7 @@ def minimum(deviance: Callable[[float], float], low: float, high: float) -> tupl
         best = int(np.argmin(heights))
         sides = [each for each in (best - 1, best + 1) if 0 <= each < len(places)]
         side = max(sides, key=heights.__getitem__)
-        if heights[side] < heights[best] + 3:
+        if heights[side] < heights[best] + 1.5:
             break
         middle = (places[best] + places[side]) / 2
         places.insert(max(best, side), middle)
@@ -129,7 +151,9 @@ def estimate_serial(fit: Fit) -> Serial | None:
     if fit.is_exact:
         return None
     (at,) = fit.residuals.items
-    if fit.dependence.design is None:
+    if fit.family.levels:
+        variances = _over_levels(fit.family.at(fit.parameters), at.eta, at.rows.outcome)[0]
+    elif fit.dependence.design is None:
         dispersion = fit.dispersion if fit.departs else None
         variances = modelled_variances(at, fit.family.at(fit.parameters), dispersion)
     else:
@@ -169,12 +193,7 @@ class SerialModel:
         self.scores = (
             model.columns * (np.sqrt(serial.variances[serial.times.order]) / model.slope)[:, None]
         )
-        # What the columns leave of the information on extra parameters has no memory.
-        self.rest, extras = np.zeros(fit.information.shape), fit.family.estimated
-        if extras:
-            own = model.columns[:, -extras:]
-            taken = own.T @ self.scores[:, -extras:]
-            self.rest[-extras:, -extras:] = fit.information[-extras:, -extras:] - taken
+        self.rest = np.pad(model.rest, (fit.parameters.size - len(model.rest), 0))  # No memory.
 
     def variance(self, correlation: Correlation, scale: float) -> np.ndarray:
         return scale * correlation.gram(self.serial.times, self.scores) + self.rest

@@ -73,7 +73,7 @@ def inverse_under(fit: Fit, likelihood: Marginal) -> np.ndarray:
 
 
 def through_variances(fit: Fit) -> np.ndarray:
-    """The covariance that the parameters get by moving with θ. Under REML they do not, on average."""
+    """The parameters' covariance from moving with θ. Under REML they do not, on average."""
     likelihood, size = fit.likelihood, fit.parameters.size
     assert isinstance(likelihood, Marginal)
     if fit.family.is_least_squares:

@@ -82,7 +82,7 @@ class RatioTest:
         deviance = self.df * np.log(squares) + log_det + np.linalg.slogdet(information)[1]
         return _Whitened(deviance, squares, left[:, : both - own], left[:, both - own :])
 
-    def run(self, added: np.ndarray, alternatives: Alternatives) -> Ratio:
+    def run(self, added: np.ndarray, alternatives: Alternatives, corrected: bool = True) -> Ratio:
         """Draws come from a fixed stream, so that the result needs no seed."""
         times, (outcomes, priors) = self.model.times, self.observed
 
@@ -94,7 +94,7 @@ class RatioTest:
         near = np.unique(np.clip(best + sd * np.arange(-4, 3), self.low, serial.HIGHEST))
         # A strong effect passes for correlation, so its own fit may have far less.
         lower = np.linspace(max(self.low, -0.3), near[0], 5)[:-1] if near[0] > -0.3 else near[:0]
-        draws = 0 if len(times) > MOST_SIMULATED else 600 if len(times) <= 200 else 200
+        draws = (600 if len(times) <= 200 else 200) * (corrected and len(times) <= MOST_SIMULATED)
         rng = np.random.default_rng(0)
         outcomes = np.hstack([outcomes, self._at(best).draw(times, rng, draws)])
         priors = np.hstack(

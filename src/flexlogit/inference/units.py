@@ -272,9 +272,9 @@ class UnitVariance:
             variance, alone = np.maximum(np.diag(seen), _LEAST_SHARE * total), [np.zeros((size, 0))]
         else:
             known = _Known(
-                model.working, model.total_weight, (total - np.diag(between))[:, None], total[:, None],
-                inner[:, None], None if scores is None else scores[:, None], self.prior_units,
-                by_stratum / model.working.stratum_weights,
+                model.working, model.total_weight, (total - np.diag(between))[:, None],
+                total[:, None], inner[:, None], None if scores is None else scores[:, None],
+                self.prior_units, by_stratum / model.working.stratum_weights,
             )  # fmt: skip
             *sums, moments, alone = parts.total(_second_sums, known)
             seen, inside = centred(*sums[:2], design), np.diag(centred(*sums[2:], design))

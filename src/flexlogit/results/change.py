@@ -32,7 +32,7 @@ _CALIBRATIONS = {
     "bootstrap": "the largest score, with a parametric bootstrap",
     "gaussian-process": "the largest score, with its limiting Gaussian process",
     "units": "the largest score, studentised by its sampling units",
-    "serial": "the largest likelihood ratio, with the serial correlation free under both hypotheses",
+    "serial": "the largest likelihood ratio, with the correlation free under both hypotheses",
 }
 
 

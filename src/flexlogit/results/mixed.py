@@ -159,7 +159,7 @@ class MixedModel(CurvedModel):
             len(self.random) > 1
         )
         method = "REML" if self.family.is_least_squares else method
-        sentence = f"Normal random effects were fitted by {method}. Degrees of freedom are Satterthwaite's."
+        sentence = f"Normal random effects were fitted by {method}, with Satterthwaite's df."
         return [sentence] * bool(self.random)
 
     def _random_plots(self) -> dict[str, Callable[..., list[Panel]]]:

@@ -1,7 +1,7 @@
 """The effects of further factors, crossed with the first or holding it, by Laplace's method.
 
 Given these, the first factor's levels are independent, and quadrature removes them. That leaves an
-information S on the standardised effects v of the others, which is banded if the factors are nested.
+information S on the standardised effects v of the others. Nested factors make S banded.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from flexlogit.fitting.sample import Grouping
 
 
 class Crossing:
-    """Each row has an entry for each term of these factors. A cell is a first level with a column."""
+    """A row has an entry for each term of these factors. A cell is a first level and a column."""
 
     def __init__(self, first: Grouping, others: Sequence[Grouping]) -> None:
         self.first, self.z = first, np.vstack([each.z for each in others])
@@ -51,8 +51,8 @@ class Crossing:
         self.width = int((highest - lowest).max()) + 1
         if self.size * self.width > limits.CROSSED_LEVELS**2:
             raise LimitError(
-                f"Beside the factor with most levels, crossed ones can have {limits.CROSSED_LEVELS:,}"
-                f" random effects in all, and these have {self.size:,}."
+                f"Beside the factor with most levels, crossed ones can have "
+                f"{limits.CROSSED_LEVELS:,} random effects in all, and these have {self.size:,}."
             )
         self.effects, self.ahead = np.zeros((2, self.size))  # b in the last pass, and a step on.
 

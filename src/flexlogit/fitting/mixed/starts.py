@@ -39,7 +39,8 @@ def _check(term: RandomTerm, sums: np.ndarray, fit: Fit) -> None:
     if levels < 2:
         problem = "it has only one level"
     elif family.distribution.variance != "tested" and fit.observations <= levels * len(sums):
-        problem = f"{fit.observations:,.0f} rows leave nothing beside its {levels * len(sums):,.0f} effects"
+        effects = levels * len(sums)
+        problem = f"{fit.observations:,.0f} rows leave nothing beside its {effects:,.0f} effects"
     elif (
         not is_mixed
         and family.distribution.support != "counts"
@@ -68,7 +69,7 @@ def _check_distinct(rows: Rows, terms: tuple[RandomTerm, ...]) -> None:
 
 
 def starting_components(fit: Fit) -> tuple[Components, float]:
-    """By moments, from a fit without them; and by how much that fit's coefficients are too small."""
+    """By moments, from a fit without them; and the attenuation of that fit's coefficients."""
     family, terms, chunks = fit.family, fit.dependence.random, fit.likelihood.chunks
     found = chunks.total(_moments, family, fit.coefficients)
     for term, sums in zip(terms, found, strict=True):

@@ -1,7 +1,7 @@
 """The maximum over the coefficients and the random effects' variances together.
 
 Laplace's method integrates out the curves' penalised coefficients, and for least squares the others
-too, which is REML. With any further factors, that takes half a log determinant D from the likelihood.
+too, which is REML. With any further factors, the likelihood so loses half a log determinant D.
 """
 
 from dataclasses import replace

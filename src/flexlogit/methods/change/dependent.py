@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
+from scipy import special
 
 from flexlogit.engine.algebra import eliminate
 from flexlogit.engine.chunks import Chunks
@@ -16,6 +17,7 @@ from flexlogit.inference import mixed
 from flexlogit.inference.moderated import bounded
 from flexlogit.inference.serial import MOST_SIMULATED, Ratio, RatioTest
 from flexlogit.inference.units import Loadings, UnitVariance, as_normal
+from flexlogit.methods.change.bridge import SMALLEST_P
 from flexlogit.methods.change.contrasts import MOST_KINKS
 from flexlogit.methods.change.mixed import adjusted, with_candidates
 from flexlogit.methods.change.null import Null
@@ -24,13 +26,19 @@ from flexlogit.methods.change.scores import ScoreTest, independent_test
 from flexlogit.methods.change.series import Shape
 
 _BLOCK_UNITS = 4_096
+_SHARE_OF_LEVEL = 0.1
+
+
+def _each_alone(information: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, float]:
+    sizes = np.diag(information)
+    return scores**2 / np.where(sizes > 1e-9, sizes, np.inf)[:, None], 0.0
 
 
 def default_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:
     fit = null.fit
     if not fit.dependence.random and fit.dependence.design is None and fit.serial is None:
         return independent_test(null, shape, sampling)
-    test = _DependentTest(null, shape, sampling, MOST_KINKS)
+    test = _DependentTest(null, shape, sampling, None if fit.serial else MOST_KINKS)
     if not test.is_possible:
         return test.untestable()
     if fit.dependence.random:
@@ -43,11 +51,8 @@ def default_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:
     plain = cache(
         test.by_unit if fit.dependence.design else partial(independent_test, null, shape, sampling)
     )
-    return (
-        verdict
-        if ratio.guarded(verdict.p_value, lambda: plain().p_value) == verdict.p_value
-        else plain()
-    )
+    p_value = ratio.guarded(verdict.p_value, lambda: plain().p_value)
+    return verdict if p_value == verdict.p_value else plain()
 
 
 class _DependentTest(ScoreTest):
@@ -119,7 +124,8 @@ class _DependentTest(ScoreTest):
 
         base, scale = serial.centre[0], serial.restricted_scale
         penalty = scale * fit.penalty**2 / np.maximum(fit.roughness, 1e-290)
-        ratio = RatioTest(model, base, penalty, fit.parameters).run(added, alternatives)
+        test = RatioTest(model, base, penalty, fit.parameters)
+        ratio = test.run(added, alternatives)
         scores, covariance = (
             (contrasts.scores(), contrasts.information)
             if is_long
@@ -127,7 +133,24 @@ class _DependentTest(ScoreTest):
         )
         largest = np.abs(self.observed(scores, covariance).process).max()
         observed = self.observed(scores * np.sqrt(ratio.statistic) / (largest + 1e-290), covariance)
-        return replace(self.normal(observed), method="serial"), ratio
+        verdict = replace(self.normal(observed), method="serial")
+        if not contrasts.shape.jumps or picks.size >= self.series.ends.size * self.kinds:
+            return verdict, ratio
+        # Under a strong correlation a jump shows at its own row only, which a grid may miss.
+        # Bonferroni's bound over all rows gets a small share of the level.
+        jump = test.run((z > self._likeliest_jumps()) * model.slope[:, None], _each_alone, False)
+        bound = self.series.ends.size * special.chdtrc(1, jump.statistic) / _SHARE_OF_LEVEL
+        if bound >= verdict.p_value:
+            return verdict, ratio
+        found = {"statistic": jump.statistic**0.5, "p_value": max(bound, SMALLEST_P), "draws": 0}
+        return replace(verdict, **found), jump
+
+    def _likeliest_jumps(self) -> np.ndarray:
+        """Where the residuals' means differ most, and where two neighbours do."""
+        series, residual = self.series, self.null.residual
+        sizes = series.below * (series.observations - series.below)
+        heights = series.cumulative(residual) ** 2 / sizes, np.diff(residual)[series.ends - 1] ** 2
+        return series.stops[np.argmax(heights, axis=1)]
 
     def beside_random_effects(self) -> Verdict:
         """With the variances of the null."""
