@@ -19,18 +19,19 @@ def python() -> str:
     return str(HOME / "python" / "bin" / "python")
 
 
+def _create(name: str, packages: list[str]) -> None:
+    installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if installer is None:
+        sys.exit("The peers come from conda-forge. Install micromamba, and run this again.")
+    command = [installer, "create", "-qy", "-p", HOME / name, "-c", "conda-forge", *packages]
+    subprocess.run(command, check=True)
+
+
 def install() -> None:
     if not Path(rscript()).exists():
-        installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        if installer is None:
-            sys.exit("The R peers come from conda-forge. Install micromamba, and run this again.")
-        packages = [f"r-{name}" for name in R_PACKAGES]
-        subprocess.run(
-            [installer, "create", "-qy", "-p", HOME / "r", "-c", "conda-forge", *packages],
-            check=True,
-        )
+        _create("r", [f"r-{name}" for name in R_PACKAGES])
     if not (HOME / "python" / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", HOME / "python"], check=True)
+        _create("python", ["python=3.14", "pip"])  # mgcv-rust has no build for 3.15.
         subprocess.run(
             [HOME / "python" / "bin" / "pip", "install", "-q", *_PYTHON_PACKAGES], check=True
         )

@@ -1,7 +1,7 @@
 """Hidden groups, curves and thresholds, for when one logistic regression is not enough."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flexlogit.errors import (
     DataError,
@@ -15,10 +15,9 @@ from flexlogit.errors import (
 )
 from flexlogit.version import __version__
 
-if TYPE_CHECKING:
-    from flexlogit import datasets
-    from flexlogit.api import change_power, change_test, cluster, explore, smooth, threshold
-    from flexlogit.saving.storage import load
+# The numerical libraries load on first use, which keeps `flexlogit --help` quick.
+lazy from flexlogit.api import change_power, change_test, cluster, explore, smooth, threshold
+lazy from flexlogit.saving.storage import load
 
 __all__ = [
     "DataError",
@@ -42,13 +41,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The numerical libraries load on first use, which keeps `flexlogit --help` quick."""
     if name in ("api", "datasets", "estimators"):
         return import_module(f"flexlogit.{name}")
-    if name in __all__:
-        return getattr(
-            import_module("flexlogit.saving.storage" if name == "load" else "flexlogit.api"), name
-        )
     raise AttributeError(f"module 'flexlogit' has no attribute {name!r}")
 
 

@@ -7,7 +7,7 @@ import inspect
 import textwrap
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from flexlogit import options
 from flexlogit.analyses import smooth as _smooth
@@ -18,12 +18,8 @@ from flexlogit.analyses.explore import verdict as _explore
 from flexlogit.errors import OptionError, check_between, check_whole
 from flexlogit.methods.change import power as _power
 
-P = ParamSpec("P")
-Given = TypeVar("Given", bound=options.Options)
-Result = TypeVar("Result")
 
-
-def _verb(
+def _verb[**P, Given: options.Options, Result](
     name: str, kind: Callable[P, Given], analyse: Callable[[Given], Result]
 ) -> Callable[P, Result]:
     """A function with the signature and the help of its options."""

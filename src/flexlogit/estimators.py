@@ -207,10 +207,10 @@ def _estimator(
         (each, Any, field(default=defaults[each], kw_only=each not in first))
         for each in dict.fromkeys([*first, *declared])
     ]
-    own = {"_passed": tuple(declared), "__doc__": text, "__module__": __name__}
-    made = make_dataclass(name, parameters, bases=bases, namespace=own, eq=False, repr=False)
-    made.__module__ = __name__  # For pickle, which Python 3.11 would send to the module types.
-    return made
+    own = {"_passed": tuple(declared), "__doc__": text}
+    return make_dataclass(
+        name, parameters, bases=bases, namespace=own, eq=False, repr=False, module=__name__
+    )
 
 
 ClusterClassifier = _estimator(

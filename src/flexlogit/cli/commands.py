@@ -18,6 +18,8 @@ from flexlogit.cli.terminal import say
 from flexlogit.errors import FlexlogitError, FlexlogitWarning
 from flexlogit.options import VERBS
 from flexlogit.version import __version__
+lazy from flexlogit import api, datasets
+lazy from flexlogit.cli import running
 
 _PYTHON_OPTION = re.compile(r"\b(trials|event|family|groups|offset|shared)=(?=[ .,;]|$)")
 
@@ -67,8 +69,6 @@ def predict(
     json
         Print the predictions alone, as JSON.
     """
-    from flexlogit.cli import running
-
     running.predict(model, data, output, json, reading, population, scale=scale, level=level)
 
 
@@ -109,16 +109,12 @@ def change_power(
         The test's level.
     """
     given = dict(locals())
-    from flexlogit import api
-
     print(round(api.change_power(**given), 4))
 
 
 @app.command(sort_key=7)
 def examples() -> None:
     """List the data sets that example:NAME can name, with their sources."""
-    from flexlogit import datasets
-
     for name in datasets.names():
         print(f"{name} ({', '.join(datasets.load(name).columns)})\n  {datasets.credit(name)}")
 

@@ -11,6 +11,7 @@ from cyclopts import Group, Parameter
 
 from flexlogit.errors import OptionError
 from flexlogit.options import OUTCOME, READING, RUNNING, SAMPLE, Options
+lazy from flexlogit.cli.running import run
 
 Flag = Annotated[bool, Parameter(negative="", show_default=False)]
 Data = Annotated[
@@ -81,8 +82,6 @@ def command(verb: str, options: type[Options]) -> Callable[..., None]:
         outputs: Outputs | None = None,
         **given: Any,
     ) -> None:
-        from flexlogit.cli.running import run
-
         if "k" in given:
             given["k"] = _cluster_counts(given["k"])
         if str(given.get("serial")).casefold() == "false":

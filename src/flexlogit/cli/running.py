@@ -101,7 +101,8 @@ def _source(data: str) -> Any:
 def _scores(model: Model, source: Any, reading: ReadOptions, **options: Any) -> pd.DataFrame:
     scores = model.predict(source, interval=True, **options, **reading)
     if model.family.levels:
-        chances = model.predict(source, **options | {"scale": "probabilities"}, **reading)
+        options["scale"] = "probabilities"
+        chances = model.predict(source, **options, **reading)
         scores = pd.concat([scores, chances.add_prefix("probability_")], axis=1)
     if isinstance(model, ClusterModel):
         return pd.concat([model.assign(source, **reading), scores], axis=1)

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
 from flexlogit import progress
+lazy from flexlogit.report.document import printable
 
 _QUIET_SECONDS = 0.7  # Work that ends sooner shows no bar.
 
 
 def say(message: str) -> None:
-    from flexlogit.report.document import printable
-
     print(f"flexlogit: {printable(message)}", file=sys.stderr)
 
 
@@ -23,8 +25,6 @@ def progress_bar() -> Iterator[None]:
     bars: list[Any] = []
 
     def listener(stage: str, done: int, total: int | None) -> None:
-        from flexlogit.report.document import printable
-
         if not bars and time.monotonic() - started > _QUIET_SECONDS:
             bars.append(stack.enter_context(_bar()))
             bars[0].console.show_cursor(True)  # Ctrl-C leaves no chance to bring it back.
@@ -38,8 +38,5 @@ def progress_bar() -> Iterator[None]:
 
 
 def _bar() -> Any:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     return Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)

@@ -7,12 +7,9 @@ are taken in chunk order, so no result depends on the number of threads.
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from flexlogit.engine import parallel
-
-C = TypeVar("C")
-T = TypeVar("T")
 
 CHUNK_ROWS = 32_768
 _FEW_CHUNKS = 6
@@ -36,7 +33,7 @@ def add_up(parts: Iterable[Any]) -> Any:
     return total
 
 
-class Chunks(Generic[C]):
+class Chunks[C]:
     """Chunks held in this process's memory."""
 
     is_local = True
@@ -44,18 +41,18 @@ class Chunks(Generic[C]):
     def __init__(self, items: Iterable[C]) -> None:
         self.items = list(items)
 
-    def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+    def map[T](self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         return parallel.in_order(function, self.items, *arguments)
 
-    def total(self, function: Callable[..., T], *arguments: Any) -> T:
+    def total[T](self, function: Callable[..., T], *arguments: Any) -> T:
         if len(self.items) == 1:
             return function(self.items[0], *arguments)
         return add_up(self.map(function, *arguments))
 
-    def derive(self, function: Callable[..., T], *arguments: Any) -> "Chunks[T]":
+    def derive[T](self, function: Callable[..., T], *arguments: Any) -> Chunks[T]:
         return Chunks(self.map(function, *arguments))
 
-    def passing(self, function: Callable[[C], T]) -> "Chunks[T]":
+    def passing[T](self, function: Callable[[C], T]) -> Chunks[T]:
         """Like `derive`, for a result that serves only a few passes.
 
         Many chunks are made anew in each pass, which takes far less memory and about as long.
@@ -64,7 +61,7 @@ class Chunks(Generic[C]):
             return self.derive(function)
         return _Passing(self, function)
 
-    def kept(self, arrange: Callable[[C], list[C]] | None = None) -> "Chunks[C]":
+    def kept(self, arrange: Callable[[C], list[C]] | None = None) -> Chunks[C]:
         """The same rows, made ready for many passes.
 
         `arrange` turns a chunk into others that are quicker to pass over. It is skipped if the
@@ -72,23 +69,23 @@ class Chunks(Generic[C]):
         """
         return self if arrange is None else self.split(arrange)
 
-    def joined(self, join: Callable[[list[C]], T]) -> "Chunks[T]":
+    def joined[T](self, join: Callable[[list[C]], T]) -> Chunks[T]:
         """One chunk made of all, and kept."""
         return Chunks([join(self.items)])
 
-    def split(self, function: Callable[..., list[T]], *arguments: Any) -> "Chunks[T]":
+    def split[T](self, function: Callable[..., list[T]], *arguments: Any) -> Chunks[T]:
         """Like `derive`, where each chunk gives several."""
         return Chunks(item for items in self.map(function, *arguments) for item in items)
 
 
-class _Passing(Chunks[C]):
+class _Passing[C](Chunks[C]):
     """Each is made from its source when a pass reaches it, so there are no `items`."""
 
     def __init__(self, source: Chunks[Any], make: Callable[[Any], C]) -> None:
         self.source, self.make = source, make
 
-    def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+    def map[T](self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         return self.source.map(lambda item: function(self.make(item), *arguments))
 
-    def total(self, function: Callable[..., T], *arguments: Any) -> T:
+    def total[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return add_up(self.map(function, *arguments))

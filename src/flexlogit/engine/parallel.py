@@ -8,13 +8,11 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the controller looks)
 from threadpoolctl import ThreadpoolController
-
-T = TypeVar("T")
 
 # Pool threads start from the defaults, so work inside a task is serial and cannot deadlock.
 _threads: ContextVar[int] = ContextVar("threads", default=0)
@@ -78,7 +76,7 @@ def thread_count() -> int:
     return _threads.get() or 1
 
 
-def in_order(function: Callable[..., T], items: Iterable[Any], *arguments: Any) -> Iterator[T]:
+def in_order[T](function: Callable[..., T], items: Iterable[Any], *arguments: Any) -> Iterator[T]:
     """function(item, *arguments) for each item, computed on threads and yielded in order."""
     items, threads = list(items), thread_count()
     if threads == 1 or len(items) == 1:
@@ -86,7 +84,7 @@ def in_order(function: Callable[..., T], items: Iterable[Any], *arguments: Any) 
     return _ahead(_pool(threads, os.getpid()), 2 * threads, function, items, arguments)
 
 
-def replicates(function: Callable[..., T], items: Iterable[Any], *arguments: Any) -> Iterator[T]:
+def replicates[T](function: Callable[..., T], items: Iterable[Any], *arguments: Any) -> Iterator[T]:
     """Like `in_order`, for tasks big enough to be worth sending to other machines."""
     remote = _remote.get()
     if remote is None:
@@ -94,7 +92,7 @@ def replicates(function: Callable[..., T], items: Iterable[Any], *arguments: Any
     return _ahead(remote[0], 2 * remote[1], function, items, arguments)
 
 
-def _ahead(
+def _ahead[T](
     executor: Executor,
     window: int,
     function: Callable[..., T],

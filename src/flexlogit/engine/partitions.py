@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import dask
 import numpy as np
@@ -10,9 +10,6 @@ from dask.sizeof import sizeof
 
 from flexlogit.engine.chunks import Chunks, add_up
 from flexlogit.errors import LimitError
-
-C = TypeVar("C")
-T = TypeVar("T")
 
 _KEPT_SHARE = 0.25  # Of the workers' memory. Past it, reading afresh is quicker than spilling.
 _STALLED_SECONDS = 120
@@ -26,7 +23,7 @@ class _Pipeline:
 
     def then(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], splits: bool
-    ) -> "_Pipeline":
+    ) -> _Pipeline:
         return _Pipeline((*self.steps, (function, arguments, splits)))
 
 
@@ -66,7 +63,7 @@ def _bytes_in(value: Any) -> int:
     return value.nbytes if isinstance(value, np.ndarray) and any(value.strides) else 0
 
 
-class Partitions(Chunks[C]):
+class Partitions[C](Chunks[C]):
     """Each pass runs the whole pipeline on a partition and returns only its small result."""
 
     is_local = False
@@ -76,21 +73,21 @@ class Partitions(Chunks[C]):
     ) -> None:
         self.partitions, self.client, self.pipeline = partitions, client, pipeline or _Pipeline(())
 
-    def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+    def map[T](self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         return self._compute(_run, self.pipeline.then(function, arguments, False))
 
-    def total(self, function: Callable[..., T], *arguments: Any) -> T:
+    def total[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return add_up(self._compute(_run_and_add, self.pipeline.then(function, arguments, False)))
 
-    def derive(self, function: Callable[..., T], *arguments: Any) -> "Partitions[T]":
+    def derive[T](self, function: Callable[..., T], *arguments: Any) -> Partitions[T]:
         pipeline = self.pipeline.then(function, arguments, False)
         return Partitions(self.partitions, self.client, pipeline)
 
-    def split(self, function: Callable[..., list[T]], *arguments: Any) -> "Partitions[T]":
+    def split[T](self, function: Callable[..., list[T]], *arguments: Any) -> Partitions[T]:
         pipeline = self.pipeline.then(function, arguments, True)
         return Partitions(self.partitions, self.client, pipeline)
 
-    def kept(self, arrange: Callable[[C], list[C]] | None = None) -> "Partitions[C]":
+    def kept(self, arrange: Callable[[C], list[C]] | None = None) -> Partitions[C]:
         if self.client is None:
             return self
         memory = sum(each["memory_limit"] or 0 for each in self._workers())
@@ -99,10 +96,10 @@ class Partitions(Chunks[C]):
         arranged = self if arrange is None else self.split(arrange)
         return self._persisted(self._tasks(_run_and_keep, arranged.pipeline))
 
-    def joined(self, join: Callable[[list[C]], T]) -> "Partitions[T]":
+    def joined[T](self, join: Callable[[list[C]], T]) -> Partitions[T]:
         return self._persisted([dask.delayed(_join)(self._tasks(_run, self.pipeline), join)])
 
-    def _persisted(self, tasks: list[Any]) -> "Partitions[Any]":
+    def _persisted(self, tasks: list[Any]) -> Partitions[Any]:
         held = dask.persist(*tasks) if self.client is None else self.client.persist(tasks)
         return Partitions(list(held), self.client)
 

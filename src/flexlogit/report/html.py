@@ -7,6 +7,7 @@ from functools import cache
 import jinja2
 
 from flexlogit.report.document import Document, Panel, printable
+lazy from flexlogit.report.plots import image
 
 
 @cache
@@ -25,8 +26,6 @@ def render_fragment(document: Document) -> str:
 
 
 def render_page(document: Document, panels: Sequence[Panel]) -> str:
-    from flexlogit.report.plots import image
-
     figures = []
     for panel in panels:
         description = f"{panel.title}: {panel.y_label} against {panel.x_label}"

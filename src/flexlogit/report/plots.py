@@ -12,6 +12,7 @@ from matplotlib import dates, font_manager, rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+lazy from matplotlib import pyplot
 
 from flexlogit.report.document import Layer, Panel, printable
 
@@ -106,8 +107,6 @@ def _draw_panel(ax: Axes, panel: Panel) -> None:
 def draw(panels: Sequence[Panel], ax: Any = None) -> Any:
     """On as many panels as there are axes; on a new figure if there are none."""
     if ax is None:
-        from matplotlib import pyplot
-
         columns = min(len(panels), 2 if len(panels) <= 4 else 3)
         rows = -(-len(panels) // columns)
         size = columns * _PANEL_INCHES[0], rows * _PANEL_INCHES[1]

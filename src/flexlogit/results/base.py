@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 import os
+from annotationlib import Format
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from flexlogit.report.document import Document, Panel, Section
 from flexlogit.report.files import replacing
 from flexlogit.report.text import render_text
 from flexlogit.tables.delimited import DECIMAL_COMMAS
+lazy from flexlogit.report.html import render_fragment, render_page
+lazy from flexlogit.report.plots import draw
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,6 @@ class Result:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        from flexlogit.report.html import render_fragment
-
         return render_fragment(self._document())
 
     def to_dict(self) -> dict[str, Any]:
@@ -99,12 +100,10 @@ class Result:
         `ax` is a matplotlib Axes, or several for a plot of several panels. A "curve" takes the
         options `term`, `reference` and `scale`, and "clusters" takes `x`, the covariate to draw.
         """
-        from flexlogit.report.plots import draw
-
         plots = self._plots()
         kind = kind or next(iter(plots))
         check_choice("kind", kind, plots)
-        known = inspect.signature(plots[kind]).parameters
+        known = inspect.signature(plots[kind], annotation_format=Format.STRING).parameters
         for name in options.keys() - known.keys():
             raise OptionError(
                 f"The plot {kind!r} has no option {name!r}. It has {quoted(known) or 'none'}."
@@ -117,8 +116,6 @@ class Result:
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained HTML page, which is also written to `path` if one is given."""
-        from flexlogit.report.html import render_page
-
         panels = [panel for make in self._plots().values() for panel in make()]
         page = render_page(self._document(), panels)
         if path is not None:

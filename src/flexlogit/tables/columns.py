@@ -74,7 +74,7 @@ def as_labels(table: Table, name: str) -> Labels:
 def labels_from(values: pd.Series | np.ndarray, name: str, missing: tuple[str, ...] = ()) -> Labels:
     try:
         codes, distinct = pd.factorize(values)
-    except (TypeError, NotImplementedError):
+    except TypeError, NotImplementedError:
         raise DataError(
             f"Column {name!r} holds lists or other objects, not single values."
         ) from None

@@ -18,8 +18,6 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 DECIMAL_COMMAS = "decimal commas"
 _HEAD_BYTES = 1 << 20
 _SAMPLE_ROWS = 200
-# Before 3.1, pandas keeps only 17 digits unless asked, and counts leading zeros among them.
-_EVERY_DIGIT = {"float_precision": "round_trip"} if re.match(r"2\.|3\.0", pd.__version__) else {}
 
 
 def read_delimited(
@@ -96,8 +94,7 @@ def _read(
                 na_values=[""],
                 skipinitialspace=True,
                 skip_blank_lines=False,
-                low_memory=decimal != ",",  # Typed in pieces, a column could mix both marks.
-                **_EVERY_DIGIT,
+                low_memory=decimal != ",",  # Typed in pieces, a column could mix both marks.,
             )
 
     frame = None

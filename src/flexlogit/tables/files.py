@@ -14,6 +14,8 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+lazy import pyarrow.parquet as pq
+lazy from python_calamine import CalamineWorkbook
 
 from flexlogit.errors import (
     DataError,
@@ -118,7 +120,7 @@ def _check_options(options: ReadOptions) -> None:
     if (encoding := options.get("encoding")) is not None:
         try:
             "".encode(encoding)
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             raise OptionError(
                 f"There is no encoding {encoding!r}. Try 'utf-8' or 'cp1252'."
             ) from None
@@ -173,8 +175,6 @@ def _read_file(given: str, wanted: Wanted, options: ReadOptions, verbatim: bool)
 
 
 def _read_workbook(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
-    from python_calamine import CalamineWorkbook
-
     book = CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()))
     names, sheet = book.sheet_names, options.get("sheet")
     if sheet is not None:
@@ -217,8 +217,6 @@ def _needed(wanted: Wanted, names: list[str]) -> list[str] | None:
 
 
 def _read_parquet(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
-    import pyarrow.parquet as pq
-
     with pq.ParquetFile(path) as file:
         frame = arrow_frame(file.read(_needed(wanted, file.schema_arrow.names)))
     return _typed_table(frame, path, wanted, options)
