@@ -125,7 +125,7 @@ FAULTS = [
     ("change_test", "verdict", lambda m: {"statistic": 0.0}),
     ("change_test", "seed", lambda m: {"p_value": 0.2}),
     ("cluster", "verdict", lambda m: {"selection": m.selection.assign(bic=m.selection.index)}),
-    ("cluster", "verdict", lambda m: {"proportions": [0.999, 0.001]}),
+    ("cluster", "verdict", lambda m: {"summary": lambda: "holding 100% and 0% of them"}),
     ("cluster", "seed", lambda m: {"loglik": m.loglik - 0.2}),
     ("explore", "sensible", lambda m: {"best": Doctored(m.best, loglik=np.nan)}),
     ("explore", "verdict", lambda m: {"verdict": "plain"}),

@@ -7,7 +7,7 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from flexlogit import limits
 from flexlogit.errors import OptionError, check_between, check_choice, check_whole
@@ -17,8 +17,6 @@ READING, RUNNING = "Reading the file", "Running"
 COV_TYPES = ("moderated", "model", "robust", "cluster", "linearized", "HC0", "HC1", "HC3")
 REPLICATE_TYPES = ("jackknife", "brr", "bootstrap")
 CRITERIA = ("bic", "aic", "icl", "bootstrap", "lgc")
-
-T = TypeVar("T", bound="Options")
 
 
 def option(
@@ -161,7 +159,7 @@ class Options:
             and not _is_default(getattr(self, each.name), each.default)
         ]
 
-    def turned(self, verb: type[T], **changes: Any) -> T:
+    def turned[T: Options](self, verb: type[T], **changes: Any) -> T:
         """Another verb's options, with those that the two share."""
         names = {each.name for each in fields(verb)} & {each.name for each in fields(self)}
         return verb(**{name: getattr(self, name) for name in names} | changes)
@@ -307,6 +305,12 @@ class ClusterOptions(_Distributed, ModelOptions):
     criterion: str = option(
         "bic", "bic, aic, icl or bootstrap for a mixture; lgc for Criterion LG-C's hard partition."
     )
+    spread: bool | None = option(
+        None,
+        "Allow continuous variation within clusters, and look for curves and interactions that "
+        "would pass for clusters. By default that is done when k is chosen. False gives the "
+        "classical mixture.",
+    )
     membership: str | None = _column(
         'Terms that predict who falls in which cluster, as "age + sex".', ""
     )
@@ -331,6 +335,12 @@ class ClusterOptions(_Distributed, ModelOptions):
         check_whole("draws", self.draws, 19, limits.DRAWS)
         if self.criterion != "lgc" and (self.lam != 2 or self.penalty is not None or self.min_size):
             raise OptionError("lam, penalty and min_size belong to criterion='lgc'.")
+        if self.spread not in (None, True, False):
+            raise OptionError(f"spread must be True, False or None, not {self.spread!r}.")
+        if self.spread and self.criterion in ("lgc", "bootstrap"):
+            raise OptionError(
+                f"criterion={self.criterion!r} is for clusters with no spread. Use bic, aic or icl."
+            )
         if self.criterion == "lgc" and self.membership:
             raise OptionError(
                 "LG-C has no model of membership. Leave it out, or use another criterion."
@@ -359,10 +369,16 @@ class ClusterOptions(_Distributed, ModelOptions):
         """The numbers of clusters to choose from; None to search upward."""
         return [self.k] if isinstance(self.k, int) else list(self.k or ()) or None
 
+    @property
+    def is_classical(self) -> bool:
+        if self.spread is None:
+            return isinstance(self.k, int) or self.criterion in ("lgc", "bootstrap")
+        return not self.spread
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExploreOptions(ModelOptions):
-    """Ask whether the plain regression is enough, or hides a curve, a threshold or clusters."""
+    """Ask whether the plain regression is enough, or hides a shape, an interaction or clusters."""
 
     alpha: float = option(0.05, "The chance of any false finding across the whole search.")
 

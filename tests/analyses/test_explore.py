@@ -3,14 +3,9 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special, stats
+from scipy import special
 
 import flexlogit as fl
-from flexlogit.families import Family, Outcome
-from flexlogit.methods.cluster import continuous
-from flexlogit.methods.cluster.mixture import Layout
-from flexlogit.methods.cluster.starts import Proposer
-from flexlogit.methods.cluster.units import Units
 from studies.explore import generate
 from tests import samples
 
@@ -76,27 +71,6 @@ def test_errors_that_are_not_normal_are_not_clusters(errors):
     )
 
 
-def test_continuous_spreads_against_direct_maximisation():
-    rng = np.random.default_rng(0)
-    y = rng.poisson(np.exp(1 + 0.7 * rng.normal(size=300))).astype(float)
-    units = Units.of(np.ones((1, 300)), np.ones((1, 300)), Outcome.of(y))
-    layout, pooled = Layout(Family.of("poisson"), (False,), 1), np.log([y.mean(), 1])
-    normal, conjugate = continuous.spreads(units, Proposer(units, layout, pooled))
-    nodes = stats.norm.ppf((np.arange(4000) + 0.5) / 4000)[:, None]
-    values, counts = np.unique(y, return_counts=True)
-    grid = [(a, s) for a in np.linspace(0.85, 1.15, 16) for s in np.linspace(0.6, 0.8, 11)]
-    best = max(
-        counts @ np.log(stats.poisson.pmf(values, np.exp(a + s * nodes)).mean(axis=0))
-        for a, s in grid
-    )
-    assert normal.loglik == pytest.approx(best, abs=0.1)
-    best = max(
-        stats.nbinom.logpmf(y, size, size / (size + y.mean())).sum()
-        for size in np.linspace(1, 4, 100)
-    )
-    assert conjugate.loglik == pytest.approx(best, abs=0.02)
-
-
 BENDS, MIXES = {"curve", "threshold"}, {"clusters", "overdispersed"}
 # Two verdicts are allowed where R's answers support both, or the data hardly tell them apart.
 EXPECTED = {
@@ -152,3 +126,58 @@ def test_an_exact_fit_is_plain(data):
     result = fl.explore("I(x + 3 * u) ~ x + u", data, family="gaussian")
     assert result.verdict == "plain"
     assert [note[:16] for note in result.notes] == ["The fit is exact"]
+
+
+def linear(n=300, seed=0):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame(rng.normal(size=(n, 3)), columns=["a", "b", "e"])
+    return data.assign(g=rng.choice(list("pqr"), n), dose=rng.integers(3, size=n))
+
+
+def test_best_holds_every_finding_and_its_call_repeats_it():
+    data = linear(1_500).assign(c=lambda d: np.roll(d.a, 1), d=lambda d: np.roll(d.b, 1))
+    data["y"] = (
+        data.e + np.sin(2 * data.a) + 2 * (data.c > 0) - (data.d > 0.5) + data.b * (data.g == "q")
+    )
+    result = fl.explore("y ~ a + b + c + d + g", data, family="gaussian", level=0.9)
+    kinds = dict(zip(result.findings.term, result.findings.kind, strict=True))
+    assert kinds == {"a": "curve", "c": "threshold", "d": "threshold", "b:g": "interaction"}
+    assert np.std(data.y - result.best.predict()) < 1.02 * data.e.std()
+    assert "level=0.9" in result.call
+    assert eval(result.call, {"fl": fl, "data": data}).to_json() == result.best.to_json()
+
+
+def test_three_values_can_show_a_curve():
+    data = linear().assign(y=lambda d: d.e + (d.dose > 0) * 2.0)
+    result = fl.explore("y ~ dose + a", data, family="gaussian")
+    assert (result.verdict, list(result.findings.term)) == ("curve", ["dose"])
+
+
+def test_random_effects_are_not_clusters():
+    data = pd.read_csv(samples.REFERENCE / "data" / "sleepstudy.csv")
+    result = fl.explore("Reaction ~ Days", data, family="gaussian", groups="Subject")
+    assert result.verdict == "overdispersed"
+    assert "(Days | Subject)" in result.call
+    assert "groups='Subject'" in result.call
+
+
+def test_a_row_that_alone_makes_a_finding_is_named():
+    data = linear(100).assign(y=lambda d: 3 * d.a + d.e)
+    data.loc[12, ["a", "y"]] = -12, 25
+    result = fl.explore("y ~ a + b", data, family="gaussian")
+    assert result.verdict == "plain"
+    assert any("row 12 (y = 25)" in note for note in result.notes)
+
+
+def test_a_skewed_outcome_is_explored_as_its_log():
+    data = linear().assign(y=lambda d: np.exp(0.5 * d.a + d.e))
+    result = fl.explore("y ~ a + b", data, family="gaussian")
+    assert (result.verdict, result.logarithm) == ("plain", "y")
+    assert result.call.startswith("fl.smooth('log(y) ~ a + b'")
+
+
+def test_random_effects_that_cannot_be_estimated_leave_the_groups():
+    data = linear(200).assign(id=lambda d: d.index // 5, y=lambda d: 1 * (d.id % 3 == 0))
+    result = fl.explore("y ~ a", data, groups="id")
+    assert result.verdict != "plain"
+    assert "groups='id'" in result.call

@@ -32,7 +32,7 @@ def test_a_threshold_is_the_best_of_the_plain_fits(outcome, options, shape):
 @every_family
 @pytest.mark.parametrize("verb", ["smooth", "threshold", "cluster"])
 def test_curves_are_saved_and_agree_with_predict(outcome, options, verb, tmp_path):
-    data = samples.outcomes(600).assign(band=lambda d: (4 * d.x).round())
+    data = samples.outcomes(600).assign(band=lambda d: (4 * d.x).round().clip(-4, 4))
     more = {"smooth": {}, "threshold": {"at": "x"}, "cluster": {"k": 2, "groups": "band"}}[verb]
     fitted = getattr(fl, verb)(f"{outcome} ~ s(u)", data, **options, **more)
     fitted.save(tmp_path / "m.json")

@@ -212,3 +212,12 @@ def test_a_worker_paused_for_good_is_an_error(table, monkeypatch):
             time.sleep(0.05)
         with pytest.raises(fl.LimitError, match="lack of memory"):
             fl.smooth("y ~ x", dd.from_pandas(table, 2), client=starved)
+
+
+def test_groups_give_the_same_clusters_whatever_the_order_of_their_rows(client):
+    table = samples.mixed(900).assign(id=lambda d: d.index // 6 * 2 + d.hidden)
+    frames = (
+        dd.from_pandas(table.sample(frac=1, random_state=s, ignore_index=True), 3) for s in (0, 1)
+    )
+    first, second = (fl.cluster("split ~ x", each, trials="m", groups="id", k=3) for each in frames)
+    assert first.loglik == pytest.approx(second.loglik, abs=1e-3)

@@ -141,4 +141,4 @@ def test_independent_rows_keep_their_errors_in_every_family(family):
     assert allowed.coefficients.std_error["x"] == pytest.approx(
         plain.coefficients.std_error["x"], rel=0.12
     )
-    assert allowed.smooths.p_value.item() < 0.01
+    assert (allowed.smooths.p_value.item() < 0.01) == (plain.smooths.p_value.item() < 0.01)

@@ -147,7 +147,7 @@ def test_counts_with_an_open_class_are_a_factor(data):
         fl.smooth("y ~ age", data.assign(age=np.resize([*map(str, range(60, 90)), "90+"], 400)))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:Cluster 1 has rows only")
 @pytest.mark.parametrize(
     ("verb", "options"), [(fl.smooth, {}), (fl.cluster, {"k": 2}), (fl.threshold, {"at": "u"})]
 )

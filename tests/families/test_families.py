@@ -8,7 +8,12 @@ from scipy import special, stats
 
 from flexlogit.families import DISTRIBUTIONS, LINKS, Family, Outcome
 
-PAIRS = [(d.name, k.name) for d in DISTRIBUTIONS.values() for k in LINKS.values() if d.takes(k)]
+PAIRS = [
+    (d.name, k.name)
+    for d in DISTRIBUTIONS.values()
+    for k in LINKS.values()
+    if d.takes(k) and d.is_offered
+]
 INVERSES = {
     "logit": special.expit,
     "probit": special.ndtr,

@@ -8,19 +8,21 @@ from scipy import optimize, special, stats
 from statsmodels.tools.numdiff import approx_hess
 
 import flexlogit as fl
+from flexlogit.methods.cluster import selection
 from studies import designs
 from tests import samples
 
 
 @pytest.mark.parametrize("case", samples.cases("mixture"), ids=lambda case: case["name"])
-def test_reference_cases_for_twenty_seeds(case):
+def test_reference_cases_from_ten_streams_of_starts(case, monkeypatch):
     direct, k = case["direct"], case.get("k_bic_by_groups", case["k_bic"])
-    for seed in range(20):
+    for stream in range(10):
+        monkeypatch.setattr(selection, "STREAM", stream)
         model = fl.cluster(
             **samples.case_arguments(case),
             groups=case.get("groups"),
             k=range(1, case["k_max"] + 1),
-            seed=seed,
+            spread=False,
         )
         assert (
             model.selection["loglik"].to_numpy() >= np.array(list(direct["loglik"].values())) - 0.01
@@ -225,7 +227,8 @@ def test_stray_outcomes_never_pass_for_an_absence_of_clusters(rows, value, words
     assert fl.cluster("y ~ x", data, family="gaussian").k == 3
     data.loc[: rows - 1, "y"] = value
     with pytest.raises(fl.DataError, match=f"is {value} in row 0, .*{words}.*k = 3 without"):
-        fl.cluster("y ~ x", data, family="gaussian")
+        fl.cluster("y ~ x", data, family="gaussian", spread=False)
+    assert fl.cluster("y ~ x", data, family="gaussian").k == 3
 
 
 def test_a_far_outcome_that_the_regression_explains_is_no_stray(data):

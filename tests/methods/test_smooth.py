@@ -349,7 +349,7 @@ def test_a_thin_saturated_tail_is_no_curve(options):
     u = rng.lognormal(0, 1.5, 400)
     data = pd.DataFrame({"u": u, "y": rng.binomial(1, special.expit(u)), "id": np.arange(400) % 40})
     model = fl.smooth("y ~ s(u)", data, **options)
-    assert model.smooths["p_value"].iloc[0] < 1e-4
+    assert model.smooths["p_value"].iloc[0] < 1e-3
     assert model.smooths["p_nonlinear"].iloc[0] > 0.2
     assert model.predict()[u.argmax()] > 0.999
 

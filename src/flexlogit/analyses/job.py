@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from flexlogit.analyses.sampling import described
 from flexlogit.design.dataset import Dataset, Request, prepare
-from flexlogit.design.formula import Input
+from flexlogit.design.formula import Input, read_formula
 from flexlogit.design.survey import Plan
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks
@@ -32,7 +33,10 @@ def request_of(options: Options) -> Request:
     is_named = getattr(options, "cov_type", None) not in (None, "moderated")
     is_named |= getattr(options, "method", "auto") != "auto"
     serial = False if is_named and options.serial is None else options.serial
-    return Request(options.formula, family, *columns, options.event, Plan.of(options), serial)
+    plan = Plan.of(options)
+    if plan.groups in read_formula(options.formula).random_factors:  # The formula says it already.
+        plan = replace(plan, groups=None)
+    return Request(options.formula, family, *columns, options.event, plan, serial)
 
 
 @contextmanager

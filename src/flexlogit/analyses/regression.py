@@ -34,8 +34,12 @@ def _sketches(frame: Frame, sources: list[Input]) -> list[Sketch]:
     return [Sketch.of(column) for column in columns]
 
 
-def completed(dataset: Dataset, formula: Formula) -> tuple[Formula, list[str]]:
-    """A curve per level needs a level for each curve, and a curve includes its own line."""
+def completed(
+    dataset: Dataset, formula: Formula, keeps_lines: bool = False
+) -> tuple[Formula, list[str]]:
+    """A curve per level needs a level for each curve. A curve takes the place of its covariate's
+    linear term, unless the formula `keeps_lines`.
+    """
     notes = []
     for smooth in formula.smooths:
         by = smooth.by
@@ -49,7 +53,9 @@ def completed(dataset: Dataset, formula: Formula) -> tuple[Formula, list[str]]:
             for each in formula.inputs
             if each.source == smooth.covariate.source and each.treatment == "plain"
         ]
-        if by is None and smooth.order > 1:
+        # An interaction is coded against its main effect.
+        interacts = any(len(term) > 1 and (each,) in own for term in formula.terms for each in term)
+        if by is None and smooth.order > 1 and not (keeps_lines or interacts):
             formula = replace(
                 formula, terms=tuple(each for each in formula.terms if each not in own)
             )

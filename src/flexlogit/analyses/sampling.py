@@ -63,6 +63,7 @@ def random_fields(dataset: Dataset, fit: Fit, level: float) -> dict[str, Any]:
     )
     order = [each.factors for each in dataset.formula.random]
     factors = sorted(
-        map(RandomFactor, dataset.random, found), key=lambda each: order.index(each.columns.factors)
+        map(RandomFactor, dataset.random, found, strict=True),
+        key=lambda each: order.index(each.columns.factors),
     )
     return {"random": tuple(factors), "row_sd": row_sd}

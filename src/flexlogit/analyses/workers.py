@@ -35,7 +35,7 @@ def connected(given: Any) -> Iterator[Any]:
     if isinstance(given, str):
         try:
             client = distributed.Client(given, timeout=10, set_as_default=False)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             raise OptionError(
                 f"No Dask scheduler answers at {given!r}. Check the address."
             ) from None

@@ -14,6 +14,12 @@ _CREDITS = {
         "Cases of Down syndrome and births in 30 maternal age groups. Geyer (1991); Davison and "
         "Hinkley (1997). As distributed in the R package segmented, GPL."
     ),
+    "heating": (
+        "Weekly gas use (1,000 cubic feet) and outside temperature (°C) of a house in England, "
+        "before and after its walls were insulated. Derek Whiteside, UK Building Research Station; "
+        "Hand, Daly, McConway, Lunn and Ostrowski (1993). As distributed in the R package MASS "
+        "(whiteside), GPL-2 or GPL-3."
+    ),
     "nhanes": (
         "Diabetes in 11,378 examined adults of NHANES 2009-2012, with the survey's design. weight "
         "is half the examination weight. US National Center for Health Statistics; assembled by "

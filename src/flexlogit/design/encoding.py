@@ -50,7 +50,7 @@ class Variable:
             )
         return frame.numbers(self.source)
 
-    def is_like(self, other: "Variable") -> bool:
+    def is_like(self, other: Variable) -> bool:
         """Whether the two always have the same values, as `u` and `poly(u, 2)` do."""
         return (self.source.source, self.levels) == (other.source.source, other.levels)
 

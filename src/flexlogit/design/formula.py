@@ -28,12 +28,12 @@ class Input:
     reference: str | None = None
 
     @classmethod
-    def of(cls, node: Node, treatment: str = "plain") -> "Input":
+    def of(cls, node: Node, treatment: str = "plain") -> Input:
         check_expression(node)
         source = syntax.rewritten(node, syntax.unchained)
         return cls(syntax.label(node), str(source), str(node), treatment)
 
-    def with_pi(self, names: Container[str]) -> "Input":
+    def with_pi(self, names: Container[str]) -> Input:
         """With the number in place of `names`, so that no later table can change their meaning."""
         if all(name in names for name in self.columns):
             return self
@@ -154,7 +154,7 @@ class Formula:
         right = " + ".join(parts if () in self.terms else ["0", *parts]) or "1"
         return f"{self.response.spelling if self.response else ''} ~ {right}"
 
-    def with_pi(self, names: Container[str]) -> "Formula":
+    def with_pi(self, names: Container[str]) -> Formula:
         smooths = (
             replace(s, covariate=s.covariate.with_pi(names), by=s.by and s.by.with_pi(names))
             for s in self.smooths
@@ -171,10 +171,10 @@ class Formula:
             tuple(replace(each, terms=filled(each.terms)) for each in self.random),
         )
 
-    def with_term(self, term: Term) -> "Formula":
+    def with_term(self, term: Term) -> Formula:
         return replace(self, terms=_ordered([*self.terms, term]))
 
-    def without_term(self, term: Term) -> "Formula":
+    def without_term(self, term: Term) -> Formula:
         return replace(self, terms=tuple(each for each in self.terms if each != term))
 
 

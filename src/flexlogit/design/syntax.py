@@ -58,8 +58,8 @@ class Dot:
 @dataclass(frozen=True)
 class Call:
     function: str  # Empty for plain parentheses.
-    arguments: tuple["Node", ...]
-    keywords: tuple[tuple[str, "Node"], ...] = ()
+    arguments: tuple[Node, ...]
+    keywords: tuple[tuple[str, Node], ...] = ()
 
     def __str__(self) -> str:
         parts = [*map(str, self.arguments), *(f"{key}={value}" for key, value in self.keywords)]
@@ -70,8 +70,8 @@ class Call:
 class Chain:
     """Operators of equal rank, applied from the left. A sign is a chain with no first operand."""
 
-    first: "Node | None"
-    rest: tuple[tuple[str, "Node"], ...]
+    first: Node | None
+    rest: tuple[tuple[str, Node], ...]
 
     def __str__(self) -> str:
         if self.first is None:

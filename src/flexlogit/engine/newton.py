@@ -35,7 +35,7 @@ class Ascent:
     steps: np.ndarray  # The step that would come next.
 
     @classmethod
-    def joined(cls, parts: list["Ascent"]) -> "Ascent":
+    def joined(cls, parts: list[Ascent]) -> Ascent:
         if len(parts) == 1:
             return parts[0]
         fields = ((each.points, each.converged, each.steps, *each.reached) for each in parts)

@@ -12,9 +12,10 @@ from flexlogit.engine.jit import helper, kernel, summing
 from flexlogit.engine.simd import bits_of_float, call, float_from_bits
 
 # A family reaches compiled code as one array: the addresses of its routines; the range of eta, and
-# the stiffness of the wall at each end; whether weights are expected ones; its extra parameters.
+# the stiffness of the wall at each end; whether weights are expected ones; the values at which
+# measurements are censored; its extra parameters.
 ROWS, EXTRA_ROWS, INVERSE, DENSITY, LOW, HIGH, LOW_WALL, HIGH_WALL = range(8)
-IS_EXPECTED, EXTRA_COUNT, EXTRAS = range(8, 11)
+IS_EXPECTED, FLOOR, CEILING, EXTRA_COUNT, EXTRAS = range(8, 13)
 BLOCK = 512  # Rows whose working arrays stay in the fastest caches.
 
 _LN2 = math.log(2)

@@ -1,6 +1,7 @@
 """Distributions of measurements. Their extra parameter is log σ, where σ² is the dispersion."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 from scipy import special
@@ -75,6 +76,8 @@ def _gaussian_scale(
 
 
 class Gaussian(Distribution):
+    overdispersed: ClassVar[str | None] = "skewed_t"
+    canonical_rows: ClassVar[Routine | None]
     name, default_link, extra_name = "gaussian", "identity", "sigma"
     density, canonical_rows, extra_rows = _gaussian, _least_squares_rows, _gaussian_scale
     support, has_scale = "measurements", True

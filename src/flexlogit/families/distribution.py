@@ -12,6 +12,7 @@ import numpy as np
 from flexlogit.engine.jit import Pointer, Routine
 from flexlogit.engine.rowmath import (
     DENSITY,
+    EXTRA_COUNT,
     EXTRAS,
     HIGH,
     HIGH_WALL,
@@ -20,6 +21,7 @@ from flexlogit.engine.rowmath import (
     LOW,
     LOW_WALL,
     ROWS,
+    dot,
 )
 from flexlogit.engine.simd import call
 from flexlogit.families.links import Link
@@ -27,7 +29,7 @@ from flexlogit.families.outcome import Outcome
 
 # How far a variance is believed: "exact", "tested" for a departure, or always "estimated".
 Belief = Literal["exact", "tested", "estimated"]
-DISTRIBUTIONS: dict[str, "Distribution"] = {}
+DISTRIBUTIONS: dict[str, Distribution] = {}
 _LEAST_CURVATURE = 0.01  # Of the usual. With none, Newton's step would have no length.
 _NEAR_A_BOUND = 0.2  # In eta.
 
@@ -101,17 +103,32 @@ def _by_differences(
     shares: Pointer,
     curvature: Pointer,
 ) -> None:
-    """For one extra parameter α: each row's ∂l/∂α and −∂²l/∂α∂η, and the sum of −∂²l/∂α²."""
-    work, centre = np.empty((7, n)), family[EXTRAS]
-    step = 1e-3 * min(max(abs(centre), 1e-3), 1.0)
-    for side in range(3):
-        family[EXTRAS] = centre + (side - 1) * step
-        call(family[ROWS], (n, family, eta, y, trials, work[side], work[3 + side], work[6]))
-    family[EXTRAS] = centre
-    for i in range(n):
-        scores[i] = (work[2, i] - work[0, i]) / (2.0 * step)
-        across[i] = (work[3, i] - work[5, i]) / (2.0 * step)
-        curvature[0] += shares[i] * (2.0 * work[1, i] - work[0, i] - work[2, i]) / (step * step)
+    """For extra parameters α: each row's ∂l/∂α and −∂²l/∂α∂η, and the sum of −∂²l/∂α∂α′."""
+    count = int(family[EXTRA_COUNT])
+    work, steps, bends = np.empty((6, n)), np.empty(count), np.empty(count)
+    call(family[ROWS], (n, family, eta, y, trials, work[4], work[2], work[5]))
+    for a in range(count):
+        first = family[EXTRAS + a]
+        steps[a] = 1e-3 * min(max(abs(first), 1e-3 if count == 1 else 0.1), 1.0)
+        for b in range(a, -1, -1):  # Along α_a, and then along α_a and α_b together.
+            second = family[EXTRAS + b]
+            for side in range(2):
+                family[EXTRAS + a] = first + (2 * side - 1) * steps[a]
+                family[EXTRAS + b] = second + (2 * side - 1) * steps[b]
+                call(family[ROWS], (n, family, eta, y, trials, work[side], work[2 + side], work[5]))
+            family[EXTRAS + a], family[EXTRAS + b] = first, second
+            for i in range(n):
+                work[5, i] = 2.0 * work[4, i] - work[0, i] - work[1, i]
+            bend = dot(work[5], shares, n)
+            if b < a:
+                bend = (bend - bends[a] - bends[b]) / 2.0
+                curvature[b * count + a] += bend / (steps[a] * steps[b])
+            else:
+                bends[a], rate = bend, 0.5 / steps[a]
+                for i in range(n):
+                    scores[a * stride + i] = (work[1, i] - work[0, i]) * rate
+                    across[a * stride + i] = (work[2, i] - work[3, i]) * rate
+            curvature[a * count + b] += bend / (steps[a] * steps[b])
 
 
 class Distribution:
@@ -133,8 +150,9 @@ class Distribution:
     # then leaves it at 0, where the log-likelihood is minus half the deviance.
     has_scale: ClassVar[bool] = False
     extra_name: ClassVar[str | None] = None  # As users know it; see `shown`.
-    overdispersed: ClassVar[str | None] = None  # The distribution that adds over-dispersion to it.
+    overdispersed: ClassVar[str | None] = None  # What adds over-dispersion, or heavy tails, to it.
     needs_trials: ClassVar[bool] = False
+    is_offered: ClassVar[bool] = True  # As a `family`. If not, only a mixture uses it.
     has_expected_weights: ClassVar[bool] = True  # If not, covariances use the observed ones.
 
     def __init_subclass__(cls) -> None:
@@ -158,6 +176,10 @@ class Distribution:
     def shown(self, extras: np.ndarray) -> np.ndarray:
         """The extra parameter on the scale of `extra_name`."""
         return extras
+
+    def described(self, extras: np.ndarray) -> dict[str, np.ndarray]:
+        """Extra parameters, which run along the last axis, by the names that users know."""
+        return {self.extra_name: self.shown(extras[..., 0])} if self.extra_name else {}
 
     def constant(self, outcome: Outcome) -> float:
         """What `density` leaves out of the log-likelihood."""

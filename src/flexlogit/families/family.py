@@ -13,6 +13,7 @@ from flexlogit.engine.rowmath import BLOCK, packed
 from flexlogit.engine.simd import call
 from flexlogit.errors import OptionError, check_choice, quoted
 from flexlogit.families.distribution import DISTRIBUTIONS, Distribution
+from flexlogit.families.errors import censored_mean
 from flexlogit.families.links import LINKS, Link
 from flexlogit.families.outcome import Outcome
 
@@ -49,10 +50,13 @@ class Family:
     extras: tuple[float, ...] = ()  # Zeros, if there are none here.
     is_held: bool = False  # Whether a single fit leaves the extra parameters as they are.
     is_expected: bool = False  # Whether weights are expected ones, for a covariance.
+    limits: tuple[float, ...] = ()  # The floor and ceiling of a censored measurement.
 
     @classmethod
     def of(cls, name: str, link: str | None = None) -> Self:
-        check_choice("family", name, DISTRIBUTIONS)
+        check_choice(
+            "family", name, [key for key, each in DISTRIBUTIONS.items() if each.is_offered]
+        )
         distribution = DISTRIBUTIONS[name]
         link = distribution.default_link if link is None else link
         check_choice("link", link, LINKS)
@@ -143,7 +147,14 @@ class Family:
     def compiled(self) -> np.ndarray:
         """As kernels take it: see `rowmath.ROWS`."""
         extras = self.extras or (0.0,) * self.extra_count
-        settings = *_range(self.name, self.link_name), self.is_expected, len(extras), *extras
+        limits = self.limits or (-math.inf, math.inf)
+        settings = (
+            *_range(self.name, self.link_name),
+            self.is_expected,
+            *limits,
+            len(extras),
+            *extras,
+        )
         return np.array(_addresses(self.name, self.link_name, self.is_canonical) + settings)
 
     def rows(self, eta: np.ndarray, outcome: Outcome) -> RowTerms:
@@ -178,10 +189,16 @@ class Family:
         """The expected outcome per trial."""
         if self.levels:
             return np.tensordot(self.levels, self.chances(eta), 1)
-        return np.clip(self.inverse(eta)[0], *self.distribution.means)
+        mean = np.clip(self.inverse(eta)[0], *self.distribution.means)
+        return (
+            censored_mean(mean, math.exp(self.extras[0]), self.limits)[0] if self.limits else mean
+        )
 
     def mean_slopes(self, eta: np.ndarray) -> np.ndarray:
         """Of the mean: in eta, and then in each extra parameter that it depends on."""
+        if self.limits:
+            mean, _, slope, _ = self.inverse(eta)
+            return (slope * censored_mean(mean, math.exp(self.extras[0]), self.limits)[1])[None]
         if not self.levels:
             return self.inverse(eta)[2:3]
         by_cut = (self.inverse(self.to_cuts(eta))[2].T * np.diff(self.levels)).T

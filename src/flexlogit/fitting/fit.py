@@ -31,8 +31,8 @@ class Fit:
     least_scale: float = 0.0
     weighting: Dispersion | None = None  # What the rows are weighted by, if anything.
     passed: bool = False  # Whether the family's variance has already passed its test.
-    unweighted: "Fit | None" = None
-    without_firth: "Fit | None" = None
+    unweighted: Fit | None = None
+    without_firth: Fit | None = None
     dependence: Dependence = Dependence()  # noqa: RUF009
     serial: Serial | None = None
     units: Any = None  # The sums by sampling unit, if the smoothing left any. See `unit_model`.

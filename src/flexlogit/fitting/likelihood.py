@@ -132,7 +132,7 @@ class Likelihood:
         self._last: tuple[bytes, Sweep] | None = None
         self._lag, self._informed_at, self._age = 0.0, np.zeros(0), 0
 
-    def on(self, chunks: Chunks[Rows], family: Family, basis: Basis | None) -> "Likelihood":
+    def on(self, chunks: Chunks[Rows], family: Family, basis: Basis | None) -> Likelihood:
         """One of the same kind, for other columns."""
         return Likelihood(chunks, family, basis)
 

@@ -21,14 +21,14 @@ class Spectrum:
     vectors: np.ndarray  # In columns, scaled to turn adjusted scores into z.
 
     @classmethod
-    def of(cls, information: np.ndarray, reference: float) -> "Spectrum":
+    def of(cls, information: np.ndarray, reference: float) -> Spectrum:
         """Directions far weaker than `reference` are rounding error, and are left out."""
         values, vectors = linalg.lapack.dsyevd(information, lower=True)[:2]
         kept = values > max(1e-15 * values[-1], 1e-16 * reference, 1e-250)
         falling = slice(None, -1 - np.count_nonzero(kept), -1)
         return cls(values[falling], vectors[:, falling] / np.sqrt(values[falling]))
 
-    def whitened(self, variance: np.ndarray) -> "Spectrum":
+    def whitened(self, variance: np.ndarray) -> Spectrum:
         """For scores that have this variance, and not the information's.
 
         With D the variance of z, this solves diag(mu) v = mu' D v, so the new z are independent.

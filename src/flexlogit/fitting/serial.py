@@ -77,9 +77,15 @@ def minimum(deviance: Callable[[float], float], low: float, high: float) -> tupl
         heights.insert(max(best, side), deviance(middle))
     at = min(max(int(np.argmin(heights)), 1), len(places) - 2)
     x, y = np.array(places[at - 1 : at + 2]), np.array(heights[at - 1 : at + 2])
-    slopes = np.diff(y) / np.diff(x)
-    bend = max((slopes[1] - slopes[0]) / (x[2] - x[0]), (_NODES / (high - low)) ** 2)
-    return float(np.clip((x[0] + x[1] - slopes[0] / bend) / 2, x[0], x[2])), float(bend**-0.5)
+    for is_first in (True, False):
+        slopes = np.diff(y) / np.diff(x)
+        bend = max((slopes[1] - slopes[0]) / (x[2] - x[0]), (_NODES / (high - low)) ** 2)
+        vertex = float(np.clip((x[0] + x[1] - slopes[0] / bend) / 2, x[0], x[2]))
+        if is_first:  # A wide parabola misses the lowest point of a skewed curve.
+            step = 0.5 * bend**-0.5
+            x = np.clip(vertex, low + step, high - step) + step * np.arange(-1, 2)
+            y = np.array(list(map(deviance, x.tolist())))
+    return vertex, float(bend**-0.5)
 
 
 class _Restricted:
@@ -90,7 +96,7 @@ class _Restricted:
         self.table = np.column_stack([model.columns, model.residual])
         self.penalty, self.parts = fit.penalty.copy(), [s.penalised for s in fit.terms.adaptive]
         is_fixed = (fit.penalty == 0) & model.columns.any(axis=0)
-        self.df = max(len(model.times) - np.count_nonzero(is_fixed), 1)
+        self.df = max(len(model.times) - int(is_fixed.sum()), 1)
         self.ridge = 1e-10 * (model.columns**2).sum(axis=0) + 1e-200
 
     def __call__(self, correlation: Correlation) -> tuple[float, float]:

@@ -29,17 +29,19 @@ class Noise(NamedTuple):
 
     modelled: np.ndarray
     observed: np.ndarray | None = None
+    least: np.ndarray | None = None  # What is believed, however small the residuals.
 
     def of_term(self, adjust: np.ndarray, spectrum: Spectrum, others: np.ndarray) -> np.ndarray:
-        """In the model's shape, and enlarged to the residuals' size (Rao and Scott, 1981).
+        """In the model's shape, and scaled to the residuals' size (Rao and Scott, 1981).
 
         `others` is what the other curves' roughness adds to each score's variance.
         """
         variance = adjust @ self.modelled @ adjust.T
         if self.observed is not None:
             leading = spectrum.vectors[:, :_LEADING].T @ adjust
-            seen, expected = (np.einsum("ij,ij->i", leading @ each, leading) for each in self)
-            variance *= max(np.mean(seen / np.maximum(expected, 1e-6 * np.abs(seen) + 1e-290)), 1.0)
+            expected, seen, least = (np.einsum("ij,ij->i", leading @ m, leading) for m in self)
+            expected = np.maximum(expected, 1e-6 * np.abs(seen) + 1e-290)
+            variance *= max(np.mean(seen / expected), np.mean(least / expected), 1e-3)
         return variance + adjust * others @ adjust.T
 
 

@@ -9,7 +9,7 @@ from within it. In the working model each row has noise of its own and each unit
 from copy import copy
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from flexlogit.fitting.smoothing import Noise
 
 _FEW_UNITS = 10_000  # So few are gathered into one chunk.
 _ROUNDS = 3
+_PRIOR_UNITS = 10
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class UnitSums:
             return np.concatenate([getattr(each, name) for each in sources], axis=-1)
 
         names, matrices = ("dense", "cells", "positions", "factors"), [each.means for each in parts]
-        means = replace(matrices[0], **{name: join([*matrices], name) for name in names})
+        joined: dict[str, Any] = {name: join([*matrices], name) for name in names}
+        means = replace(matrices[0], **joined)
         return cls(means, *(join([*parts], each.name) for each in fields(cls)[1:]))
 
     def scores(self, between: np.ndarray, within: np.ndarray | float = 1.0) -> Matrix:
@@ -334,7 +336,9 @@ class UnitModel:
         expected = np.vdot(self.inverse, self._parts[0])
         excess = self.chunks.total(_within_squares, self.in_columns(self.inverse)) - expected
         excess = max(excess, 0.0) / (abs(expected) + 1e-3 * self.row_scale)
-        return Noise(self.modelled + excess * self._parts[0], self.in_parameters(observed))
+        # Random slopes pass for noise in the rows, and many units can show that a bend has less.
+        least = self._parts[1] + self._parts[0] * _PRIOR_UNITS / (_PRIOR_UNITS + self.df)
+        return Noise(self.modelled + excess * self._parts[0], self.in_parameters(observed), least)
 
 
 def _units(chunk: _Chunk) -> UnitSums:

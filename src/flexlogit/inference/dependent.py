@@ -65,7 +65,7 @@ class _ByUnit(Hypotheses):
                 variance
                 + contrasts @ self.score_variance(span, working, 0 * fit.information) @ contrasts.T
             )
-        sd = np.sqrt(np.diag(variance))
+        sd = np.sqrt(np.maximum(np.diag(variance), 1e-290))
         t = scores / sd
         shrinkage = np.divide(as_normal(t, df), t, out=np.ones(t.size), where=t != 0)
         table, trust = (
@@ -151,5 +151,9 @@ class _Mixed(Hypotheses):
 
         alone = mixed.lone_scores(null, loadings / np.sqrt(null.scale))
         z = directions.contrasts @ working.scores / np.sqrt(null.scale)
-        z, smoothings = mixed.doubt(null, inverse_variances).as_normal(z), Smoothings(directions)
-        return smoothings.p_value(smoothings.evidence(np.column_stack([z, alone])).max())
+        normal, smoothings = (
+            mixed.doubt(null, inverse_variances).as_normal(z),
+            Smoothings(directions),
+        )
+        alone = alone * np.divide(normal, z, out=np.ones(z.size), where=z != 0)[:, None]
+        return smoothings.p_value(smoothings.evidence(np.column_stack([normal, alone])).max())

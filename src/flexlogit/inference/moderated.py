@@ -31,7 +31,7 @@ FEW_ROWS = 200  # Variances that rest on more are as good as known.
 
 @dataclass(frozen=True)
 class Variances:
-    source: "Standardised"
+    source: Standardised
     modelled: np.ndarray
     trust: np.ndarray  # B
     values: np.ndarray

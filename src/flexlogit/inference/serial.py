@@ -55,7 +55,7 @@ class RatioTest:
     ) -> None:
         """`model` has the null's columns, whose penalty pulls toward −`centre`."""
         self.model, self.base, self.root = model, base, np.sqrt(penalty)
-        self.df = max(len(model.times) - np.count_nonzero(penalty == 0), 2)
+        self.df = max(len(model.times) - int((penalty == 0).sum()), 2)
         self.ridge = penalty + 1e-10 * (model.columns**2).sum(axis=0) + 1e-200
         self.observed = model.residual[:, None], -(self.root * centre)[:, None]
         self.low = serial.LOWEST * model.times.is_whole

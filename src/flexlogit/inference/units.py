@@ -7,7 +7,7 @@ The part from within the units is the residuals' own. Degrees of freedom follow 
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy import special
@@ -42,7 +42,7 @@ class Moderated:
     borrowed: np.ndarray  # What is added to B R²/rest.
     deviations: np.ndarray  # R, centred in its stratum.
 
-    def take(self, units: np.ndarray) -> "Moderated":
+    def take(self, units: np.ndarray) -> Moderated:
         arrays = self.rest, self.modelled, self.trust, self.borrowed, self.deviations
         return Moderated(self.sums.take(units), *(each[units] for each in arrays))
 
@@ -87,7 +87,7 @@ class Loadings(NamedTuple):
     inner: np.ndarray | None = None  # Shares of the information within units; by default by weight.
 
     @classmethod
-    def of(cls, units: Moderated, directions: np.ndarray) -> "Loadings":
+    def of(cls, units: Moderated, directions: np.ndarray) -> Loadings:
         within = units.sums.within
         return cls(
             units, units.sums.means.products(directions), directions[:, : len(within)] @ within
@@ -130,7 +130,7 @@ class _Shares(NamedTuple):
     trust: np.ndarray
 
     @classmethod
-    def of(cls, part: Loadings, known: _Known) -> "_Shares":
+    def of(cls, part: Loadings, known: _Known) -> _Shares:
         units, between = part.units, part.between**2 * part.units.modelled
         inner = np.broadcast_to(units.sums.weight / known.weight, between.shape)
         if part.inner is not None:
@@ -147,7 +147,7 @@ class _Shares(NamedTuple):
         )
 
 
-def _second_sums(part: Loadings, known: _Known) -> tuple[np.ndarray | list[np.ndarray], ...]:
+def _second_sums(part: Loadings, known: _Known) -> tuple[Any, ...]:
     """If the combinations have `scores`, each unit's share of those is first taken from it.
 
     What is left is then independent of the scores, as the residuals of a fit with them would be.
@@ -277,7 +277,10 @@ class UnitVariance:
                 self.prior_units, by_stratum / model.working.stratum_weights,
             )  # fmt: skip
             *sums, moments, alone = parts.total(_second_sums, known)
-            seen, inside = centred(*sums[:2], design), np.diag(centred(*sums[2:], design))
+            seen, inside = (
+                centred(sums[0], sums[1], design),
+                np.diag(centred(sums[2], sums[3], design)),
+            )
             variance, df = self._finished(parts, known, np.diag(seen), inside, moments)
         sd, trust = np.sqrt(variance + 1e-290), model.df / (model.df + size)
         shape = trust * _correlation(seen) + (1 - trust) * _correlation(modelled)

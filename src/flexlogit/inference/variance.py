@@ -56,7 +56,7 @@ class Variance:
     cov_type: str
 
     @classmethod
-    def of(cls, fit: Fit, cov_type: str | None) -> "Variance":
+    def of(cls, fit: Fit, cov_type: str | None) -> Variance:
         """By default the family's own, wherever that is known or has passed its test."""
         dependence = fit.dependence
         if dependence.random and cov_type not in (None, "moderated", "model"):

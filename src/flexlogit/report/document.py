@@ -95,6 +95,12 @@ def probability(value: float) -> str:
     return "<0.0001" if value < 1e-4 else number(value, 2)
 
 
+def percentage(share: float) -> str:
+    """Never rounded to 0% or 100%."""
+    nearest = max(min(share, 1 - share), 1e-9)
+    return f"{share:.{max(-2 - math.floor(math.log10(nearest)), 0) * (share < 1)}%}"
+
+
 def p_phrase(value: float) -> str:
     return "p < 0.0001" if value < 1e-4 else f"p = {probability(value)}"
 
@@ -124,7 +130,7 @@ def section(title: str, table: pd.DataFrame, level: float = 0.95) -> Section:
     has_ratio = any(name.endswith("ratio") for name in table.columns)
     usual = digits = [3] * len(table)
     if "ci_low" in table:
-        digits = list(map(digits_apart, table["ci_low"], table["ci_high"]))
+        digits = list(map(digits_apart, table["ci_low"], table["ci_high"], strict=True))
     for name in table.columns:
         if name == "ci_low":
             ends = zip(table["ci_low"], table["ci_high"], digits, strict=True)

@@ -19,7 +19,7 @@ def from_user(given: Any, variable: Variable, option: str) -> np.ndarray:
     try:
         values = np.atleast_1d(given)
         values = dates.to_days(pd.to_datetime(values)) if variable.is_date else values.astype(float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         values = np.array([np.nan])
     if values.ndim != 1 or not values.size or not np.isfinite(values).all():
         kind = "dates" if variable.is_date else "finite numbers"

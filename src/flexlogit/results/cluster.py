@@ -1,28 +1,21 @@
 """The result of `cluster`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
-from flexlogit import limits
-from flexlogit.design.encoding import Encoding, Variable
-from flexlogit.design.formula import Input
-from flexlogit.design.frame import Frame
-from flexlogit.design.response import Response
-from flexlogit.errors import OptionError, check_whole, require
-from flexlogit.methods.cluster import mixture
-from flexlogit.methods.cluster.mixture import Layout
-from flexlogit.report.document import Panel, Section, listed, section
-from flexlogit.results.curves import CurvedModel
-from flexlogit.results.model import Linear
+from flexlogit.errors import OptionError, check_choice, check_whole, quoted, require
+from flexlogit.fitting.separation import unbounded
+from flexlogit.report.document import Panel, Section, listed, percentage, section
+from flexlogit.results import comparison, histories
+from flexlogit.results.mixture import MixtureModel
 from flexlogit.results.panels import cluster as panels
-from flexlogit.results.units import as_units
 from flexlogit.tables.files import open_table
-from flexlogit.tables.table import ReadOptions, Table
+from flexlogit.tables.table import ReadOptions
 
 _CRITERIA = {
     "bic": "BIC",
@@ -31,39 +24,86 @@ _CRITERIA = {
     "bootstrap": "a bootstrap test",
     "lgc": "LG-C",
 }
-_COUNTED = {"k": int, "identified": bool, "starts": int, "starts_at_best": int}
+_KINDS = {
+    "k": int,
+    "identified": bool,
+    "starts": int,
+    "starts_at_best": int,
+    "settled": bool,
+    "distinct": "boolean",
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class ClusterModel(CurvedModel):
+class ClusterModel(MixtureModel):
     """A mixture of regressions, or with criterion "lgc" a hard partition. Clusters count from 0."""
 
-    k: int
     mixture_k: int  # What the mixture's BIC chooses among the numbers tried.
-    criterion: str
-    shared: tuple[bool, ...]
-    membership_encoding: Encoding
-    groups: Input | None
     selection_columns: dict[str, tuple[float, ...]]
+    selection_spreads: tuple[str, ...]
     proportions: np.ndarray  # Falling.
     proportion_errors: np.ndarray
     entropy: float  # From 0, if posteriors say nothing, to 1, if every unit's cluster is certain.
-    partition: np.ndarray | None = None
+    slopes: tuple[int, ...]  # For each random effect, its variable's place; −1 for the intercept.
+    unestimated: np.ndarray  # Directions, in columns, along which some cluster has no rows.
+    added: tuple[str, ...] = ()  # Words for the terms that were added to the formula.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.membership_encoding.check_scaling()
-        require(1 <= self.k <= limits.CLUSTERS, "sizes differ")
-        require(len(self.shared) == self.encoding.width, "sizes differ")
-        require(self.estimates.values.size == self._layout.size, "arrays differ in size")
         shapes = {self.proportions.shape, self.proportion_errors.shape}
         require(shapes == {(self.k,)}, "arrays differ in size")
+        require(len(self.slopes) == len(self.within.effects), "arrays differ in size")
+        require(
+            not self.unestimated.size or len(self.unestimated) == self._layout.size,
+            "arrays differ in size",
+        )
 
     @cached_property
     def selection(self) -> pd.DataFrame:
-        """A row for each k tried. Lower criteria are better; `bootstrap` is a p-value."""
-        counted = _COUNTED if self._terms else _COUNTED | {"df": int}
-        return pd.DataFrame(self.selection_columns).astype(counted).set_index("k")
+        """A row for each k tried, with its best spread. Lower criteria are better, and `bootstrap`
+        is a p-value. `distinct` is examined only where it could decide the choice.
+        """
+        table = pd.DataFrame(self.selection_columns)
+        kinds = _KINDS if self._terms else _KINDS | {"df": int}
+        table = table.astype({name: kind for name, kind in kinds.items() if name in table})
+        if "distinct" in table or set(self.selection_spreads) - {"none"}:
+            table["spread"] = self.selection_spreads
+        return table.set_index("k")
+
+    @property
+    def spread(self) -> str | None:
+        """The continuous variation within clusters, in words."""
+        return str(self.selection.loc[self.k, "spread"]) if self.within else None
+
+    @cached_property
+    def variances(self) -> pd.DataFrame:
+        """The standard deviation of each random effect within a cluster, with its interval."""
+        if not self.within.effects:
+            raise OptionError("These clusters have no random effects within them.")
+        layout, names = self._layout, []
+        # Each effect's column is a + b × its variable, and the intercept is that at 0.
+        change = np.eye(len(self.slopes))
+        for row, place in enumerate(self.slopes):
+            names.append(
+                "Intercept" if place < 0 else self.encoding.variables[place].names(False)[0]
+            )
+            if place >= 0:
+                variable = self.encoding.variables[place]
+                ends = np.array((0.0, 1.0) if variable.levels else variable.extent)
+                x = self._columns(self._typical(2).where(variable, ends).values, 2)[0]
+                low, high = np.array(self.within.effects[row]) @ x
+                change[row, row] = (high - low) / np.ptp(ends)
+                change[0, row] += (low - ends[0] * change[row, row]) * (self.slopes[0] < 0)
+        loadings = change @ layout.root(layout.unpack(self.estimates.values)[0])
+        sd, gradient = np.linalg.norm(loadings, axis=1), np.zeros((len(names), layout.size))
+        slopes = change[:, :, None] * loadings[:, None] / (sd[:, None, None] ** 2 + 1e-300)
+        gradient[:, layout.slots[0, layout.extras.stop : layout.lead]] = slopes[:, layout.triangle]
+        margin = self.estimates.multiplier(self.about.level) * self.estimates.std_errors(gradient)
+        factor = np.exp(np.minimum(margin, 300))
+        index = pd.MultiIndex.from_product(
+            [[self._grouping("variances").label], names], names=["group", "term"]
+        )
+        return pd.DataFrame({"sd": sd, "ci_low": sd / factor, "ci_high": sd * factor}, index)
 
     @property
     def aic(self) -> float:
@@ -75,12 +115,19 @@ class ClusterModel(CurvedModel):
 
     @property
     def starts_at_best(self) -> int:
-        """How many starts reached the reported fit. `selection` has how many were tried."""
+        """How many independent searches reached the reported fit, of `starts` in `selection`."""
         return int(self.selection.loc[self.k, "starts_at_best"])
 
     @property
+    def settled(self) -> bool:
+        """Whether so many searches agree that more are unlikely to find a better fit."""
+        return bool(self.selection.loc[self.k, "settled"])
+
+    @property
     def sigma(self) -> np.ndarray | None:
-        """Each cluster's residual standard deviation, if the family is gaussian."""
+        """If the family is gaussian: each cluster's residual standard deviation, or the scale of
+        its errors if they are skewed or heavy-tailed.
+        """
         return (
             self.family_parameters["sigma"].to_numpy()
             if "sigma" in self.family_parameters
@@ -89,12 +136,11 @@ class ClusterModel(CurvedModel):
 
     @cached_property
     def family_parameters(self) -> pd.DataFrame:
-        """Each cluster's `sigma`, `shape`, `theta` or `phi`, as its family has."""
-        distribution, index = self.family.distribution, pd.RangeIndex(self.k, name="cluster")
-        if distribution.extra_name is None:
-            return pd.DataFrame(index=index)
-        extras = self.estimates.values[self._layout.slots[:, self._layout.columns]]
-        return pd.DataFrame({distribution.extra_name: distribution.shown(extras)}, index)
+        """Each cluster's `sigma`, `shape`, `theta` or `phi`, and the errors' `skew` and `df`."""
+        layout = self._layout
+        extras = layout.unpack(self.estimates.values)[:, layout.extras]
+        columns = layout.family.distribution.described(extras)
+        return pd.DataFrame(columns, pd.RangeIndex(self.k, name="cluster"))
 
     @cached_property
     def membership(self) -> pd.DataFrame:
@@ -107,34 +153,6 @@ class ClusterModel(CurvedModel):
         index = self._index([encoding.names[i] for i in order])
         return self._table(np.concatenate(contrasts)[order.size :, :-1], index[order.size :])
 
-    @cached_property
-    def posterior(self) -> pd.DataFrame:
-        """For each row of the data, the probability of each cluster; NaN for dropped rows."""
-        frame = self._frame(None, (), {})
-        if self.partition is None:
-            chances = self._posterior(frame, self.response)
-        else:
-            chances = np.eye(self.k)[self.partition]
-        clusters = pd.RangeIndex(self.k, name="cluster")
-        return pd.DataFrame(frame.spread(chances), frame.index, clusters)
-
-    @cached_property
-    def labels(self) -> pd.Series:
-        """For each row of the data, the likeliest cluster; missing for dropped rows."""
-        return _likeliest(self.posterior)
-
-    def assign(self, data: Any = None, **reading: Unpack[ReadOptions]) -> pd.DataFrame:
-        """Each row's likeliest `cluster`, and the probability of each as `posterior_0` and so on.
-
-        If `data` lacks the outcome, these rest on the membership model alone.
-        """
-        if data is None:
-            chances = self.posterior
-        else:
-            wanted = self.wanted(self._observed(self.response))
-            chances = self._chances(open_table(data, wanted, reading))
-        return pd.concat([_likeliest(chances), chances.add_prefix("posterior_")], axis=1)
-
     def predict(
         self,
         data: Any = None,
@@ -142,128 +160,93 @@ class ClusterModel(CurvedModel):
         interval: bool = False,
         level: float | None = None,
         cluster: int | None = None,
+        given: Any = None,
         **reading: Unpack[ReadOptions],
     ) -> pd.Series | pd.DataFrame:
         """The mean over the clusters, weighted by their chances; or the mean within `cluster`.
 
-        The outcome is not used. See `Model.predict` for the other options.
+        The outcome is not used. But `given` may hold earlier rows of the same `groups`, with their
+        outcomes, which then decide each one's chances and random effects. See `Model.predict` for
+        the other options.
         """
         if cluster is not None:
             check_whole("cluster", cluster, 0, self.k - 1)
-        frame = self._frame(data, self.response.offsets, reading)
-        return self._predicted(frame, scale, interval, level, cluster)
+        more = [] if given is None else [self._grouping("given")]
+        frame = self._frame(data, [*self.response.offsets, *more], reading)
+        if data is not None:
+            self._warn_of_gaps(frame, cluster)
+        if given is None:
+            return self._predicted(frame, scale, interval, level, cluster)
+        check_choice("With given=, scale", scale, ("response",))
+        table = open_table(given, self.wanted(self._observed(self.response)), reading)
+        response = self._response_in(table)
+        history = response.informative(self._frame(table, self._observed(response), {}))
+        level = self._level(level) if interval else None
+        columns = histories.predicted(self, frame, history, response, cluster, level)
+        found = pd.DataFrame(
+            {name: frame.spread(each) for name, each in columns.items()}, frame.index
+        )
+        return found if interval else found["estimate"]
 
-    @cached_property
-    def _layout(self) -> Layout:
-        return Layout(self.family, self.shared, self.membership_encoding.width, self.k)
+    def compare(self, column: str, data: Any, **reading: Unpack[ReadOptions]) -> pd.DataFrame:
+        """Each cluster's mean of another column, or its share of each level, allowing for the doubt
+        in who belongs where. `p_value` tests that the clusters are alike in it.
 
-    @property
-    def _variables(self) -> tuple[Variable, ...]:
-        return self.encoding.variables + self.membership_encoding.variables
-
-    @property
-    def _factors(self) -> set[Input]:
-        return super()._factors | set(filter(None, [self.groups]))
-
-    def _columns(self, values: list[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
-        own = len(self.encoding.variables)
-        z = self.membership_encoding.matrix(values[own:], slice(None), count)
-        return self._matrix(values, count).to_dense(), z.to_dense()
-
-    def _observed(self, response: Response) -> list[Input]:
-        """What a posterior rests on, besides the covariates."""
-        return [*response.inputs, *filter(None, [self.groups])]
-
-    def _chances(self, table: Table) -> pd.DataFrame:
-        """New rows need have neither the outcome nor the frequency weights."""
-        response = self.response
-        if response.counts and not table.has(response.counts.label):
-            response = replace(response, counts=None)
-        if all(table.has(name) for name in response.outcome.columns):
-            frame = response.informative(self._frame(table, self._observed(response), {}))
-            chances = self._posterior(frame, response)
-        else:
-            frame = self._frame(table, (), {})
-            chances = self._posterior(frame, None)
-        return pd.DataFrame(frame.spread(chances), frame.index)
-
-    def _posterior(self, frame: Frame, response: Response | None) -> np.ndarray:
-        """With no response to go by, this is the prior."""
-        x, z = self._columns([each.read(frame) for each in self._variables], len(frame))
-        layout, point = self._layout, self.estimates.values
-        if response is None or not len(frame):
-            return mixture.prior(z, layout, point).T
-        if self.criterion == "lgc":  # A partition assigns by fit alone, whatever the parts' sizes.
-            z = np.zeros_like(z)
-        units, rows = as_units(frame, x, z, response, self.groups)
-        chances = mixture.posterior(units, layout, point).T[rows]
-        return np.eye(self.k)[chances.argmax(axis=1)] if self.criterion == "lgc" else chances
-
-    def _level_chances(self, frame: Frame, part: int | None) -> np.ndarray:
-        if part is not None:
-            return super()._level_chances(frame, part)
-        shares = self._posterior(frame, None).T
-        return np.sum([shares[c] * self._level_chances(frame, c) for c in range(self.k)], axis=0)
-
-    def _linear(
-        self, values: list[np.ndarray], offset: np.ndarray, errors: str | None, part: int | None
-    ) -> Linear:
-        """With no part, eta links to the mean Σ π μ, of gradient Σ π ∂μ + Σ (μ − mean) ∂π."""
-        layout, point = self._layout, self.estimates.values
-        x, z = self._columns(values, len(offset))
-        etas = layout.unpack(point)[:, : layout.columns] @ x + offset
-        chances, families = mixture.prior(z, layout, point), layout.families(point)
-        if part is not None or self.k == 1:
-            eta, by_own = etas[part or 0], np.eye(self.k)[part or 0, :, None]
-            by_membership = 0 * chances
-        else:
-            means = np.array([each.mean(at) for each, at in zip(families, etas, strict=True)])
-            mean = (chances * means).sum(axis=0)
-            is_chance = self.family.link.means[1] == 1 and not self.family.levels
-            eta = families[0].eta(np.clip(mean, 1e-300, 1 - 1e-16) if is_chance else mean)
-        if errors is None:
-            return eta, None
-        if part is None and self.k > 1:
-            slope = np.maximum(families[0].mean_slopes(eta)[0], 1e-300)
-            slopes = np.array(
-                [each.mean_slopes(at)[0] for each, at in zip(families, etas, strict=True)]
-            )
-            by_own, by_membership = chances * slopes / slope, chances * (means - mean) / slope
-        gradient = np.zeros((layout.size + 1, len(offset)))
-        for place, slots in enumerate(layout.slots):
-            gradient[slots[: layout.columns]] += by_own[place] * x
-            gradient[slots[layout.lead :]] += by_membership[place] * z
-            if errors == "response":
-                gradient[self._extra_places(place)] += by_own[place] * self._through_extras(
-                    etas[place], place
-                )
-        return eta, self.estimates.std_errors(gradient[:-1].T)
-
-    @property
-    def _parts(self) -> int:
-        return self.k
-
-    def _part(self, cluster: int | None) -> int:
-        if cluster is None and self.k > 1:
+        `data` holds the model's columns too. With `groups`, the column is a property of each group.
+        """
+        if (
+            self.k == 1
+            or self.criterion == "lgc"
+            or {"psu", "replicates"} & self.about.settings.keys()
+        ):
             raise OptionError(
-                f"Each cluster has its own curve. Name one from 0 to {self.k - 1} in cluster=."
+                "compare is for a mixture of several clusters, in a sample with no PSUs."
             )
-        return check_whole("cluster", cluster or 0, 0, self.k - 1)
+        if not isinstance(column, str):
+            raise OptionError("column must be the name of a column. Add it to the table.")
+        return comparison.by_cluster(self, column, data, reading)
 
-    def _matrix_places(self, part: int) -> np.ndarray:
-        return self._layout.slots[part, : self._layout.columns]
+    def gaps(self) -> list[str]:
+        """Sentences on where a cluster has no rows of its own."""
+        found = [
+            f"{words}. Far beyond that, its regression is an extrapolation."
+            for cluster in range(self.k)
+            for each in self.encoding.variables
+            if (words := self._beyond(cluster, each, np.array(each.extent)))
+        ]
+        if not self.unestimated.size:
+            return found
+        contrasts, index = self._coefficient_contrasts()
+        unknown = index[unbounded(contrasts, self.unestimated)]
+        for cluster in unknown.get_level_values(0).unique():
+            terms = quoted([term for owner, term in unknown if owner == cluster], 6)
+            found.append(
+                f"Cluster {cluster} has no rows from which to estimate {terms}. Its predictions "
+                "there take the other clusters' effects, and have no intervals."
+            )
+        return found
 
-    def _extra_places(self, part: int, every: bool = False) -> np.ndarray:
-        layout = self._layout
-        return layout.slots[
-            part, layout.columns : layout.lead if every or self.family.levels else 0
+    def piles(self, is_fitted: bool = True) -> list[str]:
+        """Sentences on the values at which the outcome piles up."""
+        outcome = self.response.outcome.label
+        found = [
+            f"{outcome} has a spike at {value:g}, which holds {percentage(share)} of all rows."
+            + " Those are set aside, and the clusters describe the others." * is_fitted
+            for value, share in self.spikes
+        ]
+        return found + [
+            f"{outcome} has a {name} at {limit:g}."
+            + " Rows there count as censored, and coefficients describe the value behind."
+            * is_fitted
+            for name, limit in zip(("floor", "ceiling"), self.censoring, strict=False)
+            if np.isfinite(limit)
         ]
 
-    def _index(self, names: list[str]) -> pd.Index:
-        return pd.MultiIndex.from_product([range(self.k), names], names=["cluster", "term"])
-
-    def _curve_index(self) -> pd.Index:
-        return self._index([term.label for term in self._terms])
+    def _table(self, contrasts: np.ndarray, index: pd.Index) -> pd.DataFrame:
+        table = super()._table(contrasts, index)
+        if self.unestimated.size:
+            table.loc[unbounded(contrasts, self.unestimated)] = np.nan
+        return table
 
     @property
     def title(self) -> str:
@@ -280,9 +263,9 @@ class ClusterModel(CurvedModel):
         elif self.k == 1:
             first = f"One regression describes all {units}: no clusters were found ({basis})."
         else:
-            shares = listed([f"{share:.0%}" for share in self.proportions])
+            shares = listed([percentage(share) for share in self.proportions])
             first = f"The {units} fall into {self.k} clusters ({basis}), holding {shares} of them."
-        sentences = [first]
+        sentences = [first, *self._explanations()]
         if self.criterion == "lgc":
             sentences.append(f"The mixture likelihood, by BIC, chooses k = {self.mixture_k}.")
         elif self.k > 1:
@@ -292,15 +275,43 @@ class ClusterModel(CurvedModel):
             )
         return sentences
 
+    def _explanations(self) -> list[str]:
+        """What is there besides the clusters, or instead of them."""
+        found = []
+        if self.added:
+            found.append(
+                f"The formula lacked {listed(list(self.added))}. That explains the data better "
+                f"than {'further ' * (self.k > 1)}clusters do, and was added."
+            )
+        if self.spread:
+            where = "about it" if self.k == 1 else "within each cluster"
+            found.append(f"There is a continuous spread {where}: {self.spread}.")
+        found += self.piles()
+        verdicts = zip(
+            self.selection.index, self.selection_columns.get("distinct", ()), strict=False
+        )
+        if blurred := [str(k) for k, is_distinct in verdicts if is_distinct == 0]:
+            found.append(
+                f"With k = {listed(blurred)} some clusters are not distinct: they are a few "
+                "outliers, or a spread with one peak fits as well."
+            )
+        return found
+
     def _sections(self) -> list[Section]:
         sizes = pd.DataFrame({"share": self.proportions, "std_error": self.proportion_errors}).join(
             self.family_parameters
         )
         sizes = sizes.dropna(axis=1, how="all").rename_axis("cluster")
-        selection = self.selection.drop(columns=["starts", "starts_at_best", "aic", "icl"])
+        selection = self.selection.drop(
+            columns=["starts", "starts_at_best", "settled", "aic", "icl"]
+        )
         if self.criterion in ("aic", "icl"):
             selection.insert(2, self.criterion, self.selection[self.criterion])
-        selection["starts at best"] = [
+        if "distinct" in selection:
+            selection["distinct"] = [
+                {1.0: "yes", 0.0: "no"}.get(each, "") for each in self.selection_columns["distinct"]
+            ]
+        selection["searches at best"] = [
             f"{row.starts_at_best} of {row.starts}" for row in self.selection.itertuples()
         ]
         selection[""] = np.where(selection.index == self.k, "<- chosen", "")
@@ -309,11 +320,13 @@ class ClusterModel(CurvedModel):
             *self._curve_sections(),
             *self._coefficient_sections("Each cluster's regression"),
         ]
-        if self.k > 1:
+        if self.within.effects:
+            sections.append(section("Random effects", self.variances, self.about.level))
+        if self.k > 1 or self.within.errors:
             sections.insert(1, section("Sizes", sizes))
-            if self.membership_encoding.width > 1:
-                title = "Membership: log odds against cluster 0"
-                sections.append(section(title, self.membership, self.about.level))
+        if self.k > 1 and self.membership_encoding.width > 1:
+            title = "Membership: log odds against cluster 0"
+            sections.append(section(title, self.membership, self.about.level))
         return sections
 
     def _method(self) -> str:
@@ -326,6 +339,13 @@ class ClusterModel(CurvedModel):
         chosen = ""
         if len(self.selection) > 1:
             chosen = f" The number of clusters was chosen by {_CRITERIA[self.criterion]}."
+        if "distinct" in self.selection:
+            chosen += (
+                " Clusters could have continuous variation within them, and had to fit better "
+                "than any unimodal distribution between them."
+            )
+        if self.spread:
+            chosen += f" The chosen model has {self.spread}."
         if self._terms:
             chosen += " Smooth terms were penalised B-splines, smoothed in each cluster by REML."
         return (
@@ -336,9 +356,10 @@ class ClusterModel(CurvedModel):
         )
 
     def _fields(self) -> dict[str, Any]:
-        choice = self._attributes("k", "criterion", "mixture_k")
+        choice = self._attributes("k", "criterion", "mixture_k", "spread", "settled", "added")
         fit = self._attributes("loglik", "aic", "bic", "proportions", "sigma", "entropy")
         tables = self._attributes("selection", "membership", "family_parameters", "smooths")
+        tables |= self._attributes("variances") if self.within.effects else {}
         return choice | fit | tables | self._model_fields()
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
@@ -354,10 +375,3 @@ def _clarity(entropy: float) -> str:
     if entropy >= 0.8:
         return "clear"
     return "fairly clear" if entropy >= 0.6 else "uncertain"
-
-
-def _likeliest(chances: pd.DataFrame) -> pd.Series:
-    values = chances.to_numpy()
-    labels = pd.Series(np.nan_to_num(values).argmax(axis=1), chances.index, name="cluster")
-    missing = np.isnan(values[:, 0])
-    return labels.astype("Int64").mask(missing) if missing.any() else labels

@@ -1,7 +1,7 @@
 """The result of `explore`."""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,10 +16,12 @@ _TEST_NAMES = {
     "curve": "Curve",
     "step": "Step",
     "segmented": "Kink",
+    "interaction": "Interaction",
     "clusters": "Clusters",
     "overdispersed": "Over-dispersion",
 }
 _SMALLEST_DRAWN = 1e-4
+_MOST_PAIRS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Exploration(Result):
     alpha: float
     found: tuple[Finding, ...]
     tests: tuple[Examined, ...]
+    logarithm: str | None  # The outcome, if its logarithm was explored instead.
     best: Model
 
     @property
@@ -87,6 +90,11 @@ class Exploration(Result):
                 looked = f"None of {len(self.tests)} tests finds anything that it misses."
             enough = "One straight regression is enough as far as these data show."
             sentences = [f"Verdict: plain. {enough} {looked}"]
+        if self.logarithm:
+            sentences[0] += (
+                f" That is for log({self.logarithm}): {self.logarithm} is skewed, and a log fits "
+                "it far better."
+            )
         for place, each in enumerate(self.found):
             doubt = f" The data cannot tell this from {each.rival}." if each.rival else ""
             opening = "They also show" if place else "The data show"
@@ -100,10 +108,15 @@ class Exploration(Result):
             table = self.findings.set_index(["kind", "term"])[["p_value", "evidence", "effect"]]
             sections.append(section("Findings, strongest first", table))
         if self.tests:
-            wide = self.examined.pivot(index="term", columns="test", values="p_value")
+            table = self.examined
+            pairs = table[table["test"] == "interaction"].sort_values("p_value", kind="stable")
+            table = table.drop(pairs.index[_MOST_PAIRS_SHOWN:])
+            wide = table.pivot(index="term", columns="test", values="p_value")
             tests = [each for each in _TEST_NAMES if each in wide]
-            wide = wide.loc[self.examined["term"].unique(), tests]
-            title = "All tests: p-values corrected for the whole search"
+            wide = wide.loc[table["term"].unique(), tests]
+            title = "Tests: p-values corrected for the whole search"
+            if len(pairs) > _MOST_PAIRS_SHOWN:
+                title += f", for the strongest of {len(pairs)} pairs"
             shown = section(title, wide.add_prefix("p_"))
             headings = ["term", *(_TEST_NAMES[each].lower() for each in wide.columns)]
             sections.append(Section(shown.title, headings, shown.rows))
@@ -112,27 +125,32 @@ class Exploration(Result):
     def _method(self) -> str:
         return (
             "From the plain regression, we tested each numeric covariate for a curve, a step and "
-            "a change of slope, and where possible the rows for clusters and for continuous "
-            "extra variation. Bonferroni's correction held the chance of any false finding at "
+            "a change of slope, pairs of covariates for an interaction, and where possible the "
+            "rows for clusters and for continuous extra variation. Bonferroni's correction held "
+            "the chance of any false finding at "
             f"{100 * self.alpha:g}%. Surviving explanations were ranked by approximate Bayes "
             "factors."
         )
 
     def _fields(self) -> dict[str, Any]:
         own = {"verdict": self.verdict, "findings": self.findings, "examined": self.examined}
-        return own | {"call": self.call, "best": self.best.to_dict()}
+        return own | {"logarithm": self.logarithm, "call": self.call, "best": self.best.to_dict()}
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
         return {"overview": self._overview}
 
     def _overview(self) -> list[Panel]:
-        terms = list(dict.fromkeys(each.term for each in self.tests))
+        tests = [
+            replace(each, term="(pairs)") if each.test == "interaction" else each
+            for each in self.tests
+        ]
+        terms = list(dict.fromkeys(each.term for each in tests))
         layers = []
         for color, (test, name) in enumerate(_TEST_NAMES.items()):
-            chosen = [each for each in self.tests if each.test == test]
+            chosen = [each for each in tests if each.test == test]
             if not chosen:
                 continue
-            nudge = 0.16 * (color - 1 if color < 3 else color - 3.5)
+            nudge = 0.16 * (color - 1 if color < 3 else 0 if color == 3 else color - 4.5)
             x = np.array([terms.index(each.term) + nudge for each in chosen])
             y = np.array([max(each.p_value, _SMALLEST_DRAWN) for each in chosen])
             layers.append(Layer("points", x, y, name, color))

@@ -130,7 +130,8 @@ class MixedModel(CurvedModel):
         if not self.random:
             return super()._random_part(rows, levels, part)
         if isinstance(rows, Frame):
-            rows, levels = Scenario.of(self._variables, (), rows), self._levels(rows)
+            levels = self._levels(rows)
+            rows = Scenario.of(self._variables, (), rows)
         pairs = zip(self.random, levels or [None] * len(self.random), strict=True)
         shift, doubt, spread = np.sum([each.at(rows, places) for each, places in pairs], axis=0)
         return RandomPart(shift, doubt, Averaged(self.fitted_family(part), np.sqrt(spread)))

@@ -163,9 +163,13 @@ class Model(Result):
             self.family.with_extras(self.estimates.values[extras]) if extras.size else self.family
         )
 
-    def family_along(self, variable: Variable, grid: np.ndarray) -> Family | Averaged:
+    def family_along(
+        self, variable: Variable | None, grid: np.ndarray, part: int | None = None
+    ) -> Family | Averaged:
         """For plots: what takes `link_along` to the response scale."""
-        return self._random_part(self._typical(grid.size).where(variable, grid), None, None).family
+        rows = self._typical(grid.size)
+        rows = rows if variable is None else rows.where(variable, grid)
+        return self._random_part(rows, None, part).family
 
     def _levels(self, frame: Frame) -> list[np.ndarray | None]:
         """For each factor with random effects, the rows' places among its levels."""

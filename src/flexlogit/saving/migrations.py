@@ -55,6 +55,14 @@ def _from_format_1(kind: str, old: Any) -> Any:
     model["response"] |= {"weights": None, "mean_weight": 1.0}
     if kind != "cluster":
         model |= {"random_effects": [], "row_sd": []}
+    else:  # Its starts were not independent, so they do not show that its search had settled.
+        model["selection"]["settled"] = [float(k == 1) for k in model["selection"]["k"]]
+        model |= {
+            name: []
+            for name in ("selection_spreads", "random_slopes", "censoring", "spikes", "added")
+        }
+        model |= dict.fromkeys(("unestimated", "extents"), MATRIX.encode(np.zeros((0, 0))))
+        model["spread"] = {"errors": False, "effects": []}
     if kind == "threshold":
         edf = len(model["estimates"]["values"]) + 1
         model |= {"edf": edf, "dispersion": "nan", "cov_type": "", "firth": False}

@@ -14,6 +14,7 @@ from flexlogit.inference.components import Component
 from flexlogit.inference.curves import CurveSummary
 from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.change.estimation import Rival
+from flexlogit.methods.cluster.layout import Spread
 from flexlogit.results.base import About
 from flexlogit.results.change import Calibration
 from flexlogit.results.cluster import ClusterModel
@@ -177,6 +178,14 @@ MODELS = {
         membership_encoding=_ENCODING,
         groups=optional(_INPUT),
         selection=("selection_columns", mapping(many(NUMBER))),
+        selection_spreads=many(TEXT),
+        spread=("within", record(Spread, errors=FLAG, effects=many(many(NUMBER)))),
+        random_slopes=("slopes", many(WHOLE)),
+        censoring=many(NUMBER),
+        spikes=many(_RANGE),
+        added=many(TEXT),
+        unestimated=MATRIX,
+        extents=MATRIX,
         proportions=VECTOR,
         proportion_errors=VECTOR,
         entropy=NUMBER,

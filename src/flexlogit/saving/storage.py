@@ -60,7 +60,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[int, str, Any]:
         content = json.loads(file.read_bytes())
     except OSError as error:
         raise ModelFileError(f"Cannot open {name!r}: {error.strerror}.") from None
-    except (json.JSONDecodeError, UnicodeError, RecursionError):
+    except json.JSONDecodeError, UnicodeError, RecursionError:
         raise _damaged(name, "it is not whole JSON") from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ModelFileError(

@@ -1,4 +1,4 @@
-"""Choosing k by the mixture's likelihood."""
+"""The table of a choice among mixtures, and what must be said of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from flexlogit.analyses.cluster.problem import MixtureProblem
+from flexlogit.analyses.cluster.solving import check_feasible
 from flexlogit.engine.algebra import symmetric
-from flexlogit.errors import FitError
 from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.cluster import selection
+from flexlogit.methods.cluster.contest import Contest
 from flexlogit.methods.cluster.inference import Appraisal
-from flexlogit.methods.cluster.selection import Mixtures
+from flexlogit.methods.cluster.layout import Spread
+from flexlogit.methods.cluster.selection import Candidate, Mixtures
 from flexlogit.options import ClusterOptions
 from flexlogit.report.document import listed
 
@@ -33,6 +35,7 @@ class Choice:
     notes: list[str]
     partition: np.ndarray | None = None
     appraisal: Appraisal | None = None
+    spreads: tuple[Spread, ...] = ()  # Of each k that was tried.
 
 
 def estimates_of(appraisal: Appraisal, is_identified: bool) -> Estimates:
@@ -40,57 +43,56 @@ def estimates_of(appraisal: Appraisal, is_identified: bool) -> Estimates:
     return Estimates(appraisal.point, covariance, appraisal.diverging)
 
 
-def by_mixture(problem: MixtureProblem, mixtures: Mixtures, options: ClusterOptions) -> Choice:
-    ks = options.ks
-    if ks:
-        _check_feasible(mixtures, ks)
-    if options.criterion == "bootstrap":
-        units = problem.in_memory("The bootstrap").collapsed()
-        tried, k = selection.by_bootstrap(mixtures, units, ks, options.draws)
-    else:
-        tried, k = selection.by_criterion(mixtures, options.criterion, ks)
-    by_chance = mixtures.set_aside_chance([each for each in tried if each > k])
-    notes = _identification_notes(mixtures, tried, k, by_chance)
-    notes += _search_notes(mixtures, ks, tried, k)
+def by_bootstrap(problem: MixtureProblem, mixtures: Mixtures, options: ClusterOptions) -> Choice:
+    check_feasible(mixtures, options.ks)
+    units = problem.in_memory("The bootstrap").collapsed()
+    tried, k = selection.by_bootstrap(mixtures, units, options.ks, options.draws, options.seed)
+    return described(problem, Contest(mixtures, (), "bic", False), tried, k, options)
+
+
+def described(
+    problem: MixtureProblem, contest: Contest, tried: list[int], k: int, options: ClusterOptions
+) -> Choice:
+    candidates, chosen = {each: contest[each] for each in tried}, contest[k]
+    by_chance = [
+        each
+        for each in tried
+        if each > k and candidates[each].rests_on_chance and not contest.is_sceptical
+    ]
+    candidates |= {each: candidates[each].at_chance() for each in by_chance}
+    notes = _identification_notes(candidates, k, by_chance)
+    notes += _search_notes(contest.classical, options.ks, tried, chosen)
     if problem.dataset.response.event is not None and problem.dataset.groups is None:
         notes.append(
             "Single 0/1 outcomes say little about clusters. "
             "If rows share a person or a site, name it in groups=."
         )
-
-    chosen = mixtures[k]
-    appraisal = chosen.appraisal
+    columns, appraisal = mixture_columns(list(candidates.values())), chosen.appraisal
+    allowed = [each for each in tried if candidates[each].identified] or [k]
+    if contest.is_sceptical and len(tried) > 1:
+        columns["distinct"] = tuple(
+            float(contest.is_distinct(each)) if contest.score(each) <= contest.score(k) else np.nan
+            for each in tried
+        )
     estimates = estimates_of(appraisal, chosen.identified)
-    greatest_entropy = mixtures.search.units * np.log(k)
+    greatest_entropy = contest.classical.search.units * np.log(k)
     return Choice(
         k=k,
-        mixture_k=selection.by_criterion(mixtures, "bic", tried)[1],
+        mixture_k=min(allowed, key=lambda each: candidates[each].scores["bic"]),
         estimates=estimates,
         loglik=float(chosen.loglik),
-        selection_columns=mixture_columns(mixtures, tried),
+        selection_columns=columns,
         proportions=appraisal.proportions,
         proportion_errors=estimates.std_errors(appraisal.proportion_slopes),
         entropy=1.0 if k == 1 else float(1 - appraisal.entropy / greatest_entropy),
         notes=notes,
         appraisal=appraisal,
+        spreads=tuple(each.found.layout.spread for each in candidates.values()),
     )
 
 
-def _check_feasible(mixtures: Mixtures, ks: list[int]) -> None:
-    if obstacle := mixtures.obstacle(max(ks)):
-        raise obstacle
-    fewest = min(ks)
-    size = mixtures.layout.with_k(fewest).size
-    if fewest > 1 and size > mixtures.capacity:
-        raise FitError(
-            f"k={fewest} is not identified: it has {size} parameters, "
-            f"and these rows can determine only {mixtures.capacity:.0f}. "
-            "Lower k, or name the rows that share a cluster with groups=."
-        )
-
-
 def _identification_notes(
-    mixtures: Mixtures, tried: list[int], k: int, by_chance: list[int]
+    candidates: dict[int, Candidate], k: int, by_chance: list[int]
 ) -> list[str]:
     notes = [
         f"The best fit with k = {each} rests on a few rows that line up by chance, "
@@ -98,12 +100,15 @@ def _identification_notes(
         for each in by_chance
     ]
     unidentified = [
-        str(each) for each in tried if not mixtures[each].identified and each not in by_chance
+        str(each)
+        for each, fit in candidates.items()
+        if not fit.identified and each not in by_chance
     ]
     if unidentified:
-        exact = ", or some would fit their rows exactly" if mixtures.layout.family.has_scale else ""
+        has_scale = candidates[k].found.layout.family.has_scale
+        exact = ", or some would fit their rows exactly" if has_scale else ""
         verb = "is" if len(unidentified) == 1 else "are"
-        if mixtures[k].identified:
+        if candidates[k].identified:
             consequence = "That cannot be chosen."
         else:
             consequence = "The estimates are arbitrary and have no standard errors; lower k."
@@ -114,34 +119,35 @@ def _identification_notes(
     return notes
 
 
-def _search_notes(mixtures: Mixtures, ks: list[int] | None, tried: list[int], k: int) -> list[str]:
+def _search_notes(
+    mixtures: Mixtures, ks: list[int] | None, tried: list[int], chosen: Candidate
+) -> list[str]:
     """Where a wider or longer search might have found something better."""
-    notes = []
+    notes, k = [], chosen.k
     if not ks and k == tried[-1]:
         notes.append(f"No larger k could be tried. {mixtures.obstacle(k + 1)}")
     if ks and len(ks) > 1 and k == max(ks):
         notes.append(
             f"The chosen k is the largest that was tried; more than {k} clusters may fit better."
         )
-    found = mixtures[k].found
-    if k > 1 and found.at_best < 3 and mixtures[k].identified:
+    if chosen.identified and not chosen.is_settled:
         notes.append(
-            f"Only {max(found.at_best, 1)} of {found.starts} starts reached the best fit. "
-            "Check it with effort=5."
+            f"The search is not settled: {chosen.agreeing} of {len(chosen.searches)} independent "
+            "searches reached this fit, so there may be a better one. Raise effort, or lower k."
         )
     return notes
 
 
-def mixture_columns(mixtures: Mixtures, tried: list[int]) -> Columns:
-    candidates = [mixtures[k] for k in tried]
+def mixture_columns(candidates: list[Candidate]) -> Columns:
     scores = dict.fromkeys(name for each in candidates for name in each.scores)
     columns: dict[str, Sequence[float]] = {
-        "k": tried,
+        "k": [each.k for each in candidates],
         "loglik": [each.loglik for each in candidates],
-        "df": [each.appraisal.freedom.sum() for each in candidates],
+        "df": [each.df for each in candidates],
         **{name: [each.scores.get(name, np.nan) for each in candidates] for name in scores},
         "identified": [each.identified for each in candidates],
-        "starts": [each.found.starts for each in candidates],
-        "starts_at_best": [each.found.at_best for each in candidates],
+        "starts": [len(each.searches) for each in candidates],
+        "starts_at_best": [each.agreeing for each in candidates],
+        "settled": [each.is_settled for each in candidates],
     }
     return {name: tuple(map(float, values)) for name, values in columns.items()}

@@ -9,7 +9,7 @@ from flexlogit.errors import FitError
 from flexlogit.fitting import separation
 from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.cluster import inference, selection
-from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.layout import Layout
 from flexlogit.methods.cluster.partition import BestPartitions, Partition, published_penalty
 from flexlogit.methods.cluster.selection import Mixtures
 from flexlogit.methods.cluster.units import Units
@@ -83,7 +83,8 @@ def _partition_estimates(
     units: Units, layout: Layout, own: np.ndarray, labels: np.ndarray
 ) -> Estimates:
     point = layout.pack(own)
-    diverging = separation.free_directions(inference.constraints(units, layout, point, labels)[0])
+    gram = inference.constraints(units, layout, point, labels)
+    diverging = separation.free_directions(gram)
     return Estimates(point, np.full((point.size, point.size), np.nan), diverging)
 
 
@@ -101,13 +102,14 @@ def _row_labels(
 
 def _partition_columns(partitions: BestPartitions, tried: list[int]) -> Columns:
     mixtures = partitions.mixtures
-    columns = mixture_columns(mixtures, tried)
+    columns = mixture_columns([mixtures[each] for each in tried])
     return columns | {
         "loglik": tuple(partitions[each].value + mixtures.constant for each in tried),
         "lgc": tuple(map(partitions.criterion, tried)),
         "mixture_loglik": columns["loglik"],
         "starts": tuple(float(partitions[each].starts) for each in tried),
         "starts_at_best": tuple(float(partitions[each].at_best) for each in tried),
+        "settled": tuple(float(each == 1 or partitions[each].at_best >= 3) for each in tried),
     }
 
 

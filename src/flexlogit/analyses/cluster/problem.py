@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from flexlogit import limits
 from flexlogit.analyses.regression import completed, fit_rows, fixed_encoding
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.encoding import Encoding
@@ -25,8 +24,9 @@ from flexlogit.fitting.rows import Rows
 from flexlogit.fitting.sample import Dependence
 from flexlogit.fitting.terms import collinear
 from flexlogit.inference.estimates import Estimates
+from flexlogit.limits import PARTITIONED_ROWS
 from flexlogit.methods.cluster import selection, smoothing
-from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.layout import Layout, Spread
 from flexlogit.methods.cluster.selection import Mixtures
 from flexlogit.methods.cluster.units import Units
 from flexlogit.results.units import as_units
@@ -82,17 +82,22 @@ class MixtureProblem:
     squares. Without curves, those are the encoding's own columns.
     """
 
-    def __init__(self, dataset: Dataset, membership: Formula, shared: Formula) -> None:
+    def __init__(
+        self, dataset: Dataset, membership: Formula, shared: Formula, limits: tuple[float, ...] = ()
+    ) -> None:
+        """`limits` are the floor and ceiling at which measurements are censored."""
         self.dataset, formula = (
             replace(dataset, dependence=Dependence(), time=None),
             dataset.formula,
         )
+        self.given, family = (membership, shared, limits), dataset.family
+        self.family = replace(family, name="censored", limits=limits) if limits else family
         for term in shared.terms:
             formula = formula.with_term(term)
         curves = {each.label: each for each in (*shared.smooths, *formula.smooths)}
-        self.formula, self.notes = completed(
-            dataset, replace(formula, smooths=tuple(curves.values()))
-        )
+        # Beside a shared curve, a linear term leaves each cluster a slope of its own.
+        formula = replace(formula, smooths=tuple(curves.values()))
+        self.formula, self.notes = completed(dataset, formula, keeps_lines=True)
         # Centring would move the point at which a shared intercept ties the clusters together.
         self.encoding = fixed_encoding(
             dataset, self.formula, _KNOTS, centered=() not in shared.terms
@@ -110,7 +115,7 @@ class MixtureProblem:
                 "Every term is shared, so clusters could not differ. Leave one out of shared."
             )
 
-    def on(self, dataset: Dataset) -> "MixtureProblem":
+    def on(self, dataset: Dataset) -> MixtureProblem:
         """The same model, for some of the rows."""
         other = copy.copy(self)
         other.dataset = dataset
@@ -135,19 +140,38 @@ class MixtureProblem:
 
     @cached_property
     def layout(self) -> Layout:
-        layout = Layout(self.dataset.family, tuple(self.shared), self.membership.width)
+        layout = Layout(self.family, tuple(self.shared), self.membership.width)
         if self.curved is None or self.basis is None:
             return layout
         shared = tuple((self.basis[self.shared] != 0).any(axis=0).tolist())
         return replace(
-            layout, shared=shared, penalties=(smoothing.search_penalty(self.curved, shared),)
+            layout, shared=shared, penalties=(smoothing.search_penalty(self.curved, len(shared)),)
         )
 
-    def in_coefficients(self, estimates: Estimates, k: int) -> Estimates:
+    @cached_property
+    def slopes(self) -> dict[int, int]:
+        """The columns that are a straight line in one variable, with that variable's place."""
+        encoding, found = self.encoding, dict[int, int]()
+        for column, block in enumerate(encoding.column_blocks):
+            variables = [encoding.variables[each] for each in block.variables]
+            if len(variables) == 1 and len(variables[0].levels) < 3 and not block.full[0]:
+                found.setdefault(block.variables[0], column)
+        spans = self.curved.terms.spans if self.curved else ()
+        for (curve, *_), span in zip(encoding.splines(), spans, strict=True):
+            if curve.by is None and span.powers[:1] == (1,):
+                found.setdefault(curve.covariate, span.start)
+        return {column: place for place, column in found.items()}
+
+    def encoded(self, spread: Spread) -> Spread:
+        """For the encoding's columns."""
+        if self.basis is None or not spread.effects:
+            return spread
+        return replace(spread, effects=tuple(map(tuple, (spread.effects @ self.basis.T).tolist())))
+
+    def in_coefficients(self, estimates: Estimates, fitted: Layout) -> Estimates:
         """Laid out for the encoding's columns."""
         if self.basis is None:
             return estimates
-        fitted = self.layout.with_k(k)
         whole = replace(fitted, shared=tuple(self.shared), penalties=())
         change = np.zeros((whole.size + 1, fitted.size + 1))
         for target, source in zip(whole.slots, fitted.slots, strict=True):
@@ -173,14 +197,13 @@ class MixtureProblem:
         return self.dataset.frames.derive(frame_units, *self.reading).derive(itemgetter(0))
 
     def in_memory(self, what: str) -> Units:
-        if self.dataset.totals.observations > limits.PARTITIONED_ROWS:
+        if self.dataset.totals.observations > PARTITIONED_ROWS:
             raise LimitError(
-                f"{what} handles at most {limits.PARTITIONED_ROWS:,} "
-                "rows, counting repeats. Use BIC."
+                f"{what} handles at most {PARTITIONED_ROWS:,} rows, counting repeats. Use BIC."
             )
         return self.units().items[0]
 
-    def mixtures(self, seed: int, effort: float, largest: int) -> Mixtures:
+    def mixtures(self, effort: float, largest: int) -> Mixtures:
         selection.check_size(self.layout.with_k(largest))
         chunks = self.units().kept(_collapsed)
         gram = chunks.total(_membership_gram)
@@ -194,4 +217,4 @@ class MixtureProblem:
             pooled = np.append(pooled, best[0])
         pooled = np.append(pooled, np.zeros(self.layout.membership))
         curves = [span.penalised for span in single.terms.adaptive]
-        return Mixtures(chunks, self.layout, pooled, seed, effort, single.is_exact, curves)
+        return Mixtures(chunks, self.layout, pooled, effort, single.is_exact, curves)

@@ -22,7 +22,7 @@ from flexlogit.fitting.units import centred
 from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.inference import Appraisal
-from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.layout import Layout
 from flexlogit.tables.columns import Numbers
 
 _ONE = Input("(weight)", "`(weight)`", "`(weight)`", "numbers")
@@ -104,7 +104,7 @@ def _score_variances(
     return outer, centred(squares, totals, design) * (1 if design.is_stratified else 1 + 1 / df), df
 
 
-def effective(dataset: Dataset, membership: Formula, shared: Formula, seed: int) -> Dataset:
+def effective(dataset: Dataset, membership: Formula, shared: Formula) -> Dataset:
     """The design effect is that of one regression's scores, and then that of two clusters'."""
     design = dataset.dependence.design
     if design is None or not has_design(dataset):
@@ -113,7 +113,7 @@ def effective(dataset: Dataset, membership: Formula, shared: Formula, seed: int)
     scaled, effect = dataset, 1.0
     for k in (1, 2):
         problem = MixtureProblem(scaled, membership, shared)
-        mixtures = problem.mixtures(seed, 1.0, 1)
+        mixtures = problem.mixtures(1.0, 1)
         if mixtures.obstacle(k):
             break
         outer, variance, _ = _score_variances(problem, design, mixtures[k].appraisal)

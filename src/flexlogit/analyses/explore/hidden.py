@@ -1,35 +1,31 @@
-"""Examining the rows for variation that no covariate explains: clusters, or a continuous spread."""
+"""Examining the rows for variation that no covariate explains: clusters, or a continuous spread.
 
-from dataclasses import dataclass, replace
+The answer is `cluster`'s own, so the two cannot disagree.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
-from flexlogit.analyses.cluster import surveys
-from flexlogit.analyses.cluster.problem import MixtureProblem
+from flexlogit.analyses.cluster import analysis, building
+from flexlogit.analyses.cluster.solving import Solution
 from flexlogit.design.dataset import Dataset
-from flexlogit.design.encoding import Variable
-from flexlogit.design.formula import Formula, Input, read_formula
-from flexlogit.engine.chunks import Chunks
-from flexlogit.methods.cluster import continuous, selection
-from flexlogit.methods.cluster.selection import Mixtures
-from flexlogit.methods.cluster.units import Units
-from flexlogit.report.document import listed
-from flexlogit.tables.columns import Numbers
-
-_MOST_CLUSTERS = 6
-_SHAPE = Input("(fitted shape)", "`(fitted shape)`", "`(fitted shape)`", "numbers")
+from flexlogit.design.formula import RandomRequest
+from flexlogit.methods.cluster.selection import Candidate
+from flexlogit.options import ClusterOptions
+from flexlogit.report.document import listed, percentage
+from flexlogit.results.cluster import ClusterModel
 
 
 @dataclass(frozen=True)
 class Variation:
-    kind: str  # "clusters", "overdispersed", or "errors" for gaussian ones that are not normal.
+    kind: str  # "clusters" or "overdispersed".
     description: str
-    loglik: float
     p_value: float
-    evidence: float  # The fall in BIC from the single regression.
+    evidence: float  # The fall in BIC.
     effect: float
-    k: int = 0
+    random: RandomRequest | None = None
 
 
 def is_identified(dataset: Dataset) -> bool:
@@ -38,75 +34,81 @@ def is_identified(dataset: Dataset) -> bool:
     return not dataset.random and (not is_single or dataset.groups is not None)
 
 
-def examine(dataset: Dataset, seed: int, shape: np.ndarray | None = None) -> list[Variation]:
-    """The best of each kind, the best first. `shape` is a fitted bend to adjust for."""
-    shared = Formula(None, ())
-    if shape is not None:
-        dataset = _with_shape(dataset, shape)
-        shared = Formula(None, ((_SHAPE,),))
-    dataset = surveys.effective(dataset, read_formula("1"), shared, seed)
-    mixtures = MixtureProblem(dataset, read_formula("1"), shared).mixtures(seed, 1.0, 1)
-    if mixtures.is_exact:
-        return [Variation("errors", "none", np.inf, 1.0, 0.0, 0.0)]
-    units = Units.joined(mixtures.search.chunks.items)
-    found = _continuous(mixtures, units)
-    if clusters := _clusters(mixtures, units):
-        found.append(clusters)
-    return sorted(found, key=lambda each: -each.evidence)
+class Hidden:
+    def __init__(self, options: ClusterOptions) -> None:
+        model, solution = analysis.analysed(options)
+        assert solution is not None
+        self.model: ClusterModel = model
+        self.solution: Solution = solution
+        self.clusters, self.spread = self._clusters(), self._spread()
 
-
-def _with_shape(dataset: Dataset, shape: np.ndarray) -> Dataset:
-    frame = dataset.frames.items[0]
-    frame = replace(frame, columns=frame.columns | {_SHAPE: Numbers(shape)})
-    variables = dataset.variables | {_SHAPE: Variable(_SHAPE, (), 0.0, (0.0, 0.0))}
-    return replace(dataset, frames=Chunks([frame]), variables=variables)
-
-
-def _continuous(mixtures: Mixtures, units: Units) -> list[Variation]:
-    """The best; and among groups a random intercept too, which no kind of error can stand for."""
-    single, price = mixtures[1].loglik, np.log(mixtures.search.units)
-    spreads = continuous.spreads(units, mixtures.search.proposer)
-
-    def variation(spread: continuous.Spread) -> Variation:
-        gain, sides = max(2 * (spread.loglik - single), 0.0), 2 if spread.extra == 1 else 1
+    def _clusters(self) -> Variation | None:
+        """Against the best single population."""
+        contest, k = self.solution.contest, self.solution.k
+        if k == 1 and (len(self.solution.tried) == 1 or not contest[2].identified):
+            return None
+        best, single = contest[max(k, 2)], contest[1]
+        layout, shares = best.appraisal.layout, best.appraisal.proportions
+        units = contest.classical.search.proposer.units
+        etas = layout.unpack(best.appraisal.point)[:, : layout.columns] @ units.x
+        if layout.family.can_separate:  # A separated cluster's is unbounded.
+            etas = np.clip(etas, -10, 10)
+        variances = shares @ (etas - shares @ etas) ** 2
+        # Doubling the degrees of freedom (Wolfe, 1971) makes up for the search.
+        extra = layout.size - layout.with_k(1).size
+        p_value = special.chdtrc(2 * extra, max(2 * (best.loglik - single.loglik), 0.0))
         return Variation(
-            kind="overdispersed" if spread.sd else "errors",
-            description=f"extra variation, like {spread.name}",
-            loglik=spread.loglik,
-            p_value=min(len(spreads) * special.chdtrc(spread.extra, gain) / sides, 1.0),
-            evidence=gain - spread.extra * price,
-            effect=spread.sd,
+            kind="clusters",
+            description=f"{best.k} clusters, holding {listed(list(map(percentage, shares)))}",
+            p_value=float(p_value) if k > 1 or not contest.score(2) < contest.score(1) else 1.0,
+            evidence=single.scores["bic"] - best.scores["bic"],
+            effect=float(np.sqrt(np.average(variances, weights=units.all_rows.counts))),
         )
 
-    best = max(spreads, key=lambda each: 2 * each.loglik - each.extra * price)
-    return list(map(variation, [spreads[0], best] if units.is_grouped and not best.sd else [best]))
+    def _spread(self) -> Variation | None:
+        """The best kind that adds a variance. Errors of another shape do not."""
+        problem, (plain, *others) = (
+            self.solution.problem,
+            self.solution.contest.entrants(1).values(),
+        )
+        others = [
+            each
+            for each in others
+            if each.found.layout.spread.effects or not problem.family.has_scale
+        ]
+        if not others:
+            return None
+        best = min(others, key=lambda each: (not each.identified, each.scores["bic"]))
+        spread, groups, random = best.found.layout.spread, problem.dataset.groups, None
+        if spread.effects and groups:
+            slopes = ((each,) for each in building.slope_sources(problem, spread))
+            random = RandomRequest((groups,), ((), *slopes))
+        gain, extra = (
+            2 * (best.loglik - plain.loglik),
+            best.found.layout.size - plain.found.layout.size,
+        )
+        p_value = special.chdtrc(extra, max(gain, 0.0)) / (2 if extra == 1 else 1)
+        owner = f" for each {groups.label}" if random and groups else ""
+        return Variation(
+            kind="overdispersed",
+            description=f"continuous variation: {building.spread_name(problem, spread)}{owner}",
+            p_value=min(len(others) * float(p_value), 1.0),
+            evidence=plain.scores["bic"] - best.scores["bic"],
+            effect=self._sd(best),
+            random=random,
+        )
 
-
-def _clusters(mixtures: Mixtures, units: Units) -> Variation | None:
-    ks, k = selection.choose(
-        lambda k: mixtures.score(k, "bic"),
-        lambda k: k <= _MOST_CLUSTERS and not mixtures.obstacle(k),
-        None,
-    )
-    k = k if k > 1 else ks[-1]
-    if k == 1 or not mixtures[k].identified:
-        return None
-    best, layout = mixtures[k], mixtures.layout
-    gain = 2 * (best.loglik - mixtures[1].loglik)
-    extra = best.found.layout.size - layout.size
-    shares = best.appraisal.proportions
-    etas = best.found.layout.unpack(best.appraisal.point)[:, : layout.columns] @ units.x
-    if layout.family.link.means[1] == 1:
-        # Held to the range that a probability can show, since a separated cluster's is unbounded.
-        etas = np.clip(etas, -10, 10)
-    variances = shares @ (etas - shares @ etas) ** 2
-    return Variation(
-        kind="clusters",
-        description=f"{k} clusters, holding {listed([f'{share:.0%}' for share in shares])}",
-        loglik=best.loglik,
-        # Doubling the degrees of freedom (Wolfe, 1971) makes up for the search.
-        p_value=float(special.chdtrc(2 * extra, gain)),
-        evidence=gain - extra * np.log(mixtures.search.units),
-        effect=float(np.sqrt(np.average(variances, weights=units.all_rows.counts))),
-        k=k,
-    )
+    def _sd(self, fit: Candidate) -> float:
+        """Typically, of the extra variation on the link scale."""
+        layout, units = fit.found.layout, self.solution.contest.classical.search.proposer.units
+        own, family, variance = fit.found.own[0], layout.family, 0.0
+        if layout.spread.effects:
+            loads = layout.root(own).T @ np.array(layout.spread.effects) @ units.x
+            variance += np.average((loads**2).sum(axis=0), weights=units.all_rows.counts)
+        if layout.spread.errors:
+            # The variance of a gamma's logarithm, or of a beta's logit, is a sum of trigammas.
+            size = family.distribution.shown(own[layout.columns])
+            mean = family.mean(np.median(own[: layout.columns] @ units.x + units.outcome.offset))
+            parts = [mean, 1 - mean] if family.distribution.needs_trials else [1.0]
+            variance += special.polygamma(1, size * np.array(parts)).sum()
+        return float(np.sqrt(variance))

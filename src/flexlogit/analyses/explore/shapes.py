@@ -21,7 +21,7 @@ from flexlogit.results.model import Model
 from flexlogit.results.smooth import SmoothModel
 from flexlogit.results.threshold import ThresholdModel
 
-_FEWEST_VALUES = 5
+_FEWEST_VALUES, _FEWEST_CUT = 3, 5  # For a curve, and for a threshold.
 KINDS = {"curve": "curve", "step": "threshold", "segmented": "threshold"}
 
 
@@ -44,6 +44,17 @@ class Explanation:
         where = axes.spelled_location(model.best, model.variable, self.shape)
         return f"a {kind} of {number(size)} {where}"
 
+    @property
+    def term(self) -> str:
+        """As a formula writes it beside the straight line, with a threshold's location fixed."""
+        model, name = self.model, self.source.spelling
+        if not isinstance(model, ThresholdModel) or model.variable.is_date:
+            return f"s({name})"
+        at = f"{model.best:.12g}"
+        return (
+            f"I({name} > {at})" if self.shape == "step" else f"I(({name} - {at}) * ({name} > {at}))"
+        )
+
 
 def examinable(dataset: Dataset) -> list[Input]:
     frame = dataset.frames.items[0]
@@ -52,6 +63,12 @@ def examinable(dataset: Dataset) -> list[Input]:
         each for each in alone if each.treatment == "plain" and not dataset.variables[each].levels
     ]
     return [each for each in numeric if np.unique(frame.numbers(each)).size >= _FEWEST_VALUES]
+
+
+def shapes_of(dataset: Dataset, source: Input) -> list[str]:
+    """A threshold lies in a column, not an expression."""
+    distinct = np.unique(dataset.frames.items[0].numbers(source)).size
+    return list(KINDS) if source.column == source.label and distinct >= _FEWEST_CUT else ["curve"]
 
 
 def row_counts(dataset: Dataset) -> np.ndarray:
@@ -65,8 +82,6 @@ def _shares(places: np.ndarray) -> np.ndarray:
 
 
 def with_curves(formula: Formula, sources: list[Input]) -> Formula:
-    for source in sources:
-        formula = formula.without_term((source,))
     return replace(formula, smooths=tuple(map(SmoothRequest, sources)))
 
 
@@ -84,16 +99,15 @@ class Examination:
         self.options, self.dataset, self.source = options, dataset, source
         self.p_values: dict[str, float] = {}
         self._verdicts: dict[str, Verdict] = {}
-        is_column = source.column == source.label
-        for shape in KINDS:
+        for shape in shapes_of(dataset, source):
             try:
                 if shape == "curve":
                     self.p_values[shape] = float(self._curve.smooths["p_nonlinear"].iloc[0])
-                elif is_column:  # A threshold lies in a column, not an expression.
+                else:
                     problem = ChangeProblem(dataset, self._options(shape, draws))
                     self._verdicts[shape] = problem.default_test()
                     self.p_values[shape] = self._verdicts[shape].p_value
-            except (DataError, FitError):  # Too tied, or already fitted by other terms.
+            except DataError, FitError:  # Too tied, or already fitted by other terms.
                 continue
         self.p_values = {shape: p for shape, p in self.p_values.items() if not math.isnan(p)}
 

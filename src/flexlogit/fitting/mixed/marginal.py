@@ -107,7 +107,7 @@ def _louis(rows: Rows, matrix: Matrix, found: Posterior) -> tuple[Joint, np.ndar
     shifts = np.concatenate([by_level, found.projections], axis=2)
     flat = shifts.reshape(-1, shifts.shape[2])
     gradient = np.append(matrix.sums(found.residual), found.score)
-    saturated = np.count_nonzero(found.weight < SATURATED_WEIGHT)
+    saturated = int(np.count_nonzero(found.weight < SATURATED_WEIGHT))
     moments = np.array([found.residual @ found.residual, found.weight.sum()])
     return Joint(found.loglik, gradient, information - flat.T @ flat, saturated, moments), shifts
 
@@ -247,10 +247,10 @@ class Marginal(Likelihood):
         self.parts, self.slack = parts, 0.02 * parts.scale
         self._joint: tuple[bytes, Joint] | None = None
 
-    def on(self, chunks: Chunks[Rows], family: Family, basis: Basis | None) -> "Marginal":
+    def on(self, chunks: Chunks[Rows], family: Family, basis: Basis | None) -> Marginal:
         return Marginal(chunks, family, basis, self.parts)
 
-    def under(self, parts: Components) -> "Marginal":
+    def under(self, parts: Components) -> Marginal:
         return Marginal(self.chunks, self.family, self.basis, parts)
 
     def conditional(self, coefficients: np.ndarray) -> Chunks[Rows]:

@@ -10,7 +10,7 @@ has a random slope, and for least squares. So a row needs only its numbers Cov(r
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,9 +31,12 @@ _MOST_HERMITE, _REACH = 41, 10.0
 
 
 class Posterior(NamedTuple):
-    """α is the family's extra parameters, and then the entries of L."""
+    """α is the family's extra parameters, and then the entries of L.
 
-    loglik: float
+    `loglik`, `score` and `corner` are sums, or else have a first axis for the levels.
+    """
+
+    loglik: Any
     residual: np.ndarray  # Each row's posterior mean.
     weight: np.ndarray
     loadings: np.ndarray  # (functions, rows): Cov(residual, h_j)
@@ -42,9 +45,7 @@ class Posterior(NamedTuple):
     corner: np.ndarray  # E[−∂²l/∂α∂α′]
     projections: np.ndarray  # (functions, levels, α): Cov(score in α, h_j)
     means: np.ndarray  # (levels, terms), of b.
-    roots: (
-        np.ndarray
-    )  # (levels, terms, terms), of its covariance: Cov(b, h_j) for the first functions.
+    roots: np.ndarray  # (levels, terms, terms), of its covariance: Cov(b, h_j) for the first h.
 
 
 @cache
@@ -62,6 +63,11 @@ def _rules(terms: int, is_normal: bool) -> tuple[np.ndarray, np.ndarray, np.ndar
     return packed(np.vstack(nodes)), np.hstack(logs), np.cumsum([0, *map(len, logs)])
 
 
+@cache
+def _lower(size: int) -> np.ndarray:
+    return np.tri(size, dtype=bool)
+
+
 def integrate(
     family: Family,
     eta: np.ndarray,
@@ -70,9 +76,13 @@ def integrate(
     root: np.ndarray,
     mask: np.ndarray,
     precision: float,
+    wanted: Literal["sums", "by level", "loglik"] = "sums",
 ) -> Posterior:
-    """`root` is L. `precision` multiplies each row's log-likelihood."""
-    terms, levels, entries = len(root), len(grouping.names), np.argwhere(mask).copy()
+    """`root` is L. `precision` multiplies each row's log-likelihood.
+
+    With "loglik", nothing but each level's log-likelihood is filled in.
+    """
+    terms, levels, entries = len(root), len(grouping.names), np.array(mask.nonzero()).T.copy()
     extras = family.extra_count if family.has_scale else family.estimated
     size, degree = extras + len(entries), terms * (terms + 5 - 2 * family.is_least_squares) // 2
     modes = np.array(grouping.memory.get("modes", np.zeros((levels, terms))))
@@ -86,18 +96,22 @@ def integrate(
 
     def some(part: slice) -> tuple[np.ndarray, np.ndarray]:
         first, last = np.searchsorted(grouping.starts, [part.start, part.stop])
-        totals, corner = np.zeros(size + 1), np.zeros((size, size))
+        count = 1 if wanted == "sums" else levels
+        totals, corner = np.zeros((count, size + 1)), np.zeros((count, size, size))
         _integrate(
             family.compiled.copy(), *given, grouping.starts.copy(), first, last, packed(root),
             entries, *rules, _WIDTHS, modes, rows, projections, totals, corner, means, roots,
+            wanted == "loglik",
         )  # fmt: skip
         return totals, corner
 
     score, corner = add_up(parallel.in_order(some, spans(eta.size, 2 * CHUNK_ROWS)))
     grouping.memory["modes"] = modes
+    if wanted == "sums":
+        score, corner = score[0], corner[0]
     return Posterior(
-        score[-1], rows[0], rows[1], rows[2 : 2 + degree], rows[2 + degree :], score[:-1],
-        np.tril(corner) + np.tril(corner, -1).T, projections, means, roots,
+        score.T[-1], rows[0], rows[1], rows[2 : 2 + degree], rows[2 + degree :], score[..., :-1],
+        np.where(_lower(size), corner, corner.mT), projections, means, roots,
     )  # fmt: skip
 
 
@@ -203,13 +217,14 @@ def _integrate(
     modes: np.ndarray,
     rows: np.ndarray,
     projections: np.ndarray,
-    totals: np.ndarray,
-    corner: np.ndarray,
+    all_totals: np.ndarray,
+    corners: np.ndarray,
     means: np.ndarray,
     roots: np.ndarray,
+    value_only: bool,
 ) -> None:
-    """A level's rows lie node after node in `work`. `totals` gets the score, and then the value."""
-    terms, degree, extras = len(root), len(projections), len(corner) - len(entries)
+    """A level's rows lie node after node in `work`. Its totals are its score and value."""
+    terms, degree, extras = len(root), len(projections), corners.shape[1] - len(entries)
     most_rows, most_nodes = 1, rules[-1] - rules[-2]
     for level in range(first_level, end_level):
         most_rows = max(most_rows, starts[level + 1] - starts[level])
@@ -222,6 +237,7 @@ def _integrate(
     by_extra, bend = np.empty((2, extras * most_rows)), np.zeros((extras, extras))
     for level in range(first_level, end_level):
         first, size, mode = starts[level], starts[level + 1] - starts[level], modes[level]
+        totals, corner = all_totals[level % len(corners)], corners[level % len(corners)]
         for i in range(size):
             row = np.uint64(order[first + i])
             own[0, i], own[1, i], own[2, i], own[3, i] = eta[row], y[row], trials[row], counts[row]
@@ -267,8 +283,10 @@ def _integrate(
         for k in range(count):
             chances[k] /= total
         totals[-1] += top + np.log(total)
+        if value_only:
+            continue
         for k in range(count):
-            residual, weight, row = work[4, k * size :], work[5, k * size :], terms + 1
+            residual, weight, j = work[4, k * size :], work[5, k * size :], terms + 1
             for i in range(size):
                 residual[i] *= own[3, i]
                 weight[i] *= own[3, i]
@@ -279,9 +297,9 @@ def _integrate(
             for a in range(terms):  # In least squares the scores are linear in u, and add nothing.
                 source = h[a + 1, k] if is_normal else scores[k, a]
                 for b in range(a + 1):
-                    h[row, k], row = source * nodes[at + k, b], row + 1
+                    h[j, k], j = source * nodes[at + k, b], j + 1
                 if not is_normal:
-                    h[row, k], row = source, row + 1
+                    h[j, k], j = source, j + 1
         _orthonormalise(chances, count, h)
         for a in range(terms):
             for j in range(terms + 1):
@@ -299,6 +317,9 @@ def _integrate(
                     work[6, k * size + i] = chances[k] * own[3, i]
             given = (span, family, work[0], work[1], work[2], span)
             call(family[EXTRA_ROWS], (*given, by_extra[0], by_extra[1], work[6], bend))
+            for a in range(extras):
+                for b in range(extras):
+                    corner[a, b], bend[a, b] = corner[a, b] + bend[a, b], 0.0
         for k in range(count):
             residual, weight, chance = work[4, k * size :], work[5, k * size :], chances[k]
             for i in range(size):
@@ -326,6 +347,3 @@ def _integrate(
         for j in range(len(rows)):
             for i in range(size):
                 rows[j, np.uint64(order[first + i])] = found[j, i]
-    for a in range(extras):
-        for b in range(extras):
-            corner[a, b] = bend[a, b]

@@ -120,13 +120,14 @@ def maximum(fit: Fit, tolerance: float) -> Fit:
     point, size = np.append(fit.parameters, objective.start), fit.parameters.size
     # The gradient leaves out some of how D moves with the rows' weights, so the value may fall.
     is_exact = fit.family.is_least_squares or not objective.has_determinant
-    for slack in (0.02 if is_exact else 0.2, 5.0):
+    # Its differences are also rough where a level's quadrature changes, and steps may then cycle.
+    for slack, close in ((0.02 if is_exact else 0.2, 0.01), (5.0, 0.25)):
         with np.errstate(all="ignore"):  # A wild trial step is simply refused.
             ascent = newton.maximize(
                 objective, point[None], tolerance=tolerance, max_steps=_MOST_STEPS, slack=slack
             )
         point = ascent.points[0]
-        if ascent.converged[0] or ascent.steps[0] @ ascent.reached.gradient[0] < 0.01:
+        if ascent.converged[0] or ascent.steps[0] @ ascent.reached.gradient[0] < close:
             break
     else:
         raise FitError(

@@ -67,7 +67,7 @@ class _DependentTest(ScoreTest):
         variance, scores = UnitVariance(model), contrasts.scores()
         (units,), nuisance = variance.chunks.items, model.directions(contrasts.projection)
         is_by_row = fit.dependence.is_series or rows.sample.units is None
-        codes = np.arange(len(rows)) if is_by_row else rows.sample.units
+        codes = np.arange(len(rows)) if is_by_row else np.asarray(rows.sample.units)
         order, z, (_, residual, weight) = sorting(codes), self.series.z, self.null.terms
         cells = np.searchsorted(contrasts.ends, np.arange(len(rows)), side="right")
         counts = np.ones(len(rows)) if is_by_row else rows.outcome.counts

@@ -85,7 +85,7 @@ class MixedProfile(Profile):
             place = int(np.searchsorted(self.stops, best.location))
             inside = np.flatnonzero(values > values[top] - _PLAUSIBLE * null.fit.scale)
             views = [(inside[0] - 1, inside[-1] + 1), (place - 1, place + 1)]
-            close = [_spread(*picks[np.clip(each, 0, picks.size - 1)], _FINE) for each in views]
+            close = [_spread(a, b, _FINE) for a, b in picks[np.clip(views, 0, picks.size - 1)]]
             if not is_better and np.isin(close[1], picks).all():
                 break
             picks = np.unique(np.concatenate([coarse, *close, picks[[place]]]))

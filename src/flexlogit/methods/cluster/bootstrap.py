@@ -8,7 +8,7 @@ from flexlogit import progress
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks
 from flexlogit.methods.cluster import mixture
-from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.layout import Layout
 from flexlogit.methods.cluster.search import Found, Pool, Search
 from flexlogit.methods.cluster.units import Units
 
@@ -66,5 +66,5 @@ def _gain(
 ) -> float:
     search = Search(Chunks(units.chunked()), layout.with_k(1), pooled)
     ascent = mixture.climb(search.chunks, layout, point[None], damping=0.1, tolerance=1e-4)
-    null = Found(layout, Pool(ascent.points, ascent.reached.value, 1), 1, 1)
+    null = Found(layout, Pool(ascent.points, ascent.reached.value, 1))
     return search.grow(null, rng, _EFFORT).pool.best - null.pool.best

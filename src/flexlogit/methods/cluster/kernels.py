@@ -250,8 +250,17 @@ def mixture_pass(
                 _multiply(work, row_share, bend, rows)
                 for column in range(columns):
                     _multiply(scores[column], plain[column], slope, rows)
+                is_concave = True
+                for i in range(rows if extras > 1 else 0):
+                    is_concave, work[i] = is_concave & (work[i] >= 0.0), abs(work[i])
                 add_gram(curvature, plain, work, columns, rows)
                 _scatter(complete[run], 1.0, curvature, place, columns)
+                if not is_concave:  # `complete` must be positive, so `missing` makes up for that.
+                    _fill(curvature.reshape(-1), 0.0, curvature.size)
+                    for i in range(rows):
+                        work[i] -= row_share[i] * bend[i]
+                    add_gram(curvature, plain, work, columns, rows)
+                    _scatter(missing[run], 1.0, curvature, place, columns)
                 if extras:
                     for j in range(extras):
                         family[EXTRAS + j] = _own(point, place, columns + j)

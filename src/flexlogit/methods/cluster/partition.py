@@ -10,7 +10,7 @@ import numpy as np
 from flexlogit import limits, progress
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks
-from flexlogit.methods.cluster import mixture
+from flexlogit.methods.cluster import mixture, selection
 from flexlogit.methods.cluster.selection import Mixtures
 from flexlogit.methods.cluster.starts import Proposer
 from flexlogit.methods.cluster.units import Units
@@ -191,7 +191,7 @@ class BestPartitions:
 
     def __getitem__(self, k: int) -> Partition:
         while (size := len(self._partitions)) < k:
-            rng = parallel.generator(self.mixtures.seed, size + 1, 3)
+            rng = parallel.generator(selection.STREAM, size + 1, 3)
             hint = self.mixtures[size + 1].found.own
             self._partitions.append(self.search.grow(self._partitions[-1], hint, rng))
         return self._partitions[k - 1]

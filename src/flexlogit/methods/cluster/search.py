@@ -4,24 +4,28 @@ Many starts are raced on a sample of the data; the leaders go on to larger sampl
 splits join them, and last to all of it.
 """
 
+from copy import copy
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from scipy import special
 
 from flexlogit import progress
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.newton import Ascent
 from flexlogit.methods.cluster import mixture
-from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.layout import Layout
 from flexlogit.methods.cluster.starts import Proposer
-from flexlogit.methods.cluster.subsamples import MOST_SAMPLED_ROWS, nested_subsamples
+from flexlogit.methods.cluster.subsamples import MOST_SAMPLED_ROWS, fetched, nested_subsamples
 from flexlogit.methods.cluster.units import Units
 
 SAME_FIT = 0.01  # Log-likelihoods this close count as the same maximum.
 _FIRST_SAMPLE_ROWS = 1_500
 _CLEAR_GAP = 50.0  # In a sample's log-likelihood: five standard deviations of such a gap.
 _ROUND_WORK = 70_000  # Starts times rows times clusters in one round.
+_LAP = 12  # Steps between two looks at a race.
+_EVIDENCE_ROWS, _EVIDENCE_UNITS = 20_000, 300
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,6 @@ class Pool:
 class Found:
     layout: Layout
     pool: Pool  # On all the data.
-    starts: int
-    at_best: int
 
     @property
     def point(self) -> np.ndarray:
@@ -82,26 +84,71 @@ class Search:
     def __init__(self, chunks: Chunks[Units], layout: Layout, pooled: np.ndarray) -> None:
         """`pooled` holds the own parameters of the single regression."""
         self.chunks, self.layout, self.pooled = chunks, layout, pooled
-        self.rows, units, self.units, self.observations = chunks.total(_extent)
+        self.rows, self.distinct, self.units, self.observations = chunks.total(_extent)
         # A sample needs enough rows for the columns, and enough units for the clusters.
         wanted = max(_FIRST_SAMPLE_ROWS, 100 * layout.varying.size, 15 * layout.columns)
-        wanted = max(wanted, 150 * self.rows / units)
+        wanted = max(wanted, 150 * self.rows / self.distinct)
         self.subsamples, sample = nested_subsamples(chunks, self.rows, wanted)
         self.proposer = Proposer(sample, layout, pooled)
+        if layout.family.has_scale:
+            # Rounding alone leaves an SD of 0.29 steps. A narrower cluster is a heap of ties.
+            y = np.unique(sample.outcome.y)
+            step = np.diff(np.log(y) if layout.family.distribution.means[0] == 0 else y)
+            self.narrowest = max(
+                np.log(0.25 * step.min(initial=np.inf)), pooled[layout.columns] + np.log(1e-6)
+            )
+
+    def with_spread(self, layout: Layout, pooled: np.ndarray) -> Self:
+        """On the same samples."""
+        other = copy(self)
+        other.layout, other.pooled = layout, pooled
+        other.proposer = Proposer(self.proposer.units, layout, pooled)
+        return other
+
+    def evidence(self) -> Units:
+        """All the units, or enough of them to show the shape of their distribution."""
+        return fetched(
+            self.chunks, max(_EVIDENCE_ROWS / self.rows, _EVIDENCE_UNITS / self.distinct)
+        )
+
+    @property
+    def work(self) -> float:
+        """Of one pass over the first sample for one cluster, in rows of a classical mixture."""
+        layout, rows = self.layout, self.proposer.units.rows
+        spread, family = layout.spread, layout.family
+        if spread.effects:
+            return (rows + 1_000) * 10 * 3 ** (len(spread.effects) + spread.errors)
+        return (
+            rows
+            * (12 if spread.errors else 1 if family.is_canonical else 4)
+            * max(layout.columns / 6, 1)
+        )
 
     def single(self) -> Found:
-        start = self.layout.pack(self.pooled[None, None])
-        ascent = mixture.climb(self.chunks, self.layout, start)
-        return Found(self.layout, Pool(ascent.points, ascent.reached.value, 1), 1, 1)
+        points, is_plain = self.layout.pack(self.pooled[None, None]), not self.layout.spread
+        options: dict[str, Any] = {} if is_plain else {"damping": 0.1, "max_steps": 25}
+        for sample in self.subsamples[-1:] if is_plain else self.subsamples:
+            ascent = mixture.climb(sample.chunks, self.layout, points, **options)
+            points = ascent.points
+        return Found(self.layout, Pool(points, ascent.reached.value, 1))
 
-    def grow(self, smaller: Found, rng: np.random.Generator, effort: float = 1.0) -> Found:
-        """The best fits with one more cluster. `effort` scales the number of starts."""
+    def grow(
+        self,
+        smaller: Found,
+        rng: np.random.Generator,
+        effort: float = 1.0,
+        hints: np.ndarray | None = None,
+        is_afresh: bool = False,
+    ) -> Found:
+        """The best fits with one more cluster. `effort` scales the number of starts, and `hints`
+        are further ones. A search that `is_afresh` does not build on the smaller fit.
+        """
         layout = smaller.layout.with_k(smaller.layout.k + 1)
-        first = self._explore(smaller, layout, rng, effort)
-        pool, at_best = first, first.at_best
+        pool = self._explore(None if is_afresh else smaller, layout, rng, effort, hints)
         for stage in range(1, len(self.subsamples)):
             progress.report(f"Refining {layout.k} clusters", stage, len(self.subsamples))
-            starts, long = self._carried_on(pool, smaller, stage, rng), 15 if self._is_large else 60
+            starts = self._carried_on(pool, smaller, stage, rng)
+            long = 15 if self._is_large else 24 if layout.spread else 60
             pool = self._race(
                 self.subsamples[stage].chunks, layout, starts, short=4, kept=2, long=long
             )
@@ -110,7 +157,7 @@ class Search:
             copied = np.concatenate([smaller.own, smaller.own[:1]])
             copied[[0, -1], layout.lead] -= np.log(2)
             pool = pool.joined(Pool(layout.pack(copied[None]), smaller.pool.values[:1], 0))
-        return Found(layout, pool, first.starts, at_best)
+        return Found(layout, pool)
 
     @property
     def _is_large(self) -> bool:
@@ -118,14 +165,15 @@ class Search:
 
     def polish(self, found: Found, tolerance: float, has_prospects: bool = True) -> Found:
         """A surplus cluster creeps along a ridge, which on many rows is not worth following far."""
-        steps = 200 if has_prospects or not self._is_large else 10
+        steps = 200 if has_prospects else 10 if self._is_large else 60
+        steps = min(steps, 25) if found.layout.spread or found.layout.penalties else steps
         ascent = mixture.climb(
             self.chunks, found.layout, found.point[None], tolerance=tolerance, max_steps=steps
         )
         if not self._judged(found.layout, ascent)[1][0]:
             return found
         pool = Pool(ascent.points, ascent.reached.value, 0).joined(found.pool)
-        return Found(found.layout, pool, found.starts, found.at_best)
+        return Found(found.layout, pool)
 
     def _carried_on(
         self, pool: Pool, smaller: Found, stage: int, rng: np.random.Generator
@@ -133,45 +181,52 @@ class Search:
         """The starts for a stage, from the fits on the one below."""
         layout = smaller.layout.with_k(smaller.layout.k + 1)
         if stage == 1:
-            leaders, is_settled = pool.leaders(4), False
+            leaders, is_settled = pool.leaders(1 if layout.spread else 4), False
         else:
             below = self.subsamples[stage - 1]
             clear = _CLEAR_GAP * self.observations / below.rows  # A sampled row counts for many.
             before = mixture.climb(below.chunks, smaller.layout, smaller.point[None], max_steps=0)
             leaders = pool.leaders(2, within=clear)
             is_settled = pool.best > before.reached.value[0] + clear * (2 + layout.size / 10)
-        if is_settled:
+        if is_settled or (layout.spread and len(leaders)):
             return leaders
         # Clusters too close to show in a sample appear as splits of a larger one's fit.
         splits = self.proposer.split(rng, smaller.own, np.arange(layout.k - 1))
         return np.concatenate([leaders, layout.pack(splits)])
 
     def _explore(
-        self, smaller: Found, layout: Layout, rng: np.random.Generator, effort: float
+        self,
+        smaller: Found | None,
+        layout: Layout,
+        rng: np.random.Generator,
+        effort: float,
+        hints: np.ndarray | None,
     ) -> Pool:
         """Rounds of starts, until several in a row bring nothing better."""
-        proposer, k = self.proposer, layout.k
-        affordable = _ROUND_WORK / (proposer.units.rows * k)
-        usual = np.clip(affordable, 12 if layout.size <= 100 else 8, 48)
+        proposer, k, chunks = self.proposer, layout.k, self.subsamples[0].chunks
+        # Few rows have many maxima, and many rows make starts on a sample cheap beside the rest.
+        affordable = (
+            _ROUND_WORK / (self.work * k) * min(max(250 / self.rows, self.rows / 20_000), 1)
+        )
+        usual = np.clip(affordable, 4 if layout.spread else 8, 48)
         count = int(min(effort * usual, mixture.largest_batch(layout)))
-        patience = int(np.clip(affordable / 24, 1, 4) * min(effort, 2))  # 0 means a single round.
-        quarter = max(1, count // 4)
-        pool, idle = Pool.empty(layout), -1
-        bases = smaller.layout.unpack(smaller.pool.leaders(2))
-        for number in range(4 * patience + 1):
+        patience = int(
+            np.clip(affordable / 24, not layout.spread and affordable > 12, 4) * min(effort, 2)
+        )
+        quarter, pool, idle = max(int(effort > 0), count // 4), Pool.empty(layout), 0
+        bases = None if smaller is None else smaller.layout.unpack(smaller.pool.leaders(2))
+        for number in range(4 * patience + 1):  # With no patience, a single round.
             progress.report(f"Searching for {k} clusters", number)
-            starts = [proposer.fresh(rng, k, quarter)]
-            if number and len(pool.points):
+            starts = [] if number or hints is None else [hints]
+            leader = None
+            if len(pool.points):
                 leaders = layout.unpack(pool.leaders(3))
                 leader = leaders[(number - 1) % len(leaders) if idle else 0]
-                starts.append(proposer.exchange(rng, leader, quarter))
                 bases = np.array([np.delete(leader, c, axis=0) for c in rng.permutation(k)[:2]])
-            else:
-                starts.append(proposer.split(rng, bases[0], np.arange(quarter) % (k - 1)))
-            starts.append(proposer.insert(rng, bases[0], quarter))
-            starts.append(proposer.split(rng, bases[-1], (k - 2 - np.arange(quarter)) % (k - 1)))
+            if quarter:
+                starts.append(proposer.varied(rng, k, quarter, bases, leader))
             points = layout.pack(np.concatenate(starts))
-            raced = self._race(self.subsamples[0].chunks, layout, points, short=8, kept=quarter + 1)
+            raced = self._race(chunks, layout, points, short=8, kept=quarter + 1)
             idle = 0 if raced.best > pool.best + SAME_FIT or not number else idle + 1
             pool = pool.joined(raced)
             if idle >= patience or (patience < 2 and pool.at_best >= 0.75 * pool.starts):
@@ -187,23 +242,38 @@ class Search:
         kept: int,
         long: int = 60,
     ) -> Pool:
-        """A few steps from every start, and many more from the best."""
-        sprint = mixture.climb(chunks, layout, starts, tolerance=1e-4, max_steps=short, damping=0.3)
-        values, credible = self._judged(layout, sprint)
-        promise = values + 0.5 * np.minimum((sprint.steps * sprint.reached.gradient).sum(axis=1), 4)
-        running = np.flatnonzero(~sprint.converged & np.isfinite(promise))
-        chosen = running[np.lexsort((-np.round(promise[running], 6), ~credible[running]))[:kept]]
-        points, finished = sprint.points, sprint.converged
-        if chosen.size:
-            rest = mixture.climb(
-                chunks, layout, points[chosen], tolerance=1e-4, max_steps=long, damping=0.02
-            )
-            points[chosen], finished[chosen] = rest.points, True
-            values[chosen], credible[chosen] = self._judged(layout, rest)
+        """A few steps from every start, and more from the best for as long as they could win."""
+        points, values = starts.copy(), np.full(len(starts), -np.inf)
+        finished, credible = np.zeros((2, len(starts)), dtype=bool)
+        running, left = np.arange(len(starts)), long
+        while running.size:
+            is_first, steps = bool(short), short or min(left, _LAP)
+            ascent = mixture.climb(
+                chunks, layout, points[running], tolerance=1e-4, max_steps=steps,
+                damping=0.3 if is_first else 0.02,
+            )  # fmt: skip
+            rise = 0.0 if is_first else ascent.reached.value - values[running]
+            points[running], left, short = ascent.points, left - steps * (not is_first), 0
+            values[running], credible[running] = self._judged(layout, ascent)
+            finished[running] = ascent.converged | (not is_first)
+            going = ~ascent.converged & np.isfinite(values[running])
+            if is_first:
+                promise = 0.5 * np.minimum((ascent.steps * ascent.reached.gradient).sum(axis=1), 4)
+                order = np.lexsort((-np.round(values + promise, 6), ~credible))
+                running = order[going[order]][:kept]
+            else:
+                leader = values[credible].max(initial=-np.inf)
+                going &= (values[running] + 3 * rise > leader) & (rise > SAME_FIT / 10)
+                running = running[going & (left > 0)]
         chance = float(values[finished & ~credible].max(initial=-np.inf))
         finished &= credible
         return Pool.empty(layout).joined(
             Pool(points[finished], values[finished], len(starts), chance)
+        )
+
+    def is_credible(self, layout: Layout, point: np.ndarray) -> bool:
+        return bool(
+            self._judged(layout, mixture.climb(self.chunks, layout, point[None], max_steps=0))[1][0]
         )
 
     def _judged(self, layout: Layout, ascent: Ascent) -> tuple[np.ndarray, np.ndarray]:
@@ -218,8 +288,14 @@ class Search:
             return values, np.isfinite(values)
         slots, columns = layout.slots[:, layout.columns], layout.varying.size
         log_sigma, sizes = ascent.points[:, slots], ascent.reached.metric[:, slots, slots] / 2
-        collapsed = log_sigma < self.pooled[layout.columns] + np.log(1e-6)
+        collapsed = log_sigma < self.narrowest
         values = np.where(((sizes < columns + 3.5) | collapsed).any(axis=1), -np.inf, values)
         narrowness = (sizes * log_sigma).sum(axis=1, keepdims=True) / self.observations - log_sigma
-        credible = (sizes >= (columns + 1) * (1 + 1.5 * narrowness)).all(axis=1)
+        # A narrow cluster also bends the shared terms toward its own rows.
+        sway = special.softmax(np.log(sizes + 1e-9) - 2 * log_sigma, axis=1)
+        decided = columns + (layout.columns - columns) * sway * (narrowness > 0)
+        copies = self.observations / self.rows  # Of a row. They line up for nothing.
+        credible = (sizes >= (decided + 1) * (1 + 1.5 * narrowness * min(max(copies, 1), 3))).all(
+            axis=1
+        )
         return values, credible & np.isfinite(values)

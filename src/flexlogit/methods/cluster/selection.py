@@ -1,7 +1,9 @@
-"""Fitting each number of clusters in turn, and choosing among them."""
+"""The best mixture for each number of clusters, under one kind of spread or none."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -11,9 +13,17 @@ from flexlogit.engine.chunks import Chunks
 from flexlogit.errors import FitError, LimitError
 from flexlogit.methods.cluster import bootstrap, inference, smoothing
 from flexlogit.methods.cluster.inference import Appraisal
-from flexlogit.methods.cluster.mixture import Layout
-from flexlogit.methods.cluster.search import SAME_FIT, Found, Search
+from flexlogit.methods.cluster.layout import Layout
+from flexlogit.methods.cluster.search import Found, Search
+from flexlogit.methods.cluster.spreads import Kind
 from flexlogit.methods.cluster.units import Units
+
+# Of the starts. It is not the user's seed, since no search can promise the highest maximum, and a
+# result should not hang on an arbitrary number. `is_settled` says whether other starts would agree.
+STREAM = 0
+_AGREEMENT = 0.05  # Searches whose log-likelihoods are this close found the same fit.
+_SECOND_LOOK = 3  # Searches.
+_SETTLING_WORK = 1_500_000  # Searches times rows times parameters.
 
 
 @dataclass
@@ -24,7 +34,36 @@ class Candidate:
     appraisal: Appraisal
     loglik: float
     identified: bool
-    scores: dict[str, float] = field(default_factory=dict)
+    scores: dict[str, float]
+    searches: list[float]  # The maximum at which each independent search ended.
+    looks: int  # 1 after one search, 2 after a few, and 3 after all that it will get.
+
+    @property
+    def agreeing(self) -> int:
+        return sum(each > max(self.searches) - _AGREEMENT for each in self.searches)
+
+    @property
+    def is_settled(self) -> bool:
+        """The more often searches end elsewhere, the more must agree on the best."""
+        others = len(self.searches) - self.agreeing
+        return self.k == 1 or self.agreeing >= 3 + min(others, 3)
+
+    @property
+    def rests_on_chance(self) -> bool:
+        """Whether its highest maximum is one that is not credible."""
+        return self.found.pool.chance > self.found.pool.best + _AGREEMENT
+
+    def at_chance(self) -> Self:
+        """With the figures of that maximum, marked."""
+        rise = self.found.pool.chance - self.appraisal.value
+        scores = {
+            name: each - 2 * rise * (name != "bootstrap") for name, each in self.scores.items()
+        }
+        return replace(self, loglik=self.loglik + rise, identified=False, scores=scores)
+
+    @property
+    def df(self) -> float:
+        return float(self.appraisal.freedom.sum())
 
     @property
     def k(self) -> int:
@@ -52,18 +91,31 @@ class Mixtures:
         chunks: Chunks[Units],
         layout: Layout,
         pooled: np.ndarray,
-        seed: int,
         effort: float,
         is_exact: bool,
         curves: Sequence[slice] = (),
     ) -> None:
         """`curves` are the spans of columns whose penalties are to be chosen."""
         self.is_exact, self.curves = is_exact, curves
-        self.search, self.seed, self.effort = Search(chunks, layout, pooled), seed, effort
+        self.search, self.effort = Search(chunks, layout, pooled), effort
         self.layout = layout
         self.constant = chunks.total(_constant, layout)
         self.capacity = inference.capacity(self.search.proposer.units, layout)
         self._candidates: list[Candidate] = []
+        self._classical: Mixtures | None = None
+
+    def with_spread(self, kind: Kind) -> Self:
+        """Its searches also start from the classical mixtures."""
+        other, layout = copy(self), replace(self.layout, spread=kind.spread)
+        start = layout.with_spread(self[1].found.own[0], kind.start)
+        other.layout, other.search = layout, self.search.with_spread(layout, start)
+        other._candidates, other._classical = [], self
+        # A spread of zero is a stationary point, from which no start would move.
+        own = other[1].found.own[0]
+        is_faint = np.abs(own[layout.spreading]) < 0.5 * kind.start
+        own[layout.spreading] = np.where(is_faint, kind.start, own[layout.spreading])
+        other.search = self.search.with_spread(layout, own)
+        return other
 
     @property
     def log_sigma(self) -> float:
@@ -90,40 +142,63 @@ class Mixtures:
         return None
 
     def __getitem__(self, k: int) -> Candidate:
-        while len(self._candidates) < k:
-            if self._candidates:
-                smaller = self._candidates[-1]
-                rng = parallel.generator(self.seed, smaller.k + 1)
-                found = self.search.grow(smaller.found, rng, self.effort)
-                rise = found.pool.best - smaller.found.pool.best
-                extra = found.layout.size - smaller.found.layout.size
-                found = self.search.polish(found, 1e-9, has_prospects=rise > extra)
-                gains = found.pool.best > smaller.found.pool.best + 1e-3
+        return self.fit(k)
+
+    def fit(self, k: int, guide: Candidate | None = None) -> Candidate:
+        """With a `guide`, which has k clusters and another spread, nothing more is searched for."""
+        while (count := len(self._candidates)) < k:
+            if count:
+                found = self._search(count + 1, 0, guide if count + 1 == k else None)
             else:
-                found, gains = self.search.polish(self.search.single(), 1e-12), True
-            self._candidates.append(self._candidate(found, gains))
+                found = self.search.polish(self.search.single(), 1e-12)
+            self._candidates.append(self._candidate(found, [found.pool.best]))
         return self._candidates[k - 1]
+
+    def _search(self, k: int, number: int, guide: Candidate | None = None) -> Found:
+        """Every other repeat starts from nothing, so that one wrong turn cannot lead them all."""
+        smaller, rng = self[k - 1], parallel.generator(STREAM, k, 4, number)
+        effort, hints = 0.0 if guide else self.effort * (0.5 if number else 1.0), None
+        if (classical := self._classical) is not None:
+            other = classical._search(k, number) if number else (guide or classical[k]).found
+            tables = other.layout.unpack(other.pool.leaders(1 if guide else 2))
+            hints = self.layout.with_spread(tables, self.search.pooled[self.layout.spreading] / 2)
+        found = self.search.grow(smaller.found, rng, effort, hints, is_afresh=bool(number % 2))
+        rise = found.pool.best - smaller.found.pool.best
+        extra = found.layout.size - smaller.found.layout.size
+        # The smoothing that follows would move a finer maximum anyway.
+        tolerance = 1e-3 if self.curves else 1e-9 if rise > extra else 1e-5
+        return self.search.polish(found, tolerance, has_prospects=rise > extra)
+
+    def settle(self, k: int, is_chosen: bool = True) -> None:
+        """Search again until enough searches agree, or the work allowed is done. A fit that is not
+        chosen gets only a second look.
+        """
+        first = candidate = self[k]
+        affordable = _SETTLING_WORK / (self.search.work * first.found.layout.size)
+        most = (np.clip(affordable, 6, 18) if is_chosen else _SECOND_LOOK) * self.effort
+        while not candidate.is_settled and len(candidate.searches) < most:
+            found = self._search(k, len(candidate.searches))
+            searches = [*candidate.searches, found.pool.best]
+            found = replace(found, pool=candidate.found.pool.joined(found.pool))
+            candidate = replace(candidate, found=found, searches=searches)
+        if candidate.found.pool.best > first.found.pool.best + 1e-6:
+            candidate = self._candidate(candidate.found, candidate.searches)
+        if candidate.loglik > first.loglik + _AGREEMENT:  # Larger fits grew from a poorer one.
+            del self._candidates[k:]
+        self._candidates[k - 1] = replace(candidate, looks=2 + is_chosen)
 
     def score(self, k: int, criterion: str) -> float:
         return self[k].scores[criterion] if self[k].identified else np.inf
 
-    def set_aside_chance(self, ks: Sequence[int]) -> list[int]:
-        """Those of `ks` whose highest maximum is not credible. They then report it, marked."""
-        found = [k for k in ks if self[k].found.pool.chance > self[k].found.pool.best + SAME_FIT]
-        for candidate in map(self.__getitem__, found):
-            rise = candidate.found.pool.chance + self.constant - candidate.loglik
-            candidate.loglik, candidate.identified = candidate.loglik + rise, False
-            for name in ("bic", "aic", "icl"):
-                candidate.scores[name] -= 2 * rise
-        return found
-
-    def _candidate(self, found: Found, gains: bool) -> Candidate:
-        layout = found.layout
-        chunks = self.search.chunks
+    def _candidate(self, found: Found, searches: list[float]) -> Candidate:
+        layout, chunks = found.layout, self.search.chunks
+        gains = layout.k == 1 or found.pool.best > self[layout.k - 1].found.pool.best + 1e-3
         appraisal = inference.appraise(
             chunks, *smoothing.smoothed(chunks, layout, found.point, self.curves)
         )
-        identified = layout.k == 1 or (
+        if self.curves and layout.family.has_scale:  # With less smoothing a curve may hug its rows.
+            gains = gains and self.search.is_credible(appraisal.layout, appraisal.point)
+        identified = (layout.k == 1 and not layout.spread) or (
             gains and layout.size <= self.capacity and appraisal.is_regular
         )
         loglik, df = appraisal.value + self.constant, appraisal.freedom.sum()
@@ -133,7 +208,9 @@ class Mixtures:
             "aic": -2 * loglik + 2 * df,
             "icl": bic + 2 * appraisal.entropy,
         }
-        return Candidate(found, appraisal, loglik, identified, scores)
+        return Candidate(
+            found, appraisal, loglik, identified, scores, searches, 3 if layout.k == 1 else 1
+        )
 
 
 def choose(
@@ -156,7 +233,7 @@ def by_criterion(
 
 
 def by_bootstrap(
-    mixtures: Mixtures, units: Units, ks: Sequence[int] | None, draws: int
+    mixtures: Mixtures, units: Units, ks: Sequence[int] | None, draws: int, seed: int
 ) -> tuple[list[int], int]:
     """Move up while k is rejected in favour of k + 1."""
     order = list(ks or range(1, limits.CLUSTERS + 1))
@@ -165,11 +242,12 @@ def by_bootstrap(
         if mixtures.obstacle(larger):
             break
         tried.append(larger)
+        mixtures.settle(chosen)
         if not mixtures[larger].identified:
             break
         null = mixtures[chosen]
         null.scores["bootstrap"] = p_value = bootstrap.bootstrap_p_value(
-            units, null.found, mixtures.search.pooled, mixtures.seed, draws
+            units, null.found, mixtures.search.pooled, seed, draws
         )
         if p_value > bootstrap.LEVEL:
             break

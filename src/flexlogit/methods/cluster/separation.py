@@ -1,4 +1,4 @@
-"""Finite estimates for a separated cluster."""
+"""Usable values where a cluster is separated, or has no rows."""
 
 from dataclasses import replace
 
@@ -9,9 +9,10 @@ from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.matrix import Matrix
 from flexlogit.fitting.likelihood import Likelihood
 from flexlogit.fitting.rows import Rows
+from flexlogit.fitting.separation import bounded_part
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.inference import Appraisal
-from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.layout import Layout
 from flexlogit.methods.cluster.units import Units
 
 
@@ -30,14 +31,29 @@ def _least_squares(rows: Rows, level: float) -> tuple[np.ndarray, np.ndarray]:
     return rows.matrix.cross(weights, weights * (level - rows.outcome.offset))
 
 
-def with_firth(chunks: Chunks[Units], appraisal: Appraisal, level: float) -> Appraisal:
-    """Firth's fit along the regressions' diverging directions, with all else at its maximum.
+def borrowed(appraisal: Appraisal, unestimated: np.ndarray, has_intercept: bool) -> Appraisal:
+    """Where a cluster has no rows, it gets the effects of the others, so that it can predict."""
+    layout, point = appraisal.layout, appraisal.point
+    slots = layout.slots[:, has_intercept : layout.columns]
+    is_known = np.abs(unestimated[slots]).max(axis=2) < 1e-7 * np.abs(unestimated).max()
+    weights = appraisal.proportions[:, None] * (is_known + 1e-12)
+    gaps = (weights * point[slots]).sum(axis=0) / weights.sum(axis=0) - point[slots]
+    move = np.linalg.lstsq(unestimated[slots.ravel()], gaps.ravel())[0]
+    return replace(appraisal, point=point + unestimated @ move)
+
+
+def with_firth(
+    chunks: Chunks[Units], appraisal: Appraisal, unestimated: np.ndarray, level: float
+) -> Appraisal:
+    """Firth's fit along the regressions' separated directions, with all else at its maximum.
 
     `level` is an ordinary value of the linear predictor, to start from.
     """
     layout, point = appraisal.layout, appraisal.point
     is_membership = appraisal.diverging[layout.membership_slots[1:].ravel()].any(axis=0)
     away = appraisal.diverging[:, ~is_membership]
+    if unestimated.size:
+        away = away @ bounded_part(np.linalg.lstsq(away, unestimated)[0])
     if not away.size:
         return appraisal
     rows = chunks.split(_cluster_rows, layout, point, away)
@@ -48,5 +64,5 @@ def with_firth(chunks: Chunks[Units], appraisal: Appraisal, level: float) -> App
     covariance = (
         appraisal.covariance + away @ invert(likelihood.expected(move).information) @ away.T
     )
-    rest = appraisal.diverging[:, is_membership]
+    rest = np.hstack([appraisal.diverging[:, is_membership], unestimated])
     return replace(appraisal, point=point + away @ move, covariance=covariance, diverging=rest)

@@ -14,22 +14,20 @@ from flexlogit.fitting.terms import Span
 from flexlogit.inference.rlrt import Working, term_p_value
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.inference import Appraisal
-from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.layout import Layout
 from flexlogit.methods.cluster.units import Units
 
-_ROUNDS = 12
+_ROUNDS, _STEPS = 10, 6
 
 
-def search_penalty(single: Fit, is_shared: Sequence[bool]) -> tuple[float, ...]:
-    """For each column, while clusters are sought. The single regression's own smoothing will not
-    do, since curves that differ can average to a line.
+def search_penalty(single: Fit, columns: int) -> tuple[float, ...]:
+    """For each column, while clusters are sought. It is at most the single regression's, but that
+    may be too stiff, since curves that differ can average to a line.
     """
     penalty = stiff_penalty(single.terms, single.information, single.penalty)
-    for span in single.terms.spans:
-        if is_shared[span.start]:
-            penalty[span.whole] = np.minimum(penalty, single.penalty)[span.whole]
+    penalty = np.minimum(penalty, single.penalty)
     scale = single.scale if single.family.has_scale else 1.0
-    return tuple((penalty[: len(is_shared)] / scale).tolist())
+    return tuple((penalty[:columns] / scale).tolist())
 
 
 def smoothed(
@@ -40,8 +38,10 @@ def smoothed(
         int(own[curve.start]): curve.stop - curve.start for own in layout.slots for curve in curves
     }
     parts = [slice(start, start + size) for start, size in sorted(starts.items())]
-    for number in range(_ROUNDS if parts else 0):
-        reached = mixture.climb(chunks, layout, point[None], max_steps=0).reached
+    if not parts:
+        return layout, point
+    reached = mixture.climb(chunks, layout, point[None], max_steps=0).reached
+    for number in range(_ROUNDS):
         last, penalty = layout.penalty, layout.penalty.copy()
         information = reached.information[0]
         if np.linalg.eigvalsh(information - np.diag(last))[0] < -1e-9 * information.max():
@@ -58,10 +58,13 @@ def smoothed(
                 penalty[part] *= np.exp(np.clip(best - np.log(last[part.start]), -reach, reach))
         own_penalties = penalty[layout.slots[:, : layout.columns]]
         layout = replace(layout, penalties=tuple(map(tuple, own_penalties.tolist())))
-        point = mixture.climb(chunks, layout, point[None], tolerance=1e-9).points[0]
-        if (np.abs(penalty - last) <= 0.02 * penalty).all():
+        ascent = mixture.climb(chunks, layout, point[None], tolerance=1e-3, max_steps=_STEPS)
+        point, reached = ascent.points[0], ascent.reached
+        # The change in each parameter's degrees of freedom, roughly.
+        sizes = np.abs(np.diag(information)) + 1e-290
+        if np.abs(sizes / (sizes + penalty) - sizes / (sizes + last)).sum() < 0.02:
             break
-    return layout, point
+    return layout, mixture.climb(chunks, layout, point[None], max_steps=2 * _STEPS).points[0]
 
 
 def p_values(appraisal: Appraisal, slots: np.ndarray, span: Span) -> tuple[float, float]:

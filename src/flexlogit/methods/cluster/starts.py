@@ -4,7 +4,7 @@ import numpy as np
 
 from flexlogit.families import Family, Outcome
 from flexlogit.methods.cluster import mixture
-from flexlogit.methods.cluster.mixture import Layout
+from flexlogit.methods.cluster.layout import Layout
 from flexlogit.methods.cluster.units import Units
 
 _MOST_FITTED_ROWS = 60
@@ -16,7 +16,7 @@ class Proposer:
 
     def __init__(self, units: Units, layout: Layout, pooled: np.ndarray) -> None:
         self.units, self.layout, self.pooled = units, layout.with_k(1), pooled
-        family = layout.family.with_extras(pooled[layout.columns : layout.lead])
+        family = layout.family.with_extras(pooled[layout.extras])
         self.x = units.x[layout.varying]
         eta = pooled[: layout.columns] @ units.x + units.outcome.offset
         self.errors, self.weights = _working_residuals(family, eta, units.outcome)
@@ -90,7 +90,7 @@ class Proposer:
         logits = present.unpack(point)[:, layout.lead :] @ units.z[: layout.membership]
         density = _log_sum(joints) - _log_sum(logits)
         candidates = self.clusters(rng, count * _SCREENED_PER_KEPT)
-        common = np.flatnonzero(layout.shared)
+        common = np.r_[np.flatnonzero(layout.shared), layout.spreading]
         candidates[:, common] = own[0, common]
         ratios = mixture.log_joints(units, layout, layout.pack(candidates[:, None]))[:, 0] - density
         shares = _log_uniform(rng, 0.1, 1, (len(candidates), 1)) / (len(own) + 1)
@@ -119,6 +119,30 @@ class Proposer:
             result[b, varying] -= move
         results[..., varying] += 0.1 * self.spread * self._shaken(rng, results.shape[:2])
         return results
+
+    def varied(
+        self,
+        rng: np.random.Generator,
+        k: int,
+        count: int,
+        bases: np.ndarray | None,
+        leader: np.ndarray | None,
+    ) -> np.ndarray:
+        """`count` of each of four kinds, from any fits with k − 1 clusters and `leader` with k."""
+        turns, spreading = np.arange(count), self.layout.spreading
+        starts = [self.fresh(rng, k, 4 * count if bases is None else count)]
+        if bases is not None:
+            starts += [
+                self.split(rng, bases[0], turns % (k - 1))
+                if leader is None
+                else self.exchange(rng, leader, count),
+                self.insert(rng, bases[0], count),
+                self.split(rng, bases[-1], (k - 2 - turns) % (k - 1)),
+            ]
+        own = np.concatenate(starts)
+        if self.layout.spread:  # The whole of it would take in the clusters before they had formed.
+            own[..., spreading] = self.pooled[spreading] * rng.uniform(0.25, 0.9, (len(own), 1, 1))
+        return own
 
     def _shaken(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.normal(size=(*shape, len(self.x))) @ self.shake

@@ -1,6 +1,7 @@
 """Ever larger samples of the units, on which a search is cheap before it meets all the data."""
 
 from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,14 @@ def nested_subsamples(
                 Subsample(chunks.split(Units.chunked) if chunks.is_local else chunks, size)
             )
     (first,) = chunks.map(copy)  # Fetches it from the workers.
+    first = first.collapsed()  # A shuffle leaves each group's rows in any order.
     return [Subsample(Chunks([first]), rows), *reversed(nested)], first
+
+
+def fetched(chunks: Chunks[Units], fraction: float) -> Units:
+    """A sample in memory, in which no unit stands for others."""
+    (sample,) = chunks.derive(_systematic, fraction).joined(Units.joined).map(copy)
+    return replace(sample, counts=sample.counts * min(fraction, 1.0))
 
 
 def _systematic(units: Units, fraction: float) -> Units:

@@ -7,14 +7,16 @@ import numpy as np
 from flexlogit.design.encoding import Variable
 from flexlogit.design.frame import Frame
 from flexlogit.errors import OptionError, suggestion
-from flexlogit.report.document import Layer, Panel
+from flexlogit.report.document import Layer, Panel, percentage
 from flexlogit.results.axes import on_axis, thinned
 
 if TYPE_CHECKING:
     from flexlogit.results.cluster import ClusterModel
 
+_BINS, _FEWEST_AVERAGED = 15, 100
 
-def selection(model: "ClusterModel") -> list[Panel]:
+
+def selection(model: ClusterModel) -> list[Panel]:
     column = "bic" if model.criterion == "bootstrap" else model.criterion
     k, values = model.selection.index.to_numpy(), model.selection[column].to_numpy()
     usable = model.selection["identified"].to_numpy() | (model.criterion == "lgc")
@@ -24,6 +26,9 @@ def selection(model: "ClusterModel") -> list[Panel]:
     ]
     if not usable.all():
         layers.append(Layer("points", k[~usable], values[~usable], "Not identified", None))
+    blurred = np.equal(model.selection_columns.get("distinct", np.ones(k.size)), 0)
+    if blurred.any():
+        layers.append(Layer("points", k[blurred], values[blurred], "Not distinct", 2))
     layers.append(Layer("mark", np.array([model.k]), label="Chosen", color=1))
     criterion = column.upper().replace("LGC", "LG-C")
     title = "Choosing the number of clusters"
@@ -31,7 +36,7 @@ def selection(model: "ClusterModel") -> list[Panel]:
     return [Panel(title, "Number of clusters", y_label, layers, whole_x=True)]
 
 
-def _plotted_variable(model: "ClusterModel", name: str | None) -> Variable | None:
+def _plotted_variable(model: ClusterModel, name: str | None) -> Variable | None:
     by_name = {each.source.label: each for each in model.encoding.variables}
     if name is None:  # A measurement shows more than an indicator or a factor does.
         return min(
@@ -44,18 +49,27 @@ def _plotted_variable(model: "ClusterModel", name: str | None) -> Variable | Non
     return by_name[name]
 
 
-def clusters(model: "ClusterModel", x: str | None = None) -> list[Panel]:
+def clusters(model: ClusterModel, x: str | None = None) -> list[Panel]:
     variable = _plotted_variable(model, x)
     if variable is None:
         grid = np.linspace(-0.4, 0.4, 100)
     else:
         grid = np.linspace(*variable.extent, len(variable.levels) or 100)
-    along = on_axis(grid, variable is not None and variable.is_date)
-    layers = [] if model.training is None else _data_layers(model, model.training, variable)
+    frame, is_date = model.training, variable is not None and variable.is_date
+    layers = [] if frame is None else _data_layers(model, frame, variable)
     for cluster, share in enumerate(model.proportions):
-        eta, _ = model.link_along(variable, grid, part=cluster)
-        label = f"Cluster {cluster} ({share:.0%})"
-        layers.append(Layer("line", along, model.fitted_family(cluster).mean(eta), label, cluster))
+        own = grid
+        if variable is not None and not variable.levels:
+            own = np.linspace(*model.own_range(cluster, variable), grid.size)
+        eta, error = model.link_along(variable, own, errors=True, part=cluster)
+        assert error is not None
+        family, along = model.family_along(variable, own, cluster), on_axis(own, is_date)
+        margin = model.estimates.multiplier(model.about.level) * error
+        label = f"Cluster {cluster} ({percentage(share)})"
+        layers.append(Layer("line", along, family.mean(eta), label, cluster))
+        if np.isfinite(margin).all():
+            band = np.array([family.mean(eta - margin), family.mean(eta + margin)])
+            layers.append(Layer("band", along, band, color=cluster))
     others = ", other terms typical" if model.held(variable) else ""
     panel = Panel(
         title=f"Each cluster's regression{others}",
@@ -68,19 +82,42 @@ def clusters(model: "ClusterModel", x: str | None = None) -> list[Panel]:
     return [panel]
 
 
-def _data_layers(model: "ClusterModel", frame: Frame, variable: Variable | None) -> list[Layer]:
-    """Each cluster's rows. They are shown at an offset of zero, like the curves."""
-    rows = thinned(len(frame))
-    outcome = model.response.read(frame).take(rows)
-    labels = model.labels.dropna().to_numpy(int)[rows]
-    where = variable.read(frame)[rows] if variable else np.zeros(rows.size)
-    if variable is None or variable.levels:
-        where = where + np.random.default_rng(0).uniform(-0.2, 0.2, rows.size)
-    x = on_axis(where, variable is not None and variable.is_date)
+def _data_layers(model: ClusterModel, frame: Frame, variable: Variable | None) -> list[Layer]:
+    """Each cluster's rows and, with groups, its observed means. They are shown at an offset of
+    zero, like the curves.
+    """
+    outcome, is_date = model.response.read(frame), variable is not None and variable.is_date
+    chances = model.posterior.to_numpy()[slice(None) if frame.kept is None else frame.kept]
+    x = variable.read(frame) if variable else np.zeros(len(frame))
     y = model.family.observed(outcome) / model.family.sizes(outcome)
     if model.family.link_name == "identity":
         y = y - outcome.offset
-    return [
-        Layer("points", x[labels == c], y[labels == c], color=c, faint=rows.size > 400)
-        for c in range(model.k)
+    rows = thinned(len(frame))
+    labels, where = np.where(np.isnan(chances[rows, 0]), -1, chances[rows].argmax(axis=1)), x[rows]
+    if variable is None or variable.levels:
+        where = where + np.random.default_rng(0).uniform(-0.2, 0.2, rows.size)
+    has_means = model.groups is not None and len(frame) >= _FEWEST_AVERAGED
+    layers = [
+        Layer(
+            "points",
+            on_axis(where[labels == c], is_date),
+            y[rows][labels == c],
+            color=c if c >= 0 else None,
+            faint=has_means or rows.size > 400,
+        )
+        for c in np.unique(labels).tolist()
     ]
+    values = np.unique(x)
+    edges = values[1:] if values.size <= _BINS else np.quantile(x, np.arange(1, _BINS) / _BINS)
+    bins, sizes = (
+        np.searchsorted(edges, x, side="right"),
+        outcome.shares * model.family.sizes(outcome),
+    )
+    is_counted = ~np.isin(outcome.y, [value for value, _ in model.spikes])
+    for cluster, own in enumerate(np.nan_to_num(chances).T * is_counted if has_means else ()):
+        total, at, height = (np.bincount(bins, own * sizes * each) for each in (1.0, x, y))
+        shown = np.bincount(bins, own * outcome.counts) >= 2
+        middle = on_axis(at[shown] / total[shown], is_date)
+        label = None if cluster else "Observed means"
+        layers.append(Layer("points", middle, height[shown] / total[shown], label, cluster))
+    return layers

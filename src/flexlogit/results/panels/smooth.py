@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def curve(
-    model: "CurvedModel", term: "CurveTerm", reference: Any, scale: str, cluster: int | None
+    model: CurvedModel, term: CurveTerm, reference: Any, scale: str, cluster: int | None
 ) -> Panel:
     table = model.curve(term.label, reference, scale=scale, cluster=cluster)
     x = table.iloc[:, 0].to_numpy()
@@ -38,7 +38,7 @@ def curve(
     return Panel(title, term.covariate.source.label, y_label, layers, log_y=is_ratio)
 
 
-def _rug(frame: Frame, term: "CurveTerm") -> Layer:
+def _rug(frame: Frame, term: CurveTerm) -> Layer:
     values = term.covariate.read(frame)
     if term.by and term.level is not None:
         values = values[term.by.read(frame) == term.level]
@@ -47,7 +47,7 @@ def _rug(frame: Frame, term: "CurveTerm") -> Layer:
     return Layer("rug", on_axis(ticks, term.covariate.is_date), color=None)
 
 
-def _y_label(model: "CurvedModel", term: "CurveTerm", reference: Any, scale: str) -> str:
+def _y_label(model: CurvedModel, term: CurveTerm, reference: Any, scale: str) -> str:
     if scale == "response":
         return model.response.label
     family, variable = model.family, term.covariate

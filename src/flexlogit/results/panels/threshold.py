@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _MOST_SINGLE_POINTS = 400
 
 
-def _marks(model: "ThresholdModel") -> list[Layer]:
+def _marks(model: ThresholdModel) -> list[Layer]:
     best = on_axis(np.array([model.best]), model.variable.is_date)
     ends = on_axis(np.array(model.ends), model.variable.is_date)
     return [
@@ -26,7 +26,7 @@ def _marks(model: "ThresholdModel") -> list[Layer]:
     ]
 
 
-def profile(model: "ThresholdModel") -> list[Panel]:
+def profile(model: ThresholdModel) -> list[Panel]:
     x = on_axis(model.stops, model.variable.is_date)
     layers = [
         Layer("step" if SHAPES[model.shape].jumps else "line", x, model.heights, "Profile"),
@@ -36,7 +36,7 @@ def profile(model: "ThresholdModel") -> list[Panel]:
     return [Panel("Profile likelihood", model.variable.source.label, "Log-likelihood", layers)]
 
 
-def fit(model: "ThresholdModel") -> list[Panel]:
+def fit(model: ThresholdModel) -> list[Panel]:
     variable, family = model.variable, model.fitted_family()
     either_side = [model.best, np.nextafter(model.best, np.inf)]
     grid = np.union1d(np.linspace(*variable.extent, 200), either_side)
@@ -61,7 +61,7 @@ def fit(model: "ThresholdModel") -> list[Panel]:
     return [Panel(title, variable.source.label, model.response.label, layers, log_y=is_steep)]
 
 
-def _data_layer(model: "ThresholdModel", frame: Frame) -> Layer:
+def _data_layer(model: ThresholdModel, frame: Frame) -> Layer:
     """The fit at typical values plus the residuals, which without other terms is the data."""
     family = model.fitted_family()
     z, outcome = model.variable.read(frame), model.response.read(frame)
