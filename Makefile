@@ -1,14 +1,14 @@
-# Each target sets up its own environment in .venv. Needs Python 3.11 or later.
+# Each target sets up its own environment in .venv. Needs Python 3.15 or later.
 PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint bench studies trust quick
 
 demo: .venv/.runtime
-	$(BIN)/flexlogit cluster example:betablocker "deaths ~ treated" --trials total --groups center
+	$(BIN)/flexlogit cluster example:heating "gas ~ temperature" --family gaussian
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -91,7 +91,7 @@ def smooth(name, make, rows, formula, others=(), r_options="", is_headline=False
 
 def cluster(name, make, rows, formula, theirs, ks=3, is_headline=False, **options):
     def ours(d, **more):
-        model = fl.cluster(formula, d, k=range(1, ks + 1), **options, **more)
+        model = fl.cluster(formula, d, k=range(1, ks + 1), **{"spread": False} | options, **more)
         return model.coefficients, model.loglik
 
     code = (
@@ -135,9 +135,12 @@ def step(name, make, rows, outcome, method, is_headline=False, **options):
 def headlines():
     w, binomial = workloads, "cbind(y, m - y) ~ x1 + x2, model=FLXMRglm(family='binomial')"
     for rows in (1_000, 8_000, 20_000):
-        yield cluster(
-            "cluster, k = 1..5", w.cluster, rows, "y ~ x1 + x2", binomial, 5, True, trials="m"
-        )
+        for name, spread in (
+            ("cluster, k = 1..5", False),
+            ("cluster, k = 1..5, with spread", None),
+        ):
+            given = {"trials": "m", "spread": spread}
+            yield cluster(name, w.cluster, rows, "y ~ x1 + x2", binomial, 5, True, **given)
     for rows, others in (
         (1_000, ["mgcv-rust", ROUNDED, "pyGAM"]),
         (100_000, ["mgcv-rust", ROUNDED, "pyGAM"]),

@@ -7,13 +7,14 @@ import time
 from itertools import groupby
 from pathlib import Path
 
-from studies import change, cluster, dependence, explore, families, smooth, variances
+from studies import change, cluster, dependence, explore, families, smooth, spread, variances
 from studies.page import page, shown, tally
 from studies.runner import simulate, workers
 
 PAGES = Path(__file__).parents[1] / "docs" / "studies"
 STUDIES = {
     "cluster": cluster,
+    "spread": spread,
     "smooth": smooth,
     "change": change,
     "explore": explore,

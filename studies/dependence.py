@@ -33,6 +33,7 @@ class Rows:
         sizes = np.full(groups, 20 if groups < 100 else 8)
         if design == "unequal":
             sizes = 2 + (0.6 * sizes * rng.lognormal(0, 1, groups)).astype(int)
+            sizes = np.minimum(sizes, sizes.sum() // 2)  # Or trimming leaves no threshold.
         elif design == "survey":
             sizes = rng.integers(80, 240, groups)
         self.g = g = np.repeat(np.arange(groups), sizes)

@@ -15,7 +15,7 @@ class Percentage:
     remark: str = ""
 
     @classmethod
-    def of(cls, scores: pd.Series, remark: str = "") -> "Percentage":
+    def of(cls, scores: pd.Series, remark: str = "") -> Percentage:
         scores = scores.astype(float).dropna()
         return cls(scores.sum(), len(scores), remark)
 

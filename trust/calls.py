@@ -28,7 +28,7 @@ class Call:
     def run(self) -> Any:
         return getattr(fl, self.verb)(self.formula, self.data, n_jobs=1, **self.options)
 
-    def but(self, **options: Any) -> "Call":
+    def but(self, **options: Any) -> Call:
         """With these options changed. None takes one away."""
         merged = self.options | options
         return replace(self, options={k: v for k, v in merged.items() if v is not None})

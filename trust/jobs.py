@@ -31,7 +31,7 @@ class Job:
         return f"{self.seed}/{self.kind}/{self.index}/{self.task}"
 
     @classmethod
-    def named(cls, name: str) -> "Job":
+    def named(cls, name: str) -> Job:
         seed, kind, index, task = name.split("/")
         if kind not in problems.KINDS or task not in TASKS:
             raise ValueError(name)

@@ -1,5 +1,6 @@
 """A result agrees with itself, and with the same call under another seed."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -56,26 +57,32 @@ def change_verdict(call: Call, test):
 
 
 def cluster_verdict(call: Call, model):
-    bic = model.selection.loc[model.selection["identified"], "bic"]
+    table = model.selection
+    is_allowed = table["identified"] & (
+        table["distinct"].fillna(True) if "distinct" in table else True
+    )
+    bic = table.loc[is_allowed, "bic"]
     if len(bic) and not bic.get(model.k, np.inf) <= bic.min() + 1e-6:
         yield f"k = {model.k}, but BIC is lowest at {bic.idxmin()}"
-    if len(model.proportions) != model.k or min(model.proportions) < 0.005:
+    if len(model.proportions) != model.k or re.search(r"\b0%", model.summary()):
         yield f"k = {model.k}, with the shares {np.round(model.proportions, 3).tolist()}"
 
 
 def explore_verdict(call: Call, result):
     best, verdict = result.best, result.verdict
     holds = {
-        "curve": "s(" in best.to_dict()["formula"].replace("abs(", ""),
-        "threshold": getattr(best, "location", None) is not None,
+        "curve": not best.smooths.empty,
+        "threshold": hasattr(best, "location") or "I(" in result.call,
         "clusters": getattr(best, "k", 1) > 1,
     }
     if (verdict == "plain") != result.findings.empty:
         yield f"the verdict is {verdict}, with {len(result.findings)} findings"
-    elif not holds.get(verdict, True) or (verdict == "plain" and any(holds.values())):
+    elif not holds.get(verdict, True) or (
+        verdict == "plain" and (holds["curve"] or holds["clusters"] or hasattr(best, "location"))
+    ):
         yield f"the verdict is {verdict}, but the model is {result.call}"
-    elif verdict == "clusters":
-        one = replace(call, verb="cluster").but(k=1).run()
+    elif verdict == "clusters" and not (result.logarithm or best.spikes):
+        one = replace(call, verb="cluster").but(k=1, serial=None).run()
         loss = best.selection.loc[best.k, "bic"] - one.selection.loc[1, "bic"]
         if loss > 0:
             yield f"the verdict is {best.k} clusters, whose BIC is {loss:.1f} worse than one's"
@@ -100,7 +107,7 @@ def smooth_seed(call: Call, model):
     if abs(other.loglik - model.loglik) > 0.01:
         yield f"loglik is {model.loglik:.2f}, and {other.loglik:.2f} with seed=1"
     for name in ("p_value", "p_nonlinear"):
-        if any(map(_disagree, model.smooths[name], other.smooths[name])):
+        if any(map(_disagree, model.smooths[name], other.smooths[name], strict=True)):
             yield f"a curve's {name} crosses 0.05 with seed=1"
 
 

@@ -35,7 +35,10 @@ def _rounding(link) -> float:
 def coefficients(call: Call, model):
     """Of the columns that enter once, as themselves, so that a coefficient is a plain contrast."""
     right = call.formula.split("~")[1]
-    words = [*re.findall(r"\w+", right), call.options.get("at")]
+    words = [
+        *re.findall(r"\w+", " ".join([right, *getattr(model, "added", ())])),
+        call.options.get("at"),
+    ]
     lone = [term for term in right.strip().split(" + ") if words.count(term) == 1]
     for cluster in range(model.k) if call.verb == "cluster" else [None]:
         if not lone or model.coefficients.empty:
