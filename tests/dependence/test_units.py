@@ -88,6 +88,14 @@ def test_explore_finds_no_shape_in_a_random_intercept_and_keeps_the_groups():
     assert all(each.verdict != "plain" and "groups='id'" in each.call for each in found)
 
 
+@pytest.mark.parametrize("design", [{"weights": "weight"}, {"groups": "site"}, DESIGN], ids=len)
+def test_the_small_residuals_of_a_separated_fit_are_no_evidence(survey, design):
+    plain, allowed = (
+        fl.smooth("I(x > 0) ~ x + u + o", survey, **each).coefficients for each in ({}, design)
+    )
+    assert (allowed.std_error > 0.8 * plain.std_error).all()
+
+
 def test_one_treated_group_has_a_groups_error():
     data = people(0, 30).assign(alone=lambda d: 1 * (d.id == 0))
     grouped = fl.smooth("y ~ alone", data, family="gaussian", groups="id")

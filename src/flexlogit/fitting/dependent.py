@@ -24,8 +24,8 @@ def with_noise(fit: Fit) -> tuple[Fit, Noise | None]:
         fit = replace(fit, units=UnitModel(replace(fit, units=None)))
     if fit.dependence.is_series:
         fit = replace(fit, serial=estimate_serial(fit))
-    if not fit.terms.spans:
-        return fit, None
+    if not fit.terms.spans or (fit.units and fit.units.is_separated):
+        return replace(fit, design_effects={}), None
     if fit.serial is not None:
         model = SerialModel(fit, fit.serial)
         noise = Noise(model.variance(fit.serial.centre[0], fit.serial.restricted_scale))
@@ -61,7 +61,8 @@ def settled(start: Fit) -> Fit:
         smoother = Smoother(likelihood, terms, fit.observations, scale, fit.least_scale, noise)
         parameters, penalty = smoother.settle(fit.parameters, fit.penalty, False)
         last, fit = noise, replace(fit, parameters=parameters, penalty=penalty, units=None)
-        assert last is not None
+        if last is None:  # Separated rows show no dependence, and are smoothed as independent.
+            return with_noise(fit)[0]
         expected = _design_effects(fit, last)
         fit, noise = with_noise(fit)
         changes = [

@@ -26,6 +26,7 @@ from flexlogit.fitting.smoothing import Noise
 _FEW_UNITS = 10_000  # So few are gathered into one chunk.
 _ROUNDS = 3
 _PRIOR_UNITS = 10
+_SEPARATED = 0.4  # Of the squared residuals' expected sum.
 
 
 @dataclass(frozen=True)
@@ -266,7 +267,12 @@ class UnitModel:
         strata = max(is_centred.sum(), 1)
         self.df = min(max(self.count - strata, 1.0), design.replicate_df)
         self.between_df = max(self.count - strata - max(leverages.sum() - 1, 0.0), 1.0)
-        own, are_precisions, self.kish = self._row_noise(moments, leverages.sum(), is_grouped)
+        # Single outcomes vary as their family says. Far smaller residuals come from separation.
+        is_single = fit.family.can_separate and (fit.known == 1 or bool(fit.family.levels))
+        self.is_separated = is_single and not moments[0] > _SEPARATED * min(moments[1:3])
+        own, are_precisions, self.kish = 1.0, False, (moments[2] + 1e-290) / (moments[1] + 1e-290)
+        if not self.is_separated:
+            own, are_precisions, self.kish = self._row_noise(moments, leverages.sum(), is_grouped)
         working = Working(
             design, own, 0.0, are_precisions, residuals, np.where(is_centred, weights, np.inf)
         )

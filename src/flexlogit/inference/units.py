@@ -233,6 +233,8 @@ class UnitVariance:
     @cached_property
     def meat(self) -> np.ndarray:
         model = self.model
+        if model.is_separated:
+            return model.modelled
         sums = self.chunks.total(_meat, model.working, model.total_weight)
         return model.in_parameters(centred(*sums, self.design))
 
@@ -282,6 +284,7 @@ class UnitVariance:
                 np.diag(centred(sums[2], sums[3], design)),
             )
             variance, df = self._finished(parts, known, np.diag(seen), inside, moments)
+        variance = np.maximum(variance, total * model.is_separated)
         sd, trust = np.sqrt(variance + 1e-290), model.df / (model.df + size)
         shape = trust * _correlation(seen) + (1 - trust) * _correlation(modelled)
         return Assessed(shape * sd * sd[:, None], df, np.hstack(alone))
