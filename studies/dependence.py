@@ -6,7 +6,7 @@ from scipy import signal
 from scipy.special import expit, logit
 
 import flexlogit as fl
-from studies.bounds import COVERAGE, UNBOUNDED, Bound, at_most
+from studies.bounds import COVERAGE, UNBOUNDED, Bound, Known, at_most
 from studies.figures import Estimate, Percentage
 from studies.tables import Table
 
@@ -240,6 +240,10 @@ TABLES = [
         _UNITS,
         600,
         bounds=[Bound(_TESTS, SIZE)],
+        known=[
+            Known("curve in u", 0.5, {"design": "unequal", "family": "gaussian", "groups": 12}),
+            Known("step in u", 1.3, {"design": "unequal", "family": "binomial", "groups": 12}),
+        ],
         quick=[{"design": ("unequal", "survey"), "family": "binomial", "groups": (30, 40)}],
         quick_runs=100,
     ),
@@ -261,6 +265,7 @@ TABLES = [
         _SERIES,
         600,
         bounds=[Bound(("trend", "x", "effect", "curve", "step", "kink"), SIZE)],
+        known=[Known("effect", 11.2, {"case": "normal", "rho": 0.8, "n": 40})],
         quick=[{"case": "normal", "rho": 0.8, "n": 100}],
         quick_runs=100,
     ),
@@ -283,6 +288,7 @@ TABLES = [
             Bound(("term: power", "curve: power", "step: power"), UNBOUNDED),
             Bound(("term: lost", "curve: lost", "step: lost"), at_most(5)),
         ],
+        known=[Known("step: lost", 9.0, {"design": "groups", "n": 100})],
         summarise=_losses,
     ),
     Table(

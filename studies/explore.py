@@ -6,7 +6,7 @@ from scipy.special import expit, ndtr
 
 import flexlogit as fl
 from studies import outcomes
-from studies.bounds import AT_MOST_SIZE, UNBOUNDED, Bound, at_least
+from studies.bounds import AT_MOST_SIZE, UNBOUNDED, Bound, Known, at_least
 from studies.tables import Table
 
 VERDICTS = ("plain", "curve", "threshold", "clusters", "overdispersed")
@@ -95,6 +95,7 @@ TABLES = [
             Bound("threshold", at_least(55), {"truth": "kink", "outcome": "0/1", "n": 300}, ALIKE),
             Bound("curve", at_least(80), {"truth": "parabola"}, ALIKE),
         ],
+        known=[Known("clusters", 60.0, {"truth": "clusters", "outcome": "0/1 in groups"})],
         quick=[
             {"truth": ("plain", "curve", "step"), "outcome": "0/1", "n": 300},
             {"truth": "clusters", "outcome": "0/1 in groups"},
@@ -120,5 +121,6 @@ TABLES = [
             Bound("threshold", at_least(80), {"truth": "step", "strength": 0.3}),
             Bound("clusters", at_least(55), {"truth": "clusters", "strength": 0.3}),
         ],
+        known=[Known("clusters", 0.0, {"truth": "clusters", "strength": 0.3})],
     ),
 ]

@@ -207,12 +207,20 @@ class ClusterModel(MixtureModel):
         return comparison.by_cluster(self, column, data, reading)
 
     def gaps(self) -> list[str]:
-        """Sentences on where a cluster has no rows of its own."""
+        """Sentences on what the coefficients do not tell, as where a cluster has no rows."""
         found = [
             f"{words}. Far beyond that, its regression is an extrapolation."
             for cluster in range(self.k)
             for each in self.encoding.variables
             if (words := self._beyond(cluster, each, np.array(each.extent)))
+        ]
+        lines = {block.term for block in self.encoding.blocks}
+        bent = dict.fromkeys(term.covariate.source.label for term in self._terms if not term.by)
+        found += [
+            f"The coefficient of {name!r} is only part of its effect; the curve has the rest. "
+            "For the whole, use curve()."
+            for name in bent
+            if name in lines
         ]
         if not self.unestimated.size:
             return found
