@@ -19,7 +19,7 @@ from flexlogit.methods.cluster.unimodal import best_mixture, best_unimodal
 from flexlogit.methods.cluster.units import Units
 
 _MARGIN = 1.0  # In log-likelihood. Twice that for single measurements, which can line up by chance.
-_MARGIN_EACH = 0.001  # For each unit, since the rival's grid is never exact.
+_MARGIN_EACH = 0.002  # For each unit of the smaller cluster, since the rival's grid is never exact.
 # To suggest peaks, a free distribution must beat a unimodal one by this, and by this for each unit.
 _BUMPY, _BUMPY_EACH = 8.0, 0.01
 _VALLEY, _VALLEY_ROWS = 0.9, 0.15  # Its greatest height over the lower peak, in this share of rows.
@@ -34,20 +34,10 @@ _KEPT = 0.01  # Of the pair's own density, so that a unit beyond the grid cannot
 
 
 def are_distinct(units: Units, layout: Layout, point: np.ndarray) -> bool:
-    # Each parameter that shapes a cluster gains it about ½ by chance, and its rival may not.
-    margin = _MARGIN * (1 + (layout.family.has_scale and not units.is_grouped))
-    bar = (
-        -margin
-        - _MARGIN_EACH * units.counts.sum()
-        - (layout.lead - sum(layout.shared) - layout.triangle.sum()) / 2
-    )
-    if units.is_grouped and not layout.plain_family.extra_count:
-        # A few groups show no shape, and BIC against normal effects is then protection enough.
-        bar *= min(units.counts.sum() / _MANY_GROUPS, 1.0)
     return all(
         pair.overlap < _MOST_OVERLAP
         and _has_valley(units, layout, point, pair)
-        and all(best_unimodal(r, units.counts, peaks, bar) < bar for r, peaks in pair.lines())
+        and _beats_rivals(units, layout, pair)
         for pair in _neighbours(units, layout, point)
     )
 
@@ -69,6 +59,7 @@ class _Pair:
     first: np.ndarray
     second: np.ndarray
     overlap: float
+    smaller: float  # The units that the smaller cluster expects.
     fitted: np.ndarray  # Each unit's log density in the mixture.
     chance: np.ndarray  # The pair's share of that.
     prior: np.ndarray  # Its share beforehand.
@@ -164,6 +155,17 @@ class _Pair:
         return layout, steps, table
 
 
+def _beats_rivals(units: Units, layout: Layout, pair: _Pair) -> bool:
+    margin = _MARGIN * (1 + (layout.family.has_scale and not units.is_grouped))
+    # Each parameter that shapes a cluster gains it about ½ by chance, and its rival may not.
+    shaping = layout.lead - sum(layout.shared) - layout.triangle.sum()
+    bar = -margin - _MARGIN_EACH * pair.smaller - shaping / 2
+    if units.is_grouped and not layout.plain_family.extra_count:
+        # A few groups show no shape, and BIC against normal effects is then protection enough.
+        bar *= min(units.counts.sum() / _MANY_GROUPS, 1.0)
+    return all(best_unimodal(r, units.counts, peaks, bar) < bar for r, peaks in pair.lines())
+
+
 def _has_valley(units: Units, layout: Layout, point: np.ndarray, pair: _Pair) -> bool:
     """Whether the whole mixture's density of a single measurement dips between the pair, and the
     rows are fewer there than at either peak. If not, the pair only helps to draw one peak, with an
@@ -223,4 +225,6 @@ def _neighbours(units: Units, layout: Layout, point: np.ndarray) -> Iterator[_Pa
             joints = logs + np.log(weights + 1e-300)
             fitted = np.logaddexp.reduce(joints)
             chance = np.minimum(np.exp(joints[[a, b]] - fitted).sum(axis=0), 1.0)
-            yield _Pair(units, single, own[a], own[b], overlaps[a, b], fitted, chance, together)
+            yield _Pair(
+                units, single, own[a], own[b], overlaps[a, b], sizes.min(), fitted, chance, together
+            )
