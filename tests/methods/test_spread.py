@@ -85,6 +85,11 @@ def test_an_omitted_term_is_named_and_makes_no_cluster(missing, named, k):
     assert eval(model.about.call, {"fl": fl, "data": data}).loglik == model.loglik
 
 
+def test_a_faint_curve_is_not_added():
+    model = fl.cluster("gas ~ temperature", fl.datasets.load("heating"), **GAUSSIAN)
+    assert (model.k, model.added) == (2, ())
+
+
 @pytest.mark.parametrize("extras", [(0.0, 0.0, 0.0), (0.3, 0.5, 0.4), (-1.0, -0.7, 0.05)])
 def test_the_skewed_t_is_a_density_with_the_stated_mean(extras):
     family, y = Family("skewed_t", "identity", extras=extras), np.sinh(np.linspace(-9, 9, 40_001))

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from math import log
 from typing import Self
 
 from flexlogit.analyses.cluster import omitted, spikes
@@ -93,22 +94,23 @@ def solve(
 def _with_omitted_terms(solution: Solution, options: ClusterOptions) -> Solution | None:
     """Terms are sought in one regression, and within the clusters. None if they do not help."""
     problem, classical = solution.problem, solution.contest.classical
+    dataset = problem.dataset
     terms = [] if classical.is_exact else omitted.candidates(problem)
     to_explain = classical[1].scores["bic"] - solution.chosen.scores["bic"]
     for k in dict.fromkeys([1, solution.k] if terms else []):
         found, gain = omitted.screen(problem, terms, classical[k].appraisal)
         if not found or (k < solution.k and gain < _WORTH_FITTING * to_explain):
             continue
-        (membership, shared, limits), formula = problem.given, problem.dataset.formula
+        (membership, shared, limits), formula = problem.given, dataset.formula
         for each in found:
             formula, shared = each.added(formula, shared)
         with suppress(DataError, FitError, FormulaError, LimitError):
-            wider = MixtureProblem(
-                replace(problem.dataset, formula=formula), membership, shared, limits
-            )
+            wider = MixtureProblem(replace(dataset, formula=formula), membership, shared, limits)
             other = Solution.of(wider, solution.treatment, options)
             if abs(other.bic - solution.bic) < _CLOSE:
                 other, solution = other.settled(options), solution.settled(options)
-            if other.bic < solution.bic - _STRONG * len(found):
+            # A curve's smoothing is one more parameter, which its edf leaves out.
+            smoothing = sum(bool(each.knots) for each in found) * log(dataset.totals.observations)
+            if other.bic + smoothing < solution.bic - _STRONG * len(found):
                 return replace(other, added=(*solution.added, *found))
     return None
