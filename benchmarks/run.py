@@ -1,16 +1,14 @@
 """Time flexlogit beside its peers, in one run, and write docs/speed.md."""
 
 import argparse
-import cProfile
 import math
 import os
 import platform
-import pstats
 import re
 import sys
 import tempfile
 from contextlib import closing
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
@@ -28,21 +26,6 @@ _TEMPLATE = Path(__file__).with_name("page.md")
 _PATIENCE = 60  # Seconds after which a peer is stopped, unless it is a headline's.
 _DASK = "## Beyond memory"
 _KEPT = "This table is kept from an earlier run. `python -m benchmarks.run --dask` renews it."
-_PASSES = re.compile(
-    "mixture_pass|_gram|_sums|_times|_row_terms|_locate|_entries|_quadratic|scan_chunk|_step_maxima"
-    "|.*(sort|cumsum)' of.*"
-)
-
-
-def share_in_passes(call):
-    """The share of one thread's time that goes to sorting and to compiled passes over the rows."""
-    whole, shares = best_seconds(call, warm_up=False), []
-    for _ in range(3):
-        profile = cProfile.Profile()
-        profile.runcall(call)
-        own = pstats.Stats(profile).stats.items()
-        shares.append(sum(times[2] for (*_, name), times in own if _PASSES.fullmatch(name)) / whole)
-    return min(shares)
 
 
 def shown(seconds):
@@ -89,8 +72,6 @@ def comparison(job, call, ours, theirs):
                 remarks.append(f"{other} {shown(theirs[name].seconds)}")
         if job.is_headline and peer == "flexmix" and value is not None:
             remarks.append(f"our log-likelihood {call()[1] - value:+.3f}")
-    if job.is_headline:
-        remarks.append(f"passes {share_in_passes(partial(call, n_jobs=1)):.0%}")
     return row | {"remarks": "; ".join(remarks)}
 
 
