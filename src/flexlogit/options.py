@@ -16,6 +16,7 @@ OUTCOME, SAMPLE = "Outcome", "Groups, surveys and series"
 READING, RUNNING = "Reading the file", "Running"
 COV_TYPES = ("moderated", "model", "robust", "cluster", "linearized", "HC0", "HC1", "HC3")
 REPLICATE_TYPES = ("jackknife", "brr", "bootstrap")
+USUAL_BREAKS = 10
 CRITERIA = ("bic", "aic", "icl", "bootstrap", "lgc")
 
 
@@ -55,6 +56,10 @@ class Options:
     freq_weights: str | None = _column("Column that says how many times each row occurs.")
     offset: str | None = _column(
         'Column added to the linear predictor, or an expression such as "log(exposure)".'
+    )
+    std_errors: str | None = _column(
+        "Column of a gaussian outcome's known standard errors, or an expression such as \"se / "
+        'rate". Rows count by their precision.'
     )
     event: Any = option(
         None,
@@ -240,20 +245,38 @@ class SmoothOptions(_Distributed, RegressionOptions):
 
 
 @dataclass(frozen=True)
-class ChangeOptions(_Dispersion):
-    at: str = option(MISSING, "Column of numbers or dates in which to look for the change.")
+class ChangeOptions(_Distributed, _Dispersion):
+    at: str = option(
+        MISSING,
+        "Column of numbers or dates in which to look for the change, or an expression such as "
+        '"log(dose)".',
+    )
     _: KW_ONLY
     shape: str = option(
         "step", "step, segmented, hinge (flat before), plateau (flat after) or step_slope."
     )
-    trim: float = option(0.1, "The share of rows at each end in which no change is sought.")
+    trim: float | None = option(
+        None,
+        "The least share of the rows at each end, and between thresholds. By default the search "
+        "goes as far as the information allows; 0.1 gives the published test.",
+    )
     draws: int | None = option(None, "The most draws for a simulated p-value.")
+    by: str | None = _column("Column of groups, each of which has a threshold of its own.", "")
+    effect_of: str | None = _column(
+        "Column of numbers or of two levels, such as a treatment, whose effect is what changes.", ""
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.at, str):
             raise OptionError("at must name the column in which the threshold lies.")
-        check_between("trim", self.trim, 0, 0.5, or_low=True)
+        if self.trim is not None:
+            check_between("trim", self.trim, 0, 0.5, or_low=True)
+        for name in ("by", "effect_of"):
+            if not isinstance(getattr(self, name), str | None):
+                raise OptionError(f"{name} must be the name of a column.")
+        if self.by and self.effect_of:
+            raise OptionError("Give by or effect_of, not both. For one group, use subset=.")
         if self.draws is not None:
             check_whole("draws", self.draws, 99, limits.DRAWS)
 
@@ -280,16 +303,59 @@ class ChangeTestOptions(ChangeOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("method", self.method, ("auto", "multiplier", "asymptotic"))
+        if self.method != "auto" and self.trim is None:
+            object.__setattr__(self, "trim", 0.1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ThresholdOptions(RegressionOptions, ChangeOptions):
-    """Fit a threshold, with its interval, its effects and a p-value for the search.
+    """Find thresholds: how many, where, with what effects, and whether a curve does better.
 
     The formula is the model with no change.
     """
 
     shape: str = _same(ChangeOptions, "shape", "segmented")
+    breaks: int | Iterable[int] | None = option(
+        None,
+        "The number of thresholds, or a range to choose from (on the command line 2 or 0-4). By "
+        f"default up to {USUAL_BREAKS}, chosen so that there are too many in about 5% of samples.",
+        typed=str | None,
+    )
+    location: Any = option(
+        None,
+        "A known place for the threshold, or a list of them (on the command line with commas). "
+        "For a step, the last value before the change.",
+        typed=str | None,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.location is not None and (self.breaks, self.trim) != (None, None):
+            raise OptionError("With a known location nothing is sought. Leave out breaks and trim.")
+        if self.breaks is None:
+            return
+        counts = _whole_numbers("breaks", self.breaks, 0, limits.BREAKS)
+        if len(counts) <= counts[-1] - counts[0]:
+            raise OptionError(f"breaks can have no gaps. Give all of {counts[0]} to {counts[-1]}.")
+        if not counts[-1]:
+            raise OptionError("For a model with no threshold, use smooth.")
+        if self.by and counts[-1] > 1:
+            raise OptionError(
+                "With by, each group has one threshold. For more, fit each group with subset=."
+            )
+        object.__setattr__(self, "breaks", counts if len(counts) > 1 else counts[0])
+
+    @property
+    def counts(self) -> list[int]:
+        """The numbers of thresholds to choose from."""
+        if self.breaks is None:
+            return list(range(2 if self.by else USUAL_BREAKS + 1))
+        return [self.breaks] if isinstance(self.breaks, int) else list(self.breaks)
+
+
+def _whole_numbers(name: str, given: int | Iterable[int], low: int, high: int) -> list[int]:
+    listed = list(islice(given, 1000)) if isinstance(given, Iterable) else [given]
+    return sorted({check_whole(name, each, low, high) for each in listed or [low - 1]})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -355,8 +421,7 @@ class ClusterOptions(_Distributed, ModelOptions):
         if self.penalty is not None and not callable(self.penalty):
             check_between("penalty", self.penalty, 0, float("inf"), or_low=True)
         if self.k is not None:
-            given = list(islice(self.k, 1000)) if isinstance(self.k, Iterable) else [self.k]
-            ks = sorted({check_whole("k", each, 1, limits.CLUSTERS) for each in given or [0]})
+            ks = _whole_numbers("k", self.k, 1, limits.CLUSTERS)
             if self.criterion == "bootstrap" and len(ks) <= ks[-1] - ks[0]:
                 raise OptionError(
                     "The bootstrap tests each k against the next, so k can have no gaps. "

@@ -39,7 +39,7 @@ def test_curves_are_saved_and_agree_with_predict(outcome, options, verb, tmp_pat
     model, part = fl.load(tmp_path / "m.json"), {"cluster": 1} if verb == "cluster" else {}
     assert model.summary() == fitted.summary()
     rows = pd.DataFrame({"u": [0.2, 0.8], "x": data.x.mean()})
-    curve = model.curve(scale="response", at=rows.u, **part)
+    curve = model.curve("u", scale="response", at=rows.u, **part)
     predicted = fitted.predict(rows, interval=True, **part)
     np.testing.assert_allclose(curve[predicted.columns], predicted, rtol=1e-8, equal_nan=False)
 

@@ -7,6 +7,7 @@ import pytest
 import statsmodels.api as sm
 from scipy import stats
 
+from flexlogit.methods.change.shapes import Change
 from flexlogit.analyses.change.problem import loaded_problem
 from flexlogit.methods.change.bootstrap import ScoreBootstrap
 from flexlogit.methods.change.contrasts import Contrasts
@@ -20,10 +21,10 @@ SHAPES = ["step", "segmented", "step_slope"]
 def written_out(data, formula, family, shape):
     """The contrasts, the null's columns, and the change's columns in rows."""
     with loaded_problem(
-        ChangeOptions(formula, data, "u", family=family, shape=shape), ""
+        ChangeOptions(formula, data, "u", family=family, shape=shape, trim=0.1)
     ) as problem:
         contrasts = Contrasts(problem.null, problem.shape)
-    by_stop = [problem.shape.columns(problem.series.z, stop) for stop in contrasts.stops]
+    by_stop = [problem.shape.columns(problem.series.carried, [Change(stop)]) for stop in contrasts.stops]
     changes = np.concatenate(np.swapaxes(by_stop, 0, 1))
     return contrasts, contrasts.null_columns(np.arange(len(data))).T, changes
 

@@ -36,7 +36,10 @@ def request_of(options: Options) -> Request:
     plan = Plan.of(options)
     if plan.groups in read_formula(options.formula).random_factors:  # The formula says it already.
         plan = replace(plan, groups=None)
-    return Request(options.formula, family, *columns, options.event, plan, serial)
+    named = tuple(filter(None, (getattr(options, name, None) for name in ("at", "effect_of"))))
+    return Request(
+        options.formula, family, *columns, options.event, plan, serial, options.std_errors, named
+    )
 
 
 @contextmanager

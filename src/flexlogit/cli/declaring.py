@@ -40,7 +40,7 @@ class Outputs:
     output: Path | None = None
     """Write CSV: the rows with their fit; for change-test the process; for explore the findings."""
     curves: Path | None = None
-    """Write each s() term's curve, with its band, as CSV."""
+    """Write each curve, with its band, as CSV."""
 
 
 def _parameter(option: Field[Any]) -> inspect.Parameter:
@@ -82,8 +82,10 @@ def command(verb: str, options: type[Options]) -> Callable[..., None]:
         outputs: Outputs | None = None,
         **given: Any,
     ) -> None:
-        if "k" in given:
-            given["k"] = _cluster_counts(given["k"])
+        for name in given.keys() & {"k", "breaks"}:
+            given[name] = _counts(name, given[name])
+        if "location" in given:
+            given["location"] = given["location"].split(",")
         if str(given.get("serial")).casefold() == "false":
             given["serial"] = False
         run(verb, data, formula, outputs or Outputs(), given)
@@ -92,14 +94,14 @@ def command(verb: str, options: type[Options]) -> Callable[..., None]:
     return with_options(run_verb, list(fields(options)[2:]))
 
 
-def _cluster_counts(text: str) -> list[int]:
+def _counts(name: str, text: str) -> list[int]:
     """From 3, 1-5 or 2,4,6."""
     counts: list[int] = []
     for part in text.split(","):
         found = re.fullmatch(r"\s*(\d{1,4})\s*(?:(?:-|\.\.|:)\s*(\d{1,4})\s*)?", part)
         if found is None:
             raise OptionError(
-                f"--k cannot be {text!r}. Write a number, a range as 1-5, or a list as 2,3."
+                f"--{name} cannot be {text!r}. Write a number, a range as 1-5, or a list as 2,3."
             )
         counts += range(int(found[1]), int(found[2] or found[1]) + 1)
     return counts

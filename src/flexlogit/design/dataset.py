@@ -1,6 +1,6 @@
 """From a formula and a table to checked rows: the start of every analysis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +17,7 @@ from flexlogit.design.formula import (
 )
 from flexlogit.design.frame import Frame
 from flexlogit.design.grouping import RandomColumns, check_identifiers, group_codes, whole_groups
-from flexlogit.design.request import Request, names_of_pi
+from flexlogit.design.request import Request, named_input, names_of_pi
 from flexlogit.design.response import Response
 from flexlogit.design.summaries import dropping_notes, summary
 from flexlogit.design.survey import Plan, learn_design
@@ -40,6 +40,7 @@ class Totals(NamedTuple):
     counted: float  # Observations with several trials.
 
 
+Carry = Callable[[Frame], np.ndarray]  # What each row is to carry beside its columns.
 _MANY_REPEATS = 500
 _FEW_SERIES = 10  # With more, their own scores show any correlation within them.
 
@@ -58,6 +59,7 @@ class Dataset:
     notes: tuple[str, ...]
     dependence: Dependence
     serial: Input | bool  # The column named as time; or whether to look for one.
+    named: dict[str, Input]  # What the request's further names turned out to mean.
     random: tuple[RandomColumns, ...] = ()
     time: tuple[Input, float] | None = None  # Of the series, with its step.
 
@@ -112,9 +114,9 @@ class Dataset:
         variables = [self.variables[each] for each in formula.inputs]
         return learning.learn_encoding(self.frames, variables, formula.terms, centered)
 
-    def rows(self, encoding: Encoding) -> Chunks[Rows]:
+    def rows(self, encoding: Encoding, carry: Carry | None = None) -> Chunks[Rows]:
         sampling = self.plan, self.random, self.time
-        return self.frames.split(_encode, encoding, self.response, sampling)
+        return self.frames.split(_encode, encoding, self.response, sampling, carry)
 
 
 def prepare(
@@ -128,7 +130,8 @@ def prepare(
             "serial needs the rows in one machine's memory. For many series, groups= is enough."
         )
     extra = [each.with_pi(names_of_pi(first)) for each in extra]
-    terms = list(dict.fromkeys([*formula.inputs, *extra]))
+    named = {text: named_input(text, first) for text in request.named}
+    terms = list(dict.fromkeys([*formula.inputs, *extra, *named.values()]))
     raw = raw_inputs(terms)
     factors = [*formula.random_factors, *filter(None, [plan.groups])]
     inputs = [*response.inputs, *terms, *raw, *factors, *filter(None, [serial])]
@@ -186,6 +189,7 @@ def prepare(
     dataset = Dataset(
         formula, response, plan, frames, variables, described, totals, dropped, first.reading,
         (*notes, *joined), Dependence(design, is_weighted=bool(plan.weights)), serial or is_sought,
+        named,
     )  # fmt: skip
     return _with_random_effects(dataset) if formula.random else dataset
 
@@ -300,17 +304,21 @@ def _sample(
     )
 
 
-def _encode(frame: Frame, encoding: Encoding, response: Response, sampling: Any) -> list[Rows]:
+def _encode(
+    frame: Frame, encoding: Encoding, response: Response, sampling: Any, carry: Carry | None
+) -> list[Rows]:
     values, outcome, sample = encoding.read(frame), response.read(frame), _sample(frame, *sampling)
     parts: Sequence[slice | np.ndarray] = spans(len(frame))
+    carried = carry(frame) if carry else None
     if sample.time is not None or len(sample.groupings) > 1:
         parts = [slice(None)]
     elif (codes := sample.groupings[0].codes if sample.groupings else sample.units) is not None:
         parts = whole_groups(codes)
 
     def encode(rows: slice | np.ndarray) -> Rows:
-        return Rows(
+        found = Rows(
             encoding.matrix(values, rows, len(frame)), outcome.take(rows), sample.take(rows)
         )
+        return found if carried is None else replace(found, carried=carried[:, rows])
 
     return list(parallel.in_order(encode, parts))

@@ -33,10 +33,12 @@ class Request:
     event: Any = None
     plan: Plan = Plan()  # noqa: RUF009
     serial: str | bool | None = None
+    std_errors: str | None = None
+    named: tuple[str, ...] = ()  # Further columns or expressions that a verb reads.
 
     def __post_init__(self) -> None:
         distribution = self.family.distribution
-        for option in ("trials", "freq_weights", "offset"):
+        for option in ("trials", "freq_weights", "offset", "std_errors"):
             if not isinstance(getattr(self, option), str | None):
                 raise OptionError(f"{option} must be the name of a column. Add it to the table.")
         if distribution.support != "successes" and (self.trials or self.event is not None):
@@ -57,6 +59,8 @@ class Request:
                 "Random effects cannot be combined with groups, weights, a survey design or "
                 "serial. Those describe the same dependence without a model: keep one of the two."
             )
+        if self.std_errors and (self.family.name != "gaussian" or plan.weights):
+            raise OptionError("std_errors is for the gaussian family, and in place of weights.")
         if formula.random and self.family.is_bounded:
             raise OptionError(
                 f"With the {self.family.link_name} link, a normal random effect would take a "
@@ -104,12 +108,12 @@ class Request:
         outcome = formula.response
         if outcome is not None and self._outcome_treatment == "labels":
             outcome = replace(outcome, treatment="labels")
-        roles = [
-            column_input(name, "numbers") for name in (self.trials, self.freq_weights, self.offset)
-        ]
-        if self.offset and "(" in self.offset:
-            with suppress(FormulaError):  # Then it can only be a column's name.
-                roles.append(Input.of(parse_expression(self.offset)))
+        roles = [column_input(name, "numbers") for name in (self.trials, self.freq_weights)]
+        for text in filter(None, (self.offset, self.std_errors, *self.named)):
+            roles.append(column_input(text, "numbers"))
+            if _may_be_expression(text):
+                with suppress(FormulaError):  # Then it can only be a column's name.
+                    roles.append(Input.of(parse_expression(text)))
         inputs = [
             outcome,
             *formula.inputs,
@@ -125,15 +129,13 @@ class Request:
 
     def resolve(self, table: Table) -> tuple[Formula, Response]:
         """The formula with its dot written out, and the outcome's columns."""
-        pi = names_of_pi(table) if "pi" in f"{self.formula} {self.offset}" else []
+        pi = names_of_pi(table) if "pi" in self.formula else []
         formula = read_formula(self.formula)
         formula = formula.with_pi(pi) if pi else formula
         assert formula.response is not None
         offsets = formula.offsets
-        if self.offset:  # A column, or else an expression such as log(exposure).
-            is_column = self.offset in table.names or "(" not in self.offset
-            node = Name(self.offset) if is_column else parse_expression(self.offset)
-            offset = Input.of(node, "numbers").with_pi(pi)
+        if self.offset:
+            offset = named_input(self.offset, table, "numbers")
             if any(each.source == offset.source for each in offsets):
                 raise OptionError(
                     f"The offset {offset.label!r} is in the formula too, and would count twice. "
@@ -144,8 +146,9 @@ class Request:
         trials, counts = (
             column_input(name, "numbers") for name in (self.trials, self.freq_weights)
         )
+        errors = named_input(self.std_errors, table, "numbers") if self.std_errors else None
         response = Response(
-            self.family, outcome, trials, counts, offsets, weights=self.plan.weights
+            self.family, outcome, trials, counts, offsets, weights=self.plan.weights, errors=errors
         )
         if has_dot(self.formula):
             taken = [column for each in response.inputs for column in each.columns]
@@ -158,6 +161,17 @@ class Request:
         if any(each.source == outcome.source for each in formula.inputs):
             raise FormulaError(f"{outcome.label!r} is on both sides of the formula. Remove one.")
         return formula, response
+
+
+def _may_be_expression(text: str) -> bool:
+    return any(mark in text for mark in "(/*^")
+
+
+def named_input(text: str, table: Table, treatment: str = "plain") -> Input:
+    """A column, or else an expression such as log(exposure)."""
+    if not _may_be_expression(text) or table.has(text):
+        return Input.of(Name(text), treatment)
+    return Input.of(parse_expression(text), treatment).with_pi(names_of_pi(table))
 
 
 def names_of_pi(table: Table) -> list[str]:

@@ -30,11 +30,13 @@ class Response:
     is_proportion: bool = False
     weights: Input | None = None
     mean_weight: float = 1.0
+    errors: Input | None = None  # Known standard errors, which make precisions the weights.
 
     @property
     def inputs(self) -> list[Input]:
         """Those that a row needs to be complete. A missing weight is an error instead."""
-        return [each for each in (self.outcome, self.trials, self.counts, *self.offsets) if each]
+        given = self.outcome, self.trials, self.counts, self.errors, *self.offsets
+        return [each for each in given if each]
 
     @property
     def exposures(self) -> tuple[Input, ...]:
@@ -70,6 +72,8 @@ class Response:
             return f"{title}: {name} out of {self.trials.label}{ending}"
         if family.levels:
             return f"{title} outcome {name}: {' < '.join(self.levels)}{ending}"
+        if self.errors:
+            return f"{title} outcome {name}, with the standard errors {self.errors.label}{ending}"
         if self.event is None:
             return f"{title} outcome {name}{ending}"
         return f"Binary outcome; the event is {name} = {self.event}{ending}"
@@ -151,6 +155,10 @@ class Response:
         weights = None
         if self.weights and self.weights in frame.columns:
             weights = frame.numbers(self.weights) / self.mean_weight
+        if self.errors and self.errors in frame.columns:
+            errors = frame.numbers(self.errors)
+            frame.require(errors > 1e-50, self.errors, "but a standard error must be above 0.")
+            weights = errors**-2.0
         y, offset = self._y(frame, trials), self.offset(frame)
         return Outcome.of(y, trials=trials, counts=counts, offset=offset, weights=weights)
 

@@ -20,6 +20,16 @@ def invert(information: np.ndarray) -> np.ndarray:
     return inverse * scale * scale[:, None]
 
 
+def whitening(information: np.ndarray, ridge: float = 0.0) -> np.ndarray:
+    """R, with R R′ the inverse. The ridge holds directions still whose information is rounding."""
+    held = information + np.diag(1e-12 * np.diag(information) + ridge + 1e-200)
+    factor, failed = linalg.lapack.dpotrf(held, lower=True)
+    if failed:
+        values, vectors = np.linalg.eigh(invert(held))
+        return vectors * np.sqrt(np.maximum(values, 0.0))
+    return linalg.lapack.dtrtri(factor, lower=True)[0].T
+
+
 def symmetric(square: np.ndarray) -> np.ndarray:
     """To the last digit, since a saved file holds one triangle."""
     return (square + square.T) / 2

@@ -83,6 +83,9 @@ class Partitions[C](Chunks[C]):
         pipeline = self.pipeline.then(function, arguments, False)
         return Partitions(self.partitions, self.client, pipeline)
 
+    def passing[T](self, function: Callable[[C], T]) -> Partitions[T]:
+        return self.derive(function)
+
     def split[T](self, function: Callable[..., list[T]], *arguments: Any) -> Partitions[T]:
         pipeline = self.pipeline.then(function, arguments, True)
         return Partitions(self.partitions, self.client, pipeline)

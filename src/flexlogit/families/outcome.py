@@ -58,6 +58,18 @@ class Outcome:
         return type(self)(*(_take(getattr(self, field.name), rows) for field in fields(self)))
 
     @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        columns = {each.name: [getattr(part, each.name) for part in parts] for each in fields(cls)}
+        varying = {
+            name: np.concatenate(arrays)
+            for name, arrays in columns.items()
+            if any((_stored(each) != _DEFAULTS.get(name)).any() for each in arrays)
+        }
+        return cls.of(**varying)
+
+    @classmethod
     def of(cls, y: np.ndarray, **given: np.ndarray | None) -> Self:
         """Fill what is not given with constants, which take no memory."""
         filled = {}

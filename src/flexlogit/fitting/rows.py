@@ -1,6 +1,6 @@
 """A chunk of rows: their model columns and their outcomes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -20,6 +20,8 @@ class Rows:
     matrix: Matrix
     outcome: Outcome
     sample: Sample = Sample()  # noqa: RUF009
+    # (values, rows), from which a search makes further columns.
+    carried: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
     def __len__(self) -> int:
         return len(self.outcome)

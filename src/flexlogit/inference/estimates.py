@@ -45,6 +45,12 @@ class Estimates:
         df, tail = self.residual_df if contrasts is None else self.df(contrasts), (1 + level) / 2
         return special.ndtri(tail) if np.isinf(self.residual_df) else special.stdtrit(df, tail)
 
+    def quantile(self, p_values: np.ndarray, contrasts: np.ndarray) -> np.ndarray:
+        """The size of z that has each two-sided p-value."""
+        if np.isinf(self.residual_df):
+            return -special.ndtri(p_values / 2)
+        return -special.stdtrit(self.df(contrasts), p_values / 2)
+
     def two_sided(self, z: np.ndarray, contrasts: np.ndarray) -> np.ndarray:
         if np.isinf(self.residual_df):
             return 2 * special.ndtr(-np.abs(z))

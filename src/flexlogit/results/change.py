@@ -15,6 +15,7 @@ from flexlogit.report.document import Layer, Panel, Section, number, p_phrase, p
 from flexlogit.results import axes
 from flexlogit.results.axes import on_axis, thinned
 from flexlogit.results.base import Result
+from flexlogit.results.breaks import Axis
 
 CHANGES = {
     "step": "a step",
@@ -32,6 +33,7 @@ _CALIBRATIONS = {
     "bootstrap": "the largest score, with a parametric bootstrap",
     "gaussian-process": "the largest score, with its limiting Gaussian process",
     "units": "the largest score, studentised by its sampling units",
+    "bound": "the likelihood ratio at the best location, with a bound on its upcrossings",
     "serial": "the largest likelihood ratio, with the correlation free under both hypotheses",
 }
 
@@ -60,6 +62,8 @@ class Calibration:
             return (
                 f"The null model ({self.null_model}) fits perfectly, which leaves nothing to test."
             )
+        if self.method == "wald":
+            return f"The test was Wald's. Its null model was {self.null_model}."
         draws = f" ({self.draws:,} draws)" if self.draws else ""
         return (
             f"The test used {_CALIBRATIONS[self.method]}{draws}, and so allows for the search. "
@@ -71,7 +75,8 @@ class Calibration:
 class ChangeTest(Result):
     """A test of no change against a change at some unknown value."""
 
-    variable: Variable
+    axis: Axis
+    group: int | None  # The one whose process is shown.
     shape: str
     calibration: Calibration
     best: float
@@ -81,6 +86,10 @@ class ChangeTest(Result):
     # For a step without covariates: the mean at or below the location, and the mean above it.
     alpha: float | None
     beta: float | None
+
+    @property
+    def variable(self) -> Variable:
+        return self.axis.variable
 
     @property
     def statistic(self) -> float:
@@ -125,7 +134,9 @@ class ChangeTest(Result):
     def _finding(self) -> list[str]:
         name, change = self.variable.source.label, CHANGES[self.shape]
         where = axes.spelled_location(self.best, self.variable, self.shape)
-        claim = f"evidence of {change} in {name} ({self.calibration.phrase})"
+        where += f" where {self.axis.where(self.group)}" * (self.group is not None)
+        subject = f"{self.axis.effect} along {name}" if self.axis.effect else name
+        claim = f"evidence of {change} in {subject} ({self.calibration.phrase})"
         if self.p_value <= 0.05:
             first = f"There is {claim}, likeliest {where}."
         else:

@@ -41,11 +41,12 @@ class CurveTerm:
     columns: slice
     covariate: Variable
     by: Variable | None
+    corners: tuple[float, ...] = ()  # Where it must be drawn, besides its even points.
 
     @property
     def is_coefficient(self) -> bool:
-        """Whether the curve is the coefficient of another number."""
-        return self.by is not None and not self.by.levels
+        """Whether the curve is the coefficient of another number, or of a second level."""
+        return self.by is not None and self.level is None
 
     def at_level(self, rows: Scenario) -> Scenario:
         return rows.where(self.by, self.level) if self.by and self.level is not None else rows
@@ -93,7 +94,8 @@ class CurvedModel(Model):
         Parameters
         ----------
         term
-            As in `smooths`, or just the covariate's name. Not needed if there is only one.
+            As in `smooths`, or just the covariate's name. Not needed if there is only one, or
+            for a threshold's own variable.
         reference
             The value that others are compared with. For ratios it defaults to the mean.
         scale
@@ -122,7 +124,8 @@ class CurvedModel(Model):
             anchor = variable.typical
         if at is None:
             grid = np.linspace(*variable.extent, check_whole("points", points, 2, 100_000))
-            grid = grid if anchor is None else np.union1d(grid, [anchor])
+            more = [*found.corners * (not derivative), *[anchor] * (anchor is not None)]
+            grid = np.union1d(grid, np.array(more, dtype=float))
         else:
             grid = axes.from_user(at, variable, "at")
         _warn_beyond(variable, grid if anchor is None else np.append(grid, anchor), "values")
@@ -163,7 +166,9 @@ class CurvedModel(Model):
     def curves(self) -> pd.DataFrame:
         """Every default `curve` in one long table, with its covariate's values in `at`."""
         index, tables = self._curve_index(), []
-        if not self._terms:
+        if self._own_terms:
+            index = pd.Index([*(each.label for each in self._own_terms), *index], name="term")
+        if index.empty:
             self._term(None)
         for key in index:
             cluster, label = key if isinstance(key, tuple) else (None, key)
@@ -174,7 +179,7 @@ class CurvedModel(Model):
 
     def curve_terms(self, name: str | None = None) -> list[CurveTerm]:
         """For plots: every smooth term, or the one that `name` means."""
-        return list(self._terms) if name is None else [self._term(name)]
+        return self._own_terms + self._terms if name is None else [self._term(name)]
 
     def _curve_index(self) -> pd.Index:
         return pd.Index([term.label for term in self._terms], name="term")
@@ -188,17 +193,23 @@ class CurvedModel(Model):
             terms.append(CurveTerm(curve, level, label, columns, variables[curve.covariate], by))
         return terms
 
+    @cached_property
+    def _own_terms(self) -> list[CurveTerm]:
+        """Curves that are not splines."""
+        return []
+
     def _term(self, name: str | None) -> CurveTerm:
-        found = [term for term in self._terms if name == term.label]
+        terms = self._own_terms + self._terms
+        found = [term for term in terms if name == term.label]
         found = found or [
             term
-            for term in self._terms
+            for term in (terms if name else self._own_terms or terms)
             if name in (None, term.covariate.source.label, f"s({term.covariate.source.label})")
         ]
-        if not self._terms:
+        if not terms:
             raise OptionError("The model has no s() term, so it has no curve.")
         if len(found) != 1:
-            labels = [term.label for term in self._terms]
+            labels = [term.label for term in terms]
             raise OptionError(f"Name one of the model's curves, not {name!r}: {quoted(labels)}.")
         return found[0]
 
@@ -212,7 +223,9 @@ class CurvedModel(Model):
             return self._design(rows, part)
         step = _DIFFERENCE * (np.ptp(term.by.extent) or 1.0)
         middle = rows.values[self._variables.index(term.by)]
-        low, high = middle - step, middle + step
+        low, high = (
+            (0 * middle, 0 * middle + 1) if term.by.levels else (middle - step, middle + step)
+        )
         below, above = (self._design(rows.where(term.by, each), part) for each in (low, high))
         return (above - below) / (high - low)[:, None]
 
@@ -306,7 +319,7 @@ class CurvedModel(Model):
                 for cluster in dict.fromkeys(clusters)
             ]
 
-        return {"curve": curve} if self._terms else {}
+        return {"curve": curve} if self.curve_terms() else {}
 
 
 def _warn_beyond(variable: Variable, values: np.ndarray, what: str) -> None:

@@ -375,15 +375,18 @@ class Model(Result):
         article = "an" if self.family.title[0] in "aeiou" else "a"
         return f"{article} {self.family.title} regression with the {self.family.link_name} link"
 
-    def _checks(self) -> dict[str, Callable[..., list[Panel]]]:
-        """Plots of the fit against the rows, for a model that has them."""
+    def _checks(self, along: Variable | None = None) -> dict[str, Callable[..., list[Panel]]]:
+        """Plots of the fit against the rows, for a model that has them. Residuals may be binned
+        `along` a variable, where a bad fit would hide among equal fitted values.
+        """
         frame = self.training
         if frame is None:
             return {}
 
         def panels(make: Callable[..., Panel]) -> list[Panel]:
-            outcome = self.response.read(frame)
-            return [make(self.fitted_family(), outcome, self.link_at(frame), self.response.label)]
+            outcome, eta = self.response.read(frame), self.link_at(frame)
+            axis = along and (along, along.read(frame))
+            return [make(self.fitted_family(), outcome, eta, self.response.label, axis)]
 
         return {
             "calibration": lambda: panels(diagnostics.calibration),

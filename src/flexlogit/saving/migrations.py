@@ -52,7 +52,7 @@ def _from_format_1(kind: str, old: Any) -> Any:
     for curve in model.setdefault("curves", []):
         curve |= {"complexity": curve.pop("charge"), "design_effect": 1.0}
     model["about"] |= {"sample": None, "serial_correlation": None}
-    model["response"] |= {"weights": None, "mean_weight": 1.0}
+    model["response"] |= {"weights": None, "mean_weight": 1.0, "std_errors": None}
     if kind != "cluster":
         model |= {"random_effects": [], "row_sd": []}
     else:  # Its starts were not independent, so they do not show that its search had settled.
@@ -66,7 +66,23 @@ def _from_format_1(kind: str, old: Any) -> Any:
     if kind == "threshold":
         edf = len(model["estimates"]["values"]) + 1
         model |= {"edf": edf, "dispersion": "nan", "cov_type": "", "firth": False}
+        model |= _one_threshold(model)
     return model
+
+
+def _one_threshold(model: Any) -> Any:
+    """Takes its fields out of `model`. It was not compared with a curve."""
+    names = "location", "on_edge", "cutoff", "profile_locations", "profile_logliks"
+    p_value, own = model["test"]["p_value"], {name: model.pop(name) for name in names}
+    own |= {"regions": [model.pop("interval")], "is_open": [False, False], "group": None}
+    axis = {"variable": model.pop("variable"), "by": None, "effect_of": None, "centre": 0.0}
+    choice = {"count": 1, "p_values": [p_value], "is_given": True, "evidence": None}
+    return {
+        "axis": axis,
+        "thresholds": [own | {"p_value": p_value}],
+        "moving_kinks": [],
+        "choice": choice | {"p_differ": "nan"},
+    }
 
 
 MIGRATIONS = {1: _from_format_1}

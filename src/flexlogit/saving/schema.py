@@ -14,8 +14,10 @@ from flexlogit.inference.components import Component
 from flexlogit.inference.curves import CurveSummary
 from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.change.estimation import Rival
+from flexlogit.methods.change.evidence import Evidence
 from flexlogit.methods.cluster.layout import Spread
 from flexlogit.results.base import About
+from flexlogit.results.breaks import Axis, Break, Choice
 from flexlogit.results.change import Calibration
 from flexlogit.results.cluster import ClusterModel
 from flexlogit.results.random import RandomFactor
@@ -86,6 +88,18 @@ _RANDOM = record(
         covariances=("doubts", MATRIX),
     ),
 )
+_BREAK = record(
+    Break,
+    location=NUMBER,
+    group=optional(WHOLE),
+    regions=many(_RANGE),
+    is_open=many(FLAG, count=2),
+    on_edge=FLAG,
+    p_value=NUMBER,
+    cutoff=NUMBER,
+    profile_locations=("stops", VECTOR),
+    profile_logliks=("heights", VECTOR),
+)
 _MODEL: dict[str, Any] = {
     "about": record(
         About,
@@ -115,6 +129,7 @@ _MODEL: dict[str, Any] = {
         is_proportion=FLAG,
         weights=optional(_INPUT),
         mean_weight=NUMBER,
+        std_errors=("errors", optional(_INPUT)),
     ),
     "encoding": _ENCODING,
     "raw_columns": ("raw", many(_VARIABLE)),
@@ -144,11 +159,25 @@ MODELS = {
     "threshold": record(
         ThresholdModel,
         **_REGRESSION,
-        variable=_VARIABLE,
+        axis=record(
+            Axis,
+            variable=_VARIABLE,
+            by=optional(_VARIABLE),
+            effect_of=optional(_VARIABLE),
+            centre=NUMBER,
+        ),
         shape=TEXT,
         unit=NUMBER,
-        location=("best", NUMBER),
-        interval=("ends", _RANGE),
+        thresholds=("found", many(_BREAK)),
+        moving_kinks=("moved", many(WHOLE)),
+        choice=record(
+            Choice,
+            count=WHOLE,
+            p_values=many(NUMBER),
+            is_given=FLAG,
+            evidence=optional(record(Evidence, threshold=NUMBER, curve=NUMBER, line=NUMBER)),
+            p_differ=NUMBER,
+        ),
         test=(
             "calibration",
             record(
@@ -161,12 +190,8 @@ MODELS = {
             ),
         ),
         loglik_null=NUMBER,
-        cutoff=NUMBER,
-        profile_locations=("stops", VECTOR),
-        profile_logliks=("heights", VECTOR),
         rivals=many(record(Rival, fall=NUMBER, estimates=_ESTIMATES)),
         single_line=("line", many(NUMBER, count=5)),
-        on_edge=FLAG,
     ),
     "cluster": record(
         ClusterModel,

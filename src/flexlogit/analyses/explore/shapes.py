@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import special
 
 from flexlogit.analyses.change.fitting import threshold_model
 from flexlogit.analyses.change.problem import ChangeProblem
@@ -13,7 +12,8 @@ from flexlogit.analyses.smooth import smooth_model
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.formula import Formula, Input, SmoothRequest
 from flexlogit.errors import DataError, FitError
-from flexlogit.methods.change.resampling import Verdict
+from flexlogit.methods.change.evidence import location_cost
+from flexlogit.methods.change.intervals import ratio_cutoff
 from flexlogit.options import ExploreOptions, SmoothOptions, ThresholdOptions
 from flexlogit.report.document import number
 from flexlogit.results import axes
@@ -41,7 +41,7 @@ class Explanation:
         assert isinstance(model, ThresholdModel)
         kind = "step" if self.shape == "step" else "change of slope"
         size = model.effects.loc["difference", "estimate"]
-        where = axes.spelled_location(model.best, model.variable, self.shape)
+        where = axes.spelled_location(model.strongest.location, model.variable, self.shape)
         return f"a {kind} of {number(size)} {where}"
 
     @property
@@ -50,7 +50,7 @@ class Explanation:
         model, name = self.model, self.source.spelling
         if not isinstance(model, ThresholdModel) or model.variable.is_date:
             return f"s({name})"
-        at = f"{model.best:.12g}"
+        at = f"{model.strongest.location:.12g}"
         return (
             f"I({name} > {at})" if self.shape == "step" else f"I(({name} - {at}) * ({name} > {at}))"
         )
@@ -75,12 +75,6 @@ def row_counts(dataset: Dataset) -> np.ndarray:
     return dataset.response.read(dataset.frames.items[0]).shares
 
 
-def _shares(places: np.ndarray) -> np.ndarray:
-    """The part of their range that lies nearest to each."""
-    width = np.ptp(places)
-    return np.asarray(np.gradient(places)) / width if width else np.ones(places.size)
-
-
 def with_curves(formula: Formula, sources: list[Input]) -> Formula:
     return replace(formula, smooths=tuple(map(SmoothRequest, sources)))
 
@@ -98,15 +92,14 @@ class Examination:
     ) -> None:
         self.options, self.dataset, self.source = options, dataset, source
         self.p_values: dict[str, float] = {}
-        self._verdicts: dict[str, Verdict] = {}
+        self._problems: dict[str, ChangeProblem] = {}
         for shape in shapes_of(dataset, source):
             try:
                 if shape == "curve":
                     self.p_values[shape] = float(self._curve.smooths["p_nonlinear"].iloc[0])
                 else:
                     problem = ChangeProblem(dataset, self._options(shape, draws))
-                    self._verdicts[shape] = problem.default_test()
-                    self.p_values[shape] = self._verdicts[shape].p_value
+                    self.p_values[shape], self._problems[shape] = problem.verdict.p_value, problem
             except DataError, FitError:  # Too tied, or already fitted by other terms.
                 continue
         self.p_values = {shape: p for shape, p in self.p_values.items() if not math.isnan(p)}
@@ -116,21 +109,25 @@ class Examination:
         return curves(self.options, self.dataset, [self.source])
 
     def _options(self, shape: str, draws: int | None = None) -> ThresholdOptions:
-        return self.options.turned(ThresholdOptions, at=self.source.label, shape=shape, draws=draws)
+        at = self.source.label
+        return self.options.turned(ThresholdOptions, at=at, shape=shape, draws=draws, breaks=1)
 
     def _threshold(self, shape: str) -> ThresholdModel:
-        options = self._options(shape)
-        return threshold_model(options, ChangeProblem(self.dataset, options), self._verdicts[shape])
+        return threshold_model(self._options(shape), self._problems[shape])
 
     def explanations(self, plain: SmoothModel) -> list[Explanation]:
         """The best first. Each likelihood is averaged over what was searched, not maximised."""
-        models: dict[str, Model] = {shape: self._threshold(shape) for shape in self._verdicts}
+        models: dict[str, Model] = {shape: self._threshold(shape) for shape in self._problems}
         scale = 1.0
         if "curve" in self.p_values:
             models["curve"] = self._curve
             scale = 1.0 if plain.family.has_scale else self._curve.dispersion
             if self.dataset.dependence and not self.dataset.random:
                 scale = self._curve.summaries[0].design_effect
+                step = models.get("step")  # What a curve misses of a step passes for dependence.
+                if isinstance(step, ThresholdModel) and step.loglik > self._curve.loglik:
+                    usual = ratio_cutoff(True, self.options.level, math.inf)
+                    scale = min(scale, 2 * step.strongest.cutoff / usual)
         found = []
         for shape, model in models.items():
             gain = 2 * (model.loglik - plain.loglik) / scale
@@ -142,13 +139,7 @@ class Examination:
         return sorted(found, key=lambda each: -each.evidence)
 
     def _location_complexity(self, model: ThresholdModel, scale: float) -> float:
-        """With each location weighted by the share of the rows that lie there."""
         values = self.dataset.frames.items[0].numbers(self.source)
-        size = model.stops.size
-        places = np.searchsorted(model.stops, values)
-        ranks = np.cumsum(np.bincount(places, row_counts(self.dataset), size + 1))[:size]
-        weights = _shares(ranks)
-        if model.shape != "step":  # A kink may lie between tied values.
-            weights += _shares(model.stops)
-        falls = (model.heights - model.loglik) / scale
-        return -2 * float(special.logsumexp(falls, b=weights / weights.sum()))
+        stops, ratios = model.strongest.stops, 2 * (model.loglik - model.strongest.heights) / scale
+        counts = np.bincount(stops.searchsorted(values), row_counts(self.dataset), stops.size + 1)
+        return location_cost(stops, np.cumsum(counts)[:-1], ratios, model.shape == "step")

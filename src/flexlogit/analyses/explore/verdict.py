@@ -98,4 +98,4 @@ def _regression(explorer: Explorer, options: ExploreOptions, formula: Formula) -
     if searched is None:
         return smooth.analyse(options.turned(SmoothOptions))
     at, shape = searched.best.source.label, searched.best.shape
-    return threshold.analyse(options.turned(ThresholdOptions, at=at, shape=shape))
+    return threshold.analyse(options.turned(ThresholdOptions, at=at, shape=shape, breaks=1))

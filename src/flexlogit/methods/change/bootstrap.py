@@ -20,8 +20,8 @@ _LOGLIK, _RESIDUAL, _WEIGHT = range(3)
 def is_possible(contrasts: Contrasts) -> bool:
     """Refits would be too slow with very many columns, or at the bounds of a link."""
     null = contrasts.null
-    work = min(null.series.observations, _MOST_ROWS) * null.fit.terms.size**2
-    return work <= _MOST_WORK and not null.family.is_bounded
+    work = min(null.fit.observations, _MOST_ROWS) * null.fit.terms.size**2
+    return work <= _MOST_WORK and not null.family.is_bounded and null.series.whole is not None
 
 
 class ScoreBootstrap:
@@ -53,7 +53,8 @@ class ScoreBootstrap:
         # score and its information, then those of a Newton step.
         one, z, width = np.ones(rows.size), series.z[rows], fit.terms.size
         left, right = np.triu_indices(width)
-        of_change = np.array([one, one, z, *x.T])
+        m = series.m[rows]
+        of_change = np.array([one, m, m * z, *x.T]) * m
         self.features = np.vstack([of_change, of_change * z, one, x.T, x.T[left] * x.T[right]])
         change, step = [_RESIDUAL] + [_WEIGHT] * (width + 2), [_LOGLIK] + [_RESIDUAL] * width
         self.terms = np.array(2 * change + step + [_WEIGHT] * left.size)

@@ -4,12 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
-from flexlogit.engine import parallel
 from flexlogit.engine.algebra import invert
-from flexlogit.engine.chunks import add_up
+from flexlogit.engine.chunks import Chunks
+from flexlogit.families import Family, RowTerms
 from flexlogit.fitting.rows import Rows
+from flexlogit.methods.change.cells import Above, cell_sums, products
 from flexlogit.methods.change.null import Null
-from flexlogit.methods.change.series import Shape
+from flexlogit.methods.change.shapes import Shape, multiplier
 
 _LEAST_WEIGHT = 5.0
 _MOST_SKEW = 0.25
@@ -19,6 +20,7 @@ MOST_KINKS = 64  # A kink's score is so smooth in the location that more would a
 # The scores' variances and, with two kinds of column, the covariance within each pair.
 ScoreMoments = tuple[np.ndarray, np.ndarray | None]
 Scores = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # The scores, and then their moments.
+Variances = Chunks[tuple[Rows, np.ndarray]]  # Of the rows' scores.
 
 
 class Contrasts:
@@ -26,53 +28,58 @@ class Contrasts:
 
     def __init__(self, null: Null, shape: Shape, most: int | None = None) -> None:
         self.null, self.shape, self.series = null, shape, null.series
-        series, most = self.series, most or (MOST_KINKS if shape.bends else _MOST_STOPS)
-        picks = np.arange(series.ends.size)
-        if picks.size > most:
-            even = np.linspace(series.below[0], series.below[-1], most)
-            picks = np.unique(np.minimum(np.searchsorted(series.below, even - 1e-6), picks[-1]))
-        self.ends, self.below = series.ends[picks], series.below[picks]
-        self.stops = series.stops[picks]
-        # Each column is (a + b z) above its stop.
-        kinds = [(np.ones(picks.size), np.zeros(picks.size))] * shape.jumps
-        kinds += [(-self.stops, np.ones(picks.size))] * shape.bends
+        self.grid = self.series.candidates.thinned(
+            most or (MOST_KINKS if shape.bends else _MOST_STOPS)
+        )
+        self.stops, count = self.grid.stops, len(self.grid)
+        # Each column is m (a + b z) above its stop.
+        kinds = [(np.ones(count), np.zeros(count))] * shape.jumps
+        kinds += [(-self.stops, np.ones(count))] * shape.bends
         self.a, self.b = (np.concatenate(each) for each in zip(*kinds, strict=True))
-        self.stop_of = np.tile(np.arange(picks.size), len(kinds))
-        self._by_weight = self._products(null.terms.weight)
+        self.stop_of = np.tile(np.arange(count), len(kinds))
+        self.sums, *self._by_weight = self._products(null.by_chunk)
         inverse = null.fit.inverse
         if null.fit.dependence.random:  # Only to tell which columns are informative.
             inverse = invert(self._by_weight[2] + np.diag(null.fit.penalty))
         self.projection = self._by_weight[1] @ inverse
 
-    def raw_scores(self, residual: np.ndarray) -> np.ndarray:
-        residual, z = residual * self.series.outcome.counts, self.series.z
-        level, slope = (
-            self.above(np.add.reduceat(each, np.append(0, self.ends)))
-            for each in (residual, residual * z)
-        )
-        return self.a * level + self.b * slope
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """The rows at or below each stop."""
+        return self.series.z.searchsorted(self.stops, "right")
+
+    @cached_property
+    def below(self) -> np.ndarray:
+        """And the observations."""
+        return np.cumsum(self.series.outcome.counts)[self.ends - 1]
+
+    def in_columns(self, level: np.ndarray, slope: np.ndarray) -> np.ndarray:
+        """From sums with m and with m z above each stop, along the first axis."""
+        return (self.a * level[self.stop_of].T + self.b * slope[self.stop_of].T).T
 
     def scores(self) -> np.ndarray:
         # A null fit that ends on a boundary has a score of its own, which is no sign of a change.
         fit = self.null.fit
         left_over = fit.sweep.gradient - fit.penalty * fit.parameters
-        return self.raw_scores(self.null.residual) - self.projection @ left_over
+        return self.in_columns(*self.sums.scores[:, 1:]) - self.projection @ left_over
 
-    def covariance(self, variance: np.ndarray) -> np.ndarray:
-        """Of the scores, given each row's variance."""
-        is_model = variance is self.null.terms.weight
-        own, across, plain = self._by_weight if is_model else self._products(variance)
-        mixed, fit = self.projection @ across.T, self.null.fit
+    def covariance(self, variances: Variances | float) -> np.ndarray:
+        """Of the scores, given the rows' variances, or their multiple of the rows' weights."""
+        fit = self.null.fit
+        if isinstance(variances, Chunks):
+            own, *others = self._products(variances)[1:]
+            # The parts nearly cancel where a column has no residuals to see.
+            covariance = self._projected(own, *others) + np.diag(1e-12 * np.abs(np.diag(own)))
+        else:
+            covariance = variances * self.information
         if fit.terms.spans:  # A curve's unknown roughness is noise too.
-            plain = plain + np.diag(fit.scale * fit.penalty)
-        return own - mixed - mixed.T + self.projection @ plain @ self.projection.T
+            covariance += self.projection * (fit.scale * fit.penalty) @ self.projection.T
+        return covariance
 
     @cached_property
     def information(self) -> np.ndarray:
         """Σ weight × c c′, for the columns less the null model's part."""
-        own, across, plain = self._by_weight
-        mixed = self.projection @ across.T
-        return own - mixed - mixed.T + self.projection @ plain @ self.projection.T
+        return self._projected(*self._by_weight)
 
     @cached_property
     def informative(self) -> np.ndarray:
@@ -83,17 +90,13 @@ class Contrasts:
     @cached_property
     def is_sparse(self) -> bool:
         """Whether the few events beyond the outermost cuts make their scores far from normal."""
-        series, null = self.series, self.null
-        if null.family.distribution.variance != "tested":
+        null, family = self.null, self.null.family
+        if family.distribution.variance != "tested":
             return False
-        for side in (slice(None, self.ends[0]), slice(self.ends[-1], None)):
-            weight = null.terms.weight[side] * series.outcome.counts[side]
-            third = weight @ null.family.skew(null.eta[side])
-            if abs(third) > _MOST_SKEW * weight.sum() ** 1.5:
-                return True
-            if null.family.can_separate and weight.sum() < _LEAST_WEIGHT:
-                return True
-        return False
+        arguments = family, null.fit.coefficients, self.stops[[0, -1]], self.grid.group
+        weight, second, third = null.by_chunk.total(_outer_cumulants, *arguments).T
+        is_few = family.can_separate and weight.min() < _LEAST_WEIGHT
+        return bool(is_few or (np.abs(third) > _MOST_SKEW * second**1.5).any())
 
     def null_columns(self, rows: np.ndarray) -> np.ndarray:
         """Of the parameters, written out for a few rows."""
@@ -105,29 +108,43 @@ class Contrasts:
         basis = self.null.fit.terms.basis
         return x if basis is None else basis.matrix.T @ x
 
-    def above(self, cells: np.ndarray) -> np.ndarray:
-        return np.cumsum(cells[::-1], axis=0)[::-1][1:][self.stop_of]
+    def _projected(self, own: np.ndarray, across: np.ndarray, plain: np.ndarray) -> np.ndarray:
+        mixed = self.projection @ (across - 0.5 * self.projection @ plain).T
+        return own - mixed - mixed.T
 
-    def _products(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _products(
+        self, weights: Variances | Chunks[tuple[Rows, RowTerms]]
+    ) -> tuple[Above, np.ndarray, np.ndarray, np.ndarray]:
         """Weighted products: of the raw columns, of those with the null's, and of the null's."""
-        series, count = self.series, self.ends.size + 1
+        likelihood = self.null.fit.likelihood
+        plain, *cells = weights.total(_weighted_sums, self.stops, self.grid.group)
+        sums = Above.of(cells[0], cells[1], likelihood)
+        own = products(sums.powers[:, 1:], self.stop_of, self.a, self.b)
+        across = self.in_columns(*sums.across[:, 1:])
+        return sums, own, across, likelihood.in_parameters(plain)
 
-        def sums(part: tuple[Rows, slice]) -> tuple[np.ndarray, ...]:
-            rows, where = part
-            w, z = rows.counted(weights[where]), series.z[where]
-            edges = np.clip([0, *self.ends, where.stop], where.start, where.stop)
-            cells = np.repeat(np.arange(count), np.diff(edges))
-            powers = np.column_stack(
-                [np.bincount(cells, each, count) for each in (w, w * z, w * z * z)]
-            )
-            level = rows.matrix.sums_by(cells, count, w)
-            slope = rows.matrix.sums_by(cells, count, w * z) if self.shape.bends else level
-            return powers, level, slope, rows.matrix.gram(w)
 
-        powers, level, slope, plain = add_up(parallel.in_order(sums, series.parts))
-        a, b = self.a[:, None], self.b[:, None]
-        higher = np.maximum.outer(self.stop_of, self.stop_of)
-        w, wz, wzz = (each[higher] for each in self.above(powers).T)
-        own = a * a.T * w + (a * b.T + b * a.T) * wz + b * b.T * wzz
-        across, basis = a * self.above(level) + b * self.above(slope), self.null.fit.terms.basis
-        return own, *((across @ basis.matrix, basis.congruent(plain)) if basis else (across, plain))
+def _weighted_sums(
+    part: tuple[Rows, np.ndarray | RowTerms], stops: np.ndarray, group: int | None
+) -> tuple[np.ndarray, ...]:
+    rows, given = part
+    residual, weight = map(rows.counted, given[1:] if isinstance(given, RowTerms) else [given] * 2)
+    return rows.matrix.gram(weight), *cell_sums(rows, stops, group, weight, residual)
+
+
+def _outer_cumulants(
+    part: tuple[Rows, RowTerms],
+    family: Family,
+    coefficients: np.ndarray,
+    cuts: np.ndarray,
+    group: int | None,
+) -> np.ndarray:
+    """Below the first cut and above the last: the weight, and the second and third cumulants."""
+    rows, terms = part
+    z, m, eta = rows.carried[0], multiplier(rows.carried, group), rows.eta(coefficients)
+    found = []
+    for side in map(np.flatnonzero, (z <= cuts[0], z > cuts[1])):
+        weight, own = terms.weight[side] * rows.outcome.counts[side], 1.0 if m is None else m[side]
+        parts = own != 0, own**2, own**3 * family.skew(eta[side])
+        found.append([np.sum(weight * each) for each in parts])
+    return np.array(found)

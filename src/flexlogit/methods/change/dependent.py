@@ -9,21 +9,23 @@ from scipy import special
 from flexlogit.engine.algebra import eliminate
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.matrix import Matrix
+from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed.marginal import Marginal
 from flexlogit.fitting.sample import sorting
 from flexlogit.fitting.serial import Linearised
-from flexlogit.fitting.units import unit_model
+from flexlogit.fitting.units import UnitModel, unit_model
 from flexlogit.inference import mixed
 from flexlogit.inference.moderated import bounded
 from flexlogit.inference.serial import MOST_SIMULATED, Ratio, RatioTest
-from flexlogit.inference.units import Loadings, UnitVariance, as_normal
+from flexlogit.inference.units import Assessed, Loadings, UnitVariance, as_normal
 from flexlogit.methods.change.bridge import SMALLEST_P
+from flexlogit.methods.change.cells import above
 from flexlogit.methods.change.contrasts import MOST_KINKS
 from flexlogit.methods.change.mixed import adjusted, with_candidates
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import Sampling, Verdict
 from flexlogit.methods.change.scores import ScoreTest, independent_test
-from flexlogit.methods.change.series import Shape
+from flexlogit.methods.change.shapes import Shape
 
 _BLOCK_UNITS = 4_096
 _SHARE_OF_LEVEL = 0.1
@@ -34,7 +36,14 @@ def _each_alone(information: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray
     return scores**2 / np.where(sizes > 1e-9, sizes, np.inf)[:, None], 0.0
 
 
-def default_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:
+def ratio_test(fit: Fit, model: Linearised) -> RatioTest:
+    assert fit.serial is not None
+    penalty = fit.serial.restricted_scale * fit.penalty**2 / np.maximum(fit.roughness, 1e-290)
+    return RatioTest(model, fit.serial.centre[0], penalty, fit.parameters)
+
+
+def score_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:
+    """For one more threshold, at any of the null's candidates."""
     fit = null.fit
     if not fit.dependence.random and fit.dependence.design is None and fit.serial is None:
         return independent_test(null, shape, sampling)
@@ -62,6 +71,21 @@ class _DependentTest(ScoreTest):
 
     def by_unit(self) -> Verdict:
         """Each score is studentised by the sampling units' residuals."""
+        contrasts, fit, scores = self.contrasts, self.null.fit, self.contrasts.scores()
+        covariance, df, alone = self._in_blocks() if self.series.whole else self._on_workers()
+        covariance = covariance + contrasts.projection * fit.roughness @ contrasts.projection.T
+        sd = np.sqrt(np.diag(covariance))
+        t = bounded(scores / sd, alone / sd[:, None])
+        return self._from_normal_scores("units", as_normal(t, df), covariance)
+
+    def _on_workers(self) -> Assessed:
+        """The columns are written out there, and tested as a curve's are."""
+        contrasts, count = self.contrasts, self.contrasts.a.size
+        fit = with_candidates(self.null, contrasts.shape, contrasts.stops, contrasts.shape)
+        units = UnitVariance(UnitModel(fit, None, np.arange(fit.parameters.size) < count))
+        return units.added(np.hstack([np.eye(count), -contrasts.projection]), contrasts.scores())
+
+    def _in_blocks(self) -> Assessed:
         contrasts, fit, (rows,) = self.contrasts, self.null.fit, self.series.chunks.items
         model = unit_model(fit)
         variance, scores = UnitVariance(model), contrasts.scores()
@@ -69,7 +93,7 @@ class _DependentTest(ScoreTest):
         is_by_row = fit.dependence.is_series or rows.sample.units is None
         codes = np.arange(len(rows)) if is_by_row else np.asarray(rows.sample.units)
         order, z, (_, residual, weight) = sorting(codes), self.series.z, self.null.terms
-        cells = np.searchsorted(contrasts.ends, np.arange(len(rows)), side="right")
+        cells, lines = contrasts.stops.searchsorted(z), np.array([self.series.m, self.series.m * z])
         counts = np.ones(len(rows)) if is_by_row else rows.outcome.counts
         starts = np.searchsorted(
             codes[order], np.arange(0, len(units.sums) + _BLOCK_UNITS, _BLOCK_UNITS)
@@ -81,25 +105,23 @@ class _DependentTest(ScoreTest):
             taken, count = Loadings.of(some, nuisance), len(some.sums)
             labels = cells[own] * count + codes[own] - first
             values = Matrix.of(
-                np.array([weight[own], weight[own] * z[own], residual[own], residual[own] * z[own]])
+                np.vstack([lines[:, own] * each[own] for each in (weight, residual)])
             )
-            sums = values.sums_by(labels, (contrasts.ends.size + 1) * count, counts[own])
-            sums = contrasts.above(sums.reshape(-1, count, 4))
-            a, b = contrasts.a[:, None], contrasts.b[:, None]
-            between = (a * sums[..., 0] + b * sums[..., 1]) / some.sums.weight
-            within = a * sums[..., 2] + b * sums[..., 3] - between * some.sums.residual
+            sums = values.sums_by(labels, (contrasts.stops.size + 1) * count, counts[own])
+            sums = np.moveaxis(above(sums.reshape(-1, count, 4))[1:], 2, 0)
+            between = contrasts.in_columns(*sums[:2]) / some.sums.weight
+            within = contrasts.in_columns(*sums[2:]) - between * some.sums.residual
             return Loadings(some, between - taken.between, within - taken.within)
 
         replicated = None
         if rows.sample.replicates is not None:
-            raw = [contrasts.raw_scores((each - 1) * residual) for each in rows.sample.replicates]
-            replicated = np.array(raw) - model.replicated @ nuisance.T
+            changes = Matrix.of((rows.sample.replicates - 1) * rows.counted(residual))
+            sums = [
+                above(changes.sums_by(cells, contrasts.stops.size + 1, each))[1:] for each in lines
+            ]
+            replicated = contrasts.in_columns(*sums).T - model.replicated @ nuisance.T
         parts = Chunks(range(starts.size - 1)).passing(loadings)
-        covariance, df, alone = variance.assess(parts, contrasts.information, scores, replicated)
-        covariance = covariance + contrasts.projection * fit.roughness @ contrasts.projection.T
-        sd = np.sqrt(np.diag(covariance))
-        t = bounded(scores / sd, alone / sd[:, None])
-        return self._from_normal_scores("units", as_normal(t, df), covariance)
+        return variance.assess(parts, contrasts.information, scores, replicated)
 
     def in_series(self) -> tuple[Verdict, Ratio]:
         """In a long series the ratio is taken only where the ordinary score is largest."""
@@ -115,16 +137,15 @@ class _DependentTest(ScoreTest):
             picks = np.flatnonzero(contrasts.stop_of == np.argmax(np.abs(plain.process)))
         z = self.series.z[serial.times.order, None]
         is_above = z > contrasts.stops[contrasts.stop_of[picks]]
-        added = (contrasts.a[picks] + contrasts.b[picks] * z) * is_above * model.slope[:, None]
+        slope = (model.slope * self.series.m[serial.times.order])[:, None]
+        added = (contrasts.a[picks] + contrasts.b[picks] * z) * is_above * slope
 
         def alternatives(information: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, float]:
             if is_long:
                 return (scores * (np.linalg.pinv(information) @ scores)).sum(axis=0)[None], 0.0
             return self.standardised(scores.T, *self.moments(information)).T ** 2, 0.0
 
-        base, scale = serial.centre[0], serial.restricted_scale
-        penalty = scale * fit.penalty**2 / np.maximum(fit.roughness, 1e-290)
-        test = RatioTest(model, base, penalty, fit.parameters)
+        test = ratio_test(fit, model)
         ratio = test.run(added, alternatives)
         scores, covariance = (
             (contrasts.scores(), contrasts.information)
@@ -138,7 +159,7 @@ class _DependentTest(ScoreTest):
             return verdict, ratio
         # Under a strong correlation a jump shows at its own row only, which a grid may miss.
         # Bonferroni's bound over all rows gets a small share of the level.
-        jump = test.run((z > self._likeliest_jumps()) * model.slope[:, None], _each_alone, False)
+        jump = test.run((z > self._likeliest_jumps()) * slope, _each_alone, False)
         bound = self.series.ends.size * special.chdtrc(1, jump.statistic) / _SHARE_OF_LEVEL
         if bound >= verdict.p_value:
             return verdict, ratio
@@ -147,15 +168,16 @@ class _DependentTest(ScoreTest):
 
     def _likeliest_jumps(self) -> np.ndarray:
         """Where the residuals' means differ most, and where two neighbours do."""
-        series, residual = self.series, self.null.residual
+        series, residual = self.series, self.null.residual * self.series.m
         sizes = series.below * (series.observations - series.below)
         heights = series.cumulative(residual) ** 2 / sizes, np.diff(residual)[series.ends - 1] ** 2
-        return series.stops[np.argmax(heights, axis=1)]
+        return series.candidates.stops[np.argmax(heights, axis=1)]
 
     def beside_random_effects(self) -> Verdict:
         """With the variances of the null."""
         contrasts = self.contrasts
-        fit, count = with_candidates(self.null, contrasts.shape, contrasts.stops), contrasts.a.size
+        fit = with_candidates(self.null, contrasts.shape, contrasts.stops, contrasts.shape)
+        count = contrasts.a.size
         _, scores, information = adjusted(fit, fit.likelihood, count)
 
         def variances(at: Marginal) -> np.ndarray:

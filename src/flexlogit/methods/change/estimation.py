@@ -1,73 +1,170 @@
-"""A threshold model at its maximum: the location's interval, and covariances that allow for it."""
+"""A threshold model at its maximum: intervals for its locations, and covariances to match."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from scipy import special
 
-from flexlogit.fitting import separation
+from flexlogit.engine.algebra import eliminate, invert
 from flexlogit.fitting.estimation import refit
 from flexlogit.fitting.fit import Fit
+from flexlogit.fitting.rows import Residuals
 from flexlogit.inference.estimates import Estimates
+from flexlogit.inference.moderated import Variances
 from flexlogit.inference.variance import Variance, as_estimates, sandwich
-from flexlogit.methods.change.locating import Profile, widened
-from flexlogit.methods.change.mixed import MixedProfile
-from flexlogit.methods.change.null import Null
-from flexlogit.methods.change.series import SHAPES, Series, Shape
+from flexlogit.methods.change.candidates import Candidates
+from flexlogit.methods.change.intervals import ConfidenceSet, ratio_cutoff
+from flexlogit.methods.change.locating import Located
+from flexlogit.methods.change.null import Null, widened
+from flexlogit.methods.change.series import Columns, Series
+from flexlogit.methods.change.shapes import STEP, Change, Shape, multiplier
 
 _RIVALS = 6
-_KINK_MARGIN = 1.2  # The chi-square limit alone covers weak kinks a little too seldom.
-_MOST_ROUNDS = 8
-
-Columns = Callable[[np.ndarray], list[np.ndarray]]
+_WELL_PLACED = 0.25  # Of either segment: the most that an interval covers, for first order to do.
 
 
-def released(null: Null, fit: Fit, columns: Columns, weighted: bool = False) -> Fit:
-    """`fit` is the null's with more `columns`. Here its extra parameters are estimated again."""
-    source = null.source
-    extras, is_same_rows = source.terms.extras, weighted or source.weighting is None
-    if not extras and is_same_rows:
-        return fit
-    series, terms = null.series if weighted else null.unweighted, fit.terms.widened((), extras)
-    parameters, penalty, flat = (
-        np.append(getattr(fit, name), getattr(source, name)[source.terms.size - extras :])
-        for name in ("parameters", "penalty", "flat")
-    )
-    return replace(
-        fit, likelihood=fit.likelihood.on(series.with_columns(columns), source.family, terms.basis),
-        terms=terms, parameters=parameters, penalty=penalty, flat=flat,
-        weighting=source.weighting if weighted else None,
+@dataclass(frozen=True)
+class Rival:
+    """A fit with a threshold at another plausible location."""
+
+    fall: float  # In log-likelihood, as a share of the cut-off.
+    estimates: Estimates
+
+
+@dataclass(frozen=True)
+class ThresholdFit:
+    located: Located
+    variance: Variance
+    # With a step of zero in front for each kink in `moved`, which carries its location's doubt.
+    estimates: Estimates
+    moved: list[int]
+    sets: list[ConfidenceSet]
+    inflations: list[float]  # What twice each profile is over a likelihood ratio.
+    rivals: list[Rival]
+
+    def logliks(self, falls: np.ndarray) -> np.ndarray:
+        """From falls in a profile to the scale of the model's own log-likelihood."""
+        fit, values = self.variance.fit, -np.append(falls, 0.0)
+        if fit.dependence.random:
+            values = values / fit.scale
+        elif fit.family.has_scale:
+            deviances = -2 * (values + (self.located.tamed or self.located).anchor.value)
+            values = fit.family.distribution.best_scale(deviances, fit.observations)[1]
+        return values[:-1] - values[-1] + fit.loglik_and_deviance[0]
+
+
+def fit_thresholds(
+    located: Located, shape: Shape, level: float, firth: bool | None, cov_type: str | None
+) -> ThresholdFit:
+    """Thresholds with no profile are known."""
+    null, changes = located.null, located.changes
+    variance = Variance.of(located.fit.finite(firth), cov_type)
+    stepped, moving, moved = variance.fit, variance.estimates, list[int]()
+    if shape.is_continuous and (located.maxima or located.tamed):
+        series = null.unweighted.weighted(stepped.weighting)
+        stepped, columns, moved = with_moving_kinks(stepped, series, shape, changes)
+        moving = _like(variance, stepped, columns) if moved else moving
+    own, count = variance.estimates, len(moved)
+    estimates = Estimates(
+        np.append(np.zeros(count), own.values), moving.covariance,
+        np.vstack([np.zeros((count, own.diverging.shape[1])), own.diverging]), own.residual_df,
+        None if own.own_df is None else _padded(own.own_df, moving.values.size),
     )  # fmt: skip
+    found = ThresholdFit(located, variance, estimates, moved, [], [], [])
+    if located.tamed is not None:
+        tamed = fit_thresholds(located.tamed, shape, level, firth, cov_type)
+        return replace(found, sets=tamed.sets, inflations=tamed.inflations)
+    searched = [each.null.series.candidates for each in located.maxima for _ in each.profiles]
+    for place, (profile, candidates) in enumerate(zip(located.profiles, searched, strict=True)):
+        column = moved.index(place) if place in moved else len(moved) + place * shape.changes
+        neighbours = _neighbours(changes, place)
+        inflated, df = _inflation(variance, changes[place], neighbours, stepped, moving, column)
+        cutoff = inflated * ratio_cutoff(shape.jumps, level, df) / 2
+        found.inflations.append(inflated)
+        found.sets.append(ConfidenceSet.of(profile, candidates, shape.jumps, cutoff, neighbours))
+        grid, falls = profile.grid, profile.falls
+        is_near = (
+            (falls < 0.8 * cutoff) & (grid.stops > neighbours[0]) & (grid.stops < neighbours[1])
+        )
+        near = np.flatnonzero(is_near)
+        if not near.size or _is_well_placed(grid.shares[near[[0, -1]]], candidates, neighbours):
+            continue
+        count = max(_RIVALS // len(changes), 2)
+        for stop in np.unique(near[np.linspace(0, near.size - 1, count).astype(np.int64)]):
+            if grid.stops[stop] != changes[place].location:
+                other = changes[place]._replace(location=float(grid.stops[stop]))
+                others = [*changes[:place], other, *changes[place + 1 :]]
+                fit, columns = (
+                    null.fit_at(shape, others, located.anchor).fit,
+                    partial(shape.columns, changes=others),
+                )
+                fit = null.released(fit, columns, weighted=True).finite(firth)
+                found.rivals.append(
+                    Rival(float(falls[stop] / cutoff), _like(variance, fit, columns))
+                )
+    return found
 
 
-def locate(null: Null, shape: Shape) -> tuple[Profile, Fit]:
-    """The search and the fit at its best location take turns, if the search holds anything."""
-    own, last = null.source, None
-    for _ in range(_MOST_ROUNDS):
-        profile = (MixedProfile if own.dependence.random else Profile)(null, shape)
-        columns = partial(shape.columns, location=profile.location)
-        best = refit(released(null, profile.fit(profile.location).fit, columns))
-        is_weighted = best.weighting is not None or null.source.weighting is not None
-        holds = best.terms.extras or best.terms.adaptive or is_weighted or own.dependence.random
-        is_same_rows = (best.weighting is None) == (null.source.weighting is None)
-        if not holds or (is_same_rows and last is not None and abs(profile.location - last) < 1e-4):
-            break
-        null, last = Null.of(null.unweighted, own, best), profile.location
-    return profile, best
+def _neighbours(changes: Sequence[Change], place: int) -> tuple[float, float]:
+    own = changes[place]
+    others = [each.location for each in changes if each.group == own.group]
+    return (
+        max((each for each in others if each < own.location), default=-np.inf),
+        min((each for each in others if each > own.location), default=np.inf),
+    )
 
 
-def best_location(null: Null, shape: Shape) -> tuple[float, Fit]:
-    """And the fit there, if that could change what the search holds; or else the null's."""
-    source = null.source
-    may_be_weighted = source.dispersion is not None and source.departs
-    has_variances = source.dependence.random or source.serial is not None
-    if source.terms.extras or source.terms.adaptive or may_be_weighted or has_variances:
-        profile, best = locate(null, shape)
-        return profile.location, best
-    return Profile(null, shape).location, source
+def _is_well_placed(
+    plausible: np.ndarray, candidates: Candidates, neighbours: tuple[float, float]
+) -> bool:
+    """Whether the plausible locations, by their shares, are few beside the segments' rows."""
+    low, high = np.interp(neighbours, candidates.stops, candidates.shares, 0.0, 1.0)
+    room = min(plausible[0] - low, high - plausible[1])
+    return bool(plausible[1] - plausible[0] < _WELL_PLACED * room)
+
+
+def with_moving_kinks(
+    fit: Fit, series: Series, shape: Shape, changes: Sequence[Change]
+) -> tuple[Fit, Columns, list[int]]:
+    """To first order, moving a kink adds a step. Gives the fit with those in front, all its added
+    columns, and which kinks have one: with too few distinct values, others span it.
+    """
+    moved = list(range(len(changes)))
+    while True:
+        columns = partial(_with_steps, shape, changes, [changes[each] for each in moved])
+        moving = widened(fit, series, columns, len(moved))
+        spanned = _first_spanned(moving, len(moved))
+        if spanned is None:
+            return moving if moved else fit, columns, moved
+        del moved[spanned]
+
+
+def _with_steps(
+    shape: Shape, changes: Sequence[Change], steps: list[Change], carried: np.ndarray
+) -> list[np.ndarray]:
+    return STEP.columns(carried, steps) + shape.columns(carried, changes)
+
+
+def _first_spanned(fit: Fit, count: int) -> int | None:
+    """Among the first `count` columns, one that adds nothing to the rest and those before it."""
+    if not count:
+        return None
+    information, floor = fit.information, 1e-7 * fit.family.can_separate
+    is_own = np.arange(len(information)) < count
+    ridge = fit.penalty + 1e-12 * np.diag(information) + 1e-2 * floor
+    left = eliminate(information, information[:, :0], is_own, ridge)[0].copy()
+    for place in range(count):
+        if left[place, place] < 1e-8 * information[place, place] + floor + 1e-290:
+            return place
+        left -= np.outer(left[place], left[place]) / left[place, place]
+    return None
+
+
+def is_identified(null: Null, shape: Shape, changes: Sequence[Change]) -> bool:
+    fit = null.widened(partial(shape.columns, changes=changes))
+    return _first_spanned(replace(fit, parameters=fit.flat), len(changes) * shape.changes) is None
 
 
 def single_line(null: Null, has_slope: bool) -> Fit | None:
@@ -77,79 +174,27 @@ def single_line(null: Null, has_slope: bool) -> Fit | None:
     """
     if has_slope:
         return null.source
-    fit = widened(null, _slope)
-    return None if _is_spanned(fit) else refit(released(null, fit, _slope))
+    columns = partial(_slope, null.series.candidates.group is None)
+    fit = null.widened(columns)
+    return None if _first_spanned(fit, 1) == 0 else refit(null.released(fit, columns))
 
 
-def _slope(z: np.ndarray) -> list[np.ndarray]:
-    return [z]
+def _slope(is_multiplied: bool, carried: np.ndarray) -> list[np.ndarray]:
+    return [carried.prod(axis=0) if is_multiplied else carried[0]]
 
 
-def _is_spanned(fit: Fit) -> bool:
-    """Whether the first column adds nothing to the others."""
-    information = fit.information + np.diag(fit.penalty)
-    across, held = information[0, 1:], fit.diverging[1:, ~fit.diverging[0].astype(bool)]
-    explained = across @ separation.bounded_inverse(information[1:, 1:], held) @ across
-    floor = 1e-7 * fit.family.can_separate
-    return bool(information[0, 0] - explained < 1e-8 * information[0, 0] + floor)
+def joint_p_value(estimates: Estimates, places: np.ndarray) -> float:
+    """Wald's, that these values are all zero."""
+    contrasts, values = np.eye(estimates.values.size)[places], estimates.values[places]
+    square = float(values @ invert(estimates.covariance[np.ix_(places, places)]) @ values)
+    df = float(np.min(estimates.df(contrasts)))
+    if np.isinf(estimates.residual_df):
+        return float(special.chdtrc(places.size, square))
+    return float(special.fdtrc(places.size, df, square / places.size))
 
 
-@dataclass(frozen=True)
-class Rival:
-    """A fit with the threshold at another plausible location."""
-
-    fall: float  # In log-likelihood, as a share of the cut-off.
-    estimates: Estimates
-
-
-@dataclass(frozen=True)
-class ThresholdFit:
-    profile: Profile
-    variance: Variance
-    estimates: Estimates
-    interval: tuple[float, float]
-    cutoff: float  # The fall in the profile's values that bounds the interval.
-    rivals: list[Rival]
-
-    def logliks(self, values: np.ndarray) -> np.ndarray:
-        """From the profile's values to the scale of the model's own log-likelihood."""
-        fit, values = self.variance.fit, np.append(values, self.profile.value)
-        if fit.dependence.random:
-            values = values / fit.scale
-        elif fit.family.has_scale:
-            values = fit.family.distribution.best_scale(-2 * values, fit.observations)[1]
-        return values[:-1] - values[-1] + fit.loglik_and_deviance[0]
-
-
-def fit_threshold(
-    null: Null, shape: Shape, level: float, firth: bool | None, cov_type: str | None
-) -> ThresholdFit:
-    profile, best = locate(null, shape)
-    null, location = profile.null, profile.location
-    variance = Variance.of(best.finite(firth), cov_type)
-    estimates, stepped = variance.estimates, (variance.fit, variance.estimates)
-    if shape.is_continuous and (moving := _with_moving_kink(null, variance, location)):
-        stepped = moving, _like(variance, moving)
-        estimates = replace(estimates, covariance=stepped[1].covariance[1:, 1:])
-    inflated, df = _inflation(null.series, variance, location, *stepped)
-    cutoff = inflated * _ratio_cutoff(shape.jumps, level, df) / 2
-    profile.sharpen(cutoff)
-    falls = np.maximum(profile.value - profile.values, 0.0)
-    near, rivals = np.flatnonzero(falls < 0.8 * cutoff), []
-    picks = np.linspace(0, near.size - 1, _RIVALS if near.size else 0).astype(np.int64)
-    for stop in np.unique(near[picks]):
-        other = profile.fit(float(profile.stops[stop]))
-        if other.location != location:
-            columns = partial(shape.columns, location=other.location)
-            fit = released(null, other.fit, columns, weighted=True).finite(firth)
-            rivals.append(Rival(float(falls[stop] / cutoff), _like(variance, fit)))
-    return ThresholdFit(
-        profile, variance, estimates, _interval(profile, falls, cutoff), cutoff, rivals
-    )
-
-
-def _like(variance: Variance, fit: Fit) -> Estimates:
-    """Of another fit to the same rows, whose variances are taken to be as `variance` found."""
+def _like(variance: Variance, fit: Fit, columns: Columns) -> Estimates:
+    """Of a fit with other `columns` in front, whose rows' variances are as `variance` found."""
     best = variance.fit
     if best.dependence:
         fit = replace(fit, serial=best.serial, design_effects=best.design_effects)
@@ -158,89 +203,70 @@ def _like(variance: Variance, fit: Fit) -> Estimates:
         return as_estimates(fit, variance.scale * fit.inverse, variance.residual_df, None)
     if variance.cov_type != "moderated":
         return Variance(fit, variance.cov_type).estimates
-    excess, own_df = np.zeros((fit.coefficients.size,) * 2), variance.estimates.own_df
-    excesses = variance.rows.map(lambda rows: rows.values - best.scale * rows.at.weight)
-    for rows, values in zip(fit.likelihood.chunks.map(lambda rows: rows), excesses, strict=True):
-        excess += rows.gram(values, fit.terms.extras)
+    own_df, count = variance.estimates.own_df, len(columns(np.zeros((2, 0))))
+    both = variance.rows.total(_excess_gram, best.scale, fit.terms.extras, columns)
+    kept = np.r_[:count, len(both) - fit.coefficients.size + count : len(both)]
+    excess = both[np.ix_(kept, kept)]
     meat = best.scale * fit.information + fit.likelihood.in_parameters(excess)
     assert own_df is not None
-    own_df = np.append(own_df[: fit.coefficients.size - own_df.size], own_df)
+    own_df = _padded(own_df, fit.coefficients.size)
     return as_estimates(
         fit, sandwich(fit, meat, best.scale * fit.penalty), variance.residual_df, own_df
     )
 
 
-def _ratio_cutoff(jumps: bool, level: float, residual_df: float) -> float:
-    """Hansen's (2000) limit for a jump, which the usual chi-square badly undercuts."""
-    if jumps:
-        ratio = -2 * math.log1p(-math.sqrt(level))
-    else:
-        ratio = _KINK_MARGIN * float(special.chdtri(1, 1 - level))
-    if math.isinf(residual_df):
-        return ratio
-    return residual_df * math.expm1(ratio / max(residual_df - 0.5, 1.0))
+def _excess_gram(rows: Variances, scale: float, extras: int, columns: Columns) -> np.ndarray:
+    own = rows.at.rows
+    both = replace(own, matrix=own.matrix.prepended(columns(own.carried)))
+    return both.gram(rows.values - scale * rows.at.weight, extras)
+
+
+def _padded(own_df: np.ndarray, size: int) -> np.ndarray:
+    """A kink's step has the kink's degrees of freedom."""
+    return np.append(own_df[: size - own_df.size], own_df)
 
 
 def _inflation(
-    series: Series, variance: Variance, location: float, stepped: Fit, estimates: Estimates
+    variance: Variance,
+    change: Change,
+    neighbours: tuple[float, float],
+    stepped: Fit,
+    estimates: Estimates,
+    column: int,
 ) -> tuple[float, float]:
     """What multiplies the profile's cut-off, and its degrees of freedom.
 
-    Moving a threshold adds a step, which is the first column of `stepped`. So dependent rows
-    inflate the profile by that column's design effect, or by single rows' if that is more.
+    Moving a threshold adds a step, which is that `column` of `stepped`. So dependent rows inflate
+    the profile by that column's design effect, or by single rows' if that is more.
     """
     fit = variance.fit
     if not fit.dependence:
-        return variance.scale * _side_inflation(series, variance, location), variance.residual_df
-    df = float(np.min(estimates.df(np.eye(1, estimates.values.size))))
+        return variance.scale * _side_inflation(variance, change, neighbours), variance.residual_df
+    df = float(np.min(estimates.df(np.eye(1, estimates.values.size, column))))
     if fit.dependence.random:
         return fit.scale, df
     squares, weight = fit.sweep.moments
     by_rows = squares / weight * fit.observations / max(fit.residual_df, 1.0)
-    return max(estimates.covariance[0, 0] / (stepped.inverse[0, 0] + 1e-290), by_rows), df
+    effect = estimates.covariance[column, column] / (stepped.inverse[column, column] + 1e-290)
+    return max(effect, by_rows), df
 
 
-def _side_inflation(series: Series, variance: Variance, location: float) -> float:
+def _side_inflation(variance: Variance, change: Change, neighbours: tuple[float, float]) -> float:
     """The larger side's variance over the pooled one."""
     if not variance.fit.family.has_scale or variance.is_family:
         return 1.0
-    parts = variance.fit.residuals.map(lambda at: at.residual**2 / at.weight)
-    squares, above = np.concatenate(list(parts)), series.z > location
-    pooled, *sides = (
-        np.average(squares, weights=series.outcome.counts * side) for side in (1.0, above, ~above)
+    squares, counts = variance.fit.residuals.total(_side_sums, change, neighbours)
+    pooled, *sides = squares / np.maximum(counts, 1.0)
+    return float(max(sides) / pooled) if pooled and max(sides) else 1.0
+
+
+def _side_sums(at: Residuals, change: Change, neighbours: tuple[float, float]) -> np.ndarray:
+    z, own = at.rows.carried[0], np.ones((3, len(at.rows)))
+    own[1], own[2] = (
+        (z > neighbours[0]) & (z <= change.location),
+        (z > change.location) & (z <= neighbours[1]),
     )
-    return float(max(sides) / pooled) if pooled else 1.0
-
-
-def _with_moving_kink(null: Null, variance: Variance, location: float) -> Fit | None:
-    """To first order, moving a kink adds a step, so a step's column carries its doubt."""
-    best = variance.fit
-    columns = partial(SHAPES["step_slope"].columns, location=location)
-    terms = best.terms.widened(["step"], best.terms.extras)
-    rows = null.unweighted.weighted(best.weighting).with_columns(columns)
-    parameters, penalty, flat = (
-        np.append(0.0, each) for each in (best.parameters, best.penalty, best.flat)
-    )
-    moving = replace(
-        best, likelihood=best.likelihood.on(rows, best.family, terms.basis), terms=terms,
-        parameters=parameters, penalty=penalty, flat=flat,
-    )  # fmt: skip
-    return None if _is_spanned(moving) else moving  # Too few distinct values.
-
-
-def _interval(profile: Profile, falls: np.ndarray, cutoff: float) -> tuple[float, float]:
-    """The hull of the plausible locations. A step may lie anywhere up to the next value."""
-    stops, location = profile.stops, profile.location
-    if profile.shape.jumps:
-        inside = np.flatnonzero((falls <= cutoff) | (stops == location))
-        return float(stops[inside[0]]), float(profile.series.z[profile.ends[inside[-1]]])
-    place = int(np.searchsorted(stops, location))
-    stops, roots = np.insert(stops, place, location), np.sqrt(np.insert(falls, place, 0.0))
-    inside = np.flatnonzero(roots <= math.sqrt(cutoff))
-
-    def crossing(last: int, beyond: int) -> float:
-        if not 0 <= beyond < stops.size:
-            return float(stops[last])
-        return float(np.interp(math.sqrt(cutoff), roots[[last, beyond]], stops[[last, beyond]]))
-
-    return crossing(inside[0], inside[0] - 1), crossing(inside[-1], inside[-1] + 1)
+    if change.group is not None:
+        own[1:] *= multiplier(at.rows.carried, change.group)
+    own = at.rows.counted(own)
+    return np.array([own @ (at.residual**2 / at.weight), own.sum(axis=1)])

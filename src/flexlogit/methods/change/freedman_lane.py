@@ -39,7 +39,7 @@ class FreedmanLane:
         x, residual = contrasts.null_columns(rows), null.residual[rows]
         self.contrasts, self.cuts = contrasts, contrasts.below.astype(np.int64)
         self.x = x
-        self.powers = np.array([np.ones(rows.size), series.z[rows]])
+        self.powers = np.array([np.ones(rows.size), series.z[rows]]) * series.m[rows]
         self.unfit = packed((-null.fit.inverse @ x * null.terms.weight[rows]).T)
         if model is None:
             root = np.sqrt(np.maximum(null.terms.weight[rows], 1e-200))
@@ -86,7 +86,7 @@ def _studentising(
 
     Gives the multiples above the stop, those of the last features over all rows, and the features.
     """
-    stops = contrasts.ends.size
+    stops = contrasts.stops.size
     left = right = np.arange(contrasts.a.size)
     if contrasts.shape.changes == 2:
         left, right = np.append(left, left[:stops]), np.append(right, right[stops:])
@@ -113,7 +113,7 @@ def _studentising(
         )
         written = taken @ basis
         overall = np.eye(left.size)
-        features = np.vstack([basis, basis * powers[1], written[left] * written[right]])
+        features = np.vstack([basis * powers[0], basis * powers[1], written[left] * written[right]])
     return packed(above.reshape(-1, stops, above.shape[1])), overall, features
 
 
@@ -135,7 +135,7 @@ def _shuffled_sums(
     """Shuffle, refit the null, and sum what is left. Draws run along the outputs' last axis.
 
     Adding `unfit` times x'errors takes the null's fit out. `lines` gets the sums above each cut of
-    the errors times `powers` of z. Squared errors times `features` are summed too: `moments` gets
+    the errors times `powers`. Squared errors times `features` are summed too: `moments` gets
     the sums above each cut, combined by `above`, and `totals` those over all rows.
     """
     (width, rows), rounds, kinds = x.shape, orders.shape[0], above.shape[0]

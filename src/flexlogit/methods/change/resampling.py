@@ -20,7 +20,7 @@ class Verdict:
     statistic: float
     p_value: float
     critical_values: Callable[[], list[float]]  # At LEVELS; computed only if wanted.
-    ends: np.ndarray  # The rows at or below each point of the process.
+    values: np.ndarray  # Of the candidates at which the process is taken.
     process: np.ndarray
     draws: int = 0
 
@@ -72,6 +72,6 @@ def spelled_out(series: Series, *keys: np.ndarray) -> np.ndarray:
     """A row number for each observation. `keys` settle ties, so that row order changes no draw."""
     order = np.arange(len(series.z))
     if (series.z[1:] == series.z[:-1]).any():
-        rounded = [np.round(key / (np.abs(key).max() or 1.0), 9) for key in keys]
+        rounded = [np.round(key / (np.abs(key).max() or 1.0), 9) for key in (*keys, series.m)]
         order = np.lexsort((*rounded, series.z))
     return np.repeat(order, series.outcome.counts[order].astype(np.int64))

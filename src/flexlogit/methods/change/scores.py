@@ -8,14 +8,16 @@ from scipy import special
 
 from flexlogit.engine import parallel
 from flexlogit.errors import FitError
-from flexlogit.inference.moderated import moderated_variances
+from flexlogit.families import RowTerms
+from flexlogit.fitting.rows import Rows
+from flexlogit.inference import moderated
 from flexlogit.methods.change import bootstrap, two_means
 from flexlogit.methods.change.bridge import SMALLEST_P
-from flexlogit.methods.change.contrasts import Contrasts, ScoreMoments
+from flexlogit.methods.change.contrasts import Contrasts, ScoreMoments, Variances
 from flexlogit.methods.change.freedman_lane import FreedmanLane
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict, batch_size
-from flexlogit.methods.change.series import Shape
+from flexlogit.methods.change.shapes import Shape
 
 _MOST_PERMUTED, _MOST_COUNTS_PERMUTED = 5_000, 1_000
 # On this many rows, a normal p-value this small needs no shuffling to be believed.
@@ -46,36 +48,53 @@ class ScoreTest:
         null, fit = self.null, self.null.fit
         if not self.is_possible:
             return self.untestable()
-        weight, is_sparse = null.terms.weight, self.contrasts.is_sparse
+        is_sparse = self.contrasts.is_sparse
         if null.family.distribution.variance != "tested" and fit.known is None:
-            return self._permuted(self._under(null.residual**2), None, _MOST_PERMUTED)
+            squares = null.by_chunk.derive(_squared_residuals)
+            return self._permuted(self._under(squares), None, _MOST_PERMUTED)
         is_dispersed = fit.departs and (fit.weighting is not None or fit.scale > 1)
+        weights = null.by_chunk.derive(_weights)
         if is_sparse and not is_dispersed and fit.known in (None, 1):
-            observed = self._under(weight)
+            observed = self._under(1.0)
             if bootstrap.is_possible(self.contrasts):
                 source = bootstrap.ScoreBootstrap(self.contrasts)
                 return self._resampled("bootstrap", observed.process, source)
-            return self._permuted(observed, weight, _MOST_PERMUTED)
+            return self._permuted(observed, weights, _MOST_PERMUTED)
         if fit.known is not None:
-            return self.normal(self._under(weight if fit.known == 1 else fit.known * weight))
+            return self.normal(self._under(fit.known))
         most = _MOST_PERMUTED if is_sparse else _MOST_COUNTS_PERMUTED
         if not fit.departs:
-            return self._permuted(self._under(weight), weight, most)
-        rows = list(moderated_variances(fit).map(lambda each: (each.modelled, each.values)))
-        modelled, moderated = map(np.concatenate, zip(*rows, strict=True))
-        if self.series.observations > most:
-            return self.normal(self._under(moderated))
+            return self._permuted(self._under(1.0), weights, most)
+        rows = moderated.moderated_variances(fit)
+        if fit.observations > most or not rows.is_local:
+            return self.normal(self._under(rows.derive(_moderated)))
+        modelled = rows.derive(_modelled)
         return self._permuted(self._under(modelled), modelled, most)
 
-    def _permuted(self, observed: _Observed, modelled: np.ndarray | None, most: int) -> Verdict:
+    def _permuted(self, observed: _Observed, modelled: Variances | None, most: int) -> Verdict:
         """Without the rows' `modelled` variances, scores are studentised by the residuals."""
-        rows, is_sparse = self.series.observations, self.contrasts.is_sparse
+        rows, is_sparse = self.null.fit.observations, self.contrasts.is_sparse
         is_plain = rows >= _FEWEST_TRUSTED and not is_sparse and observed.bound < _BEYOND_DOUBT
-        if rows > most or is_plain:
-            return self.normal(observed)
-        model = None if modelled is None else (modelled, observed.moments)
+        if rows > most or is_plain or self.series.whole is None:
+            return self.normal(self._as_roots(observed) if is_sparse else observed)
+        model = modelled and (
+            np.concatenate([each for _, each in modelled.items]),
+            observed.moments,
+        )
         source = FreedmanLane(self.contrasts, parallel.generator(self.sampling.seed, 0, 1), model)
         return self._resampled("permutation", observed.process / source.observed_scale, source)
+
+    def _as_roots(self, observed: _Observed) -> _Observed:
+        """With few events a score's tail is at worst Poisson's, for which u events beyond the m
+        expected have the likelihood ratio 2 ((m + u) log(1 + u/m) − u).
+        """
+        contrasts, weights = self.contrasts, self.contrasts.sums.powers[0]
+        m = np.maximum(np.minimum(weights[1:], weights[0] - weights[1:]), 1e-6)
+        m /= 1 + contrasts.shape.bends  # A kink rests on the outer part of its side.
+        size = np.abs(observed.process) + 1e-9
+        u = size * np.sqrt(m)
+        shrinkage = np.sqrt(2 * np.maximum((m + u) * np.log1p(u / m) - u, 0.0)) / size
+        return self.observed(contrasts.scores() * shrinkage[contrasts.stop_of], observed.covariance)
 
     def untestable(self) -> Verdict:
         if not self.null.is_perfect:
@@ -83,8 +102,8 @@ class ScoreTest:
                 "The formula's own terms already fit any change of this shape. Remove those "
                 "that code the threshold variable."
             )
-        ends = self.contrasts.ends
-        return Verdict("none", 0.0, 1.0, lambda: [np.nan] * len(LEVELS), ends, np.zeros(ends.size))
+        values = self.contrasts.grid.values
+        return Verdict("none", 0.0, 1.0, lambda: [np.nan] * len(LEVELS), values, 0 * values)
 
     def standardised(
         self, scores: np.ndarray, variances: np.ndarray, across: np.ndarray | None
@@ -106,7 +125,7 @@ class ScoreTest:
         pairs = np.diag(covariance, len(covariance) // 2) if self.kinds == 2 else None
         return np.diag(covariance), pairs
 
-    def _under(self, variance: np.ndarray) -> _Observed:
+    def _under(self, variance: Variances | float) -> _Observed:
         """For independent rows of these variances."""
         return self.observed(self.contrasts.scores(), self.contrasts.covariance(variance))
 
@@ -159,7 +178,25 @@ class ScoreTest:
     ) -> Verdict:
         signed = -process if self.kinds == 1 else process  # As U_n: positive if higher below.
         statistic = float(np.abs(process).max())
-        return Verdict(method, statistic, p_value, critical, self.contrasts.ends, signed, draws)
+        return Verdict(
+            method, statistic, p_value, critical, self.contrasts.grid.values, signed, draws
+        )
+
+
+def _squared_residuals(part: tuple[Rows, RowTerms]) -> tuple[Rows, np.ndarray]:
+    return part[0], part[1].residual ** 2
+
+
+def _weights(part: tuple[Rows, RowTerms]) -> tuple[Rows, np.ndarray]:
+    return part[0], part[1].weight
+
+
+def _moderated(rows: moderated.Variances) -> tuple[Rows, np.ndarray]:
+    return rows.at.rows, rows.values
+
+
+def _modelled(rows: moderated.Variances) -> tuple[Rows, np.ndarray]:
+    return rows.at.rows, rows.modelled
 
 
 def independent_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:

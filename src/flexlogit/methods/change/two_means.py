@@ -22,7 +22,9 @@ def _by_recursion(series: Series, method: str, process: np.ndarray, times: np.nd
     def critical() -> list[float]:
         return [bridge.critical(level) for level in LEVELS]
 
-    return Verdict(method, statistic, bridge.escape(statistic), critical, series.ends, process)
+    return Verdict(
+        method, statistic, bridge.escape(statistic), critical, series.candidates.values, process
+    )
 
 
 def least_squares(series: Series) -> tuple[np.ndarray, float]:
@@ -36,7 +38,9 @@ def least_squares(series: Series) -> tuple[np.ndarray, float]:
     alpha, beta = mean + sums[best] / below[best], mean - sums[best] / (total - below[best])
     fitted = np.where(np.arange(y.size) < series.ends[best], alpha, beta)
     sigma = np.sqrt(np.sum(outcome.counts * (y - fitted) ** 2) / total)
-    return scaled / max(sigma, 1e-15 * abs(scaled[best]), 1e-300), float(series.stops[best])
+    return scaled / max(sigma, 1e-15 * abs(scaled[best]), 1e-300), float(
+        series.candidates.stops[best]
+    )
 
 
 def asymptotic(series: Series, process: np.ndarray) -> Verdict:
@@ -58,7 +62,9 @@ def multiplier(series: Series, process: np.ndarray, sampling: Sampling) -> Verdi
     statistic = float(np.abs(process).max())
     size = batch_size(sd.size)
     p_value, critical, draws = sampling.run(sample, statistic, size, 9_999, stop_early=False)
-    return Verdict("multiplier", statistic, p_value, critical, series.ends, process, draws)
+    return Verdict(
+        "multiplier", statistic, p_value, critical, series.candidates.values, process, draws
+    )
 
 
 def binary(null: Null) -> Verdict:
@@ -85,7 +91,7 @@ def binary(null: Null) -> Verdict:
         statistic,
         tail(statistic),
         lambda: [critical(each) for each in LEVELS],
-        series.ends,
+        series.candidates.values,
         process,
     )
 
@@ -126,4 +132,6 @@ def continuous(null: Null, sampling: Sampling) -> Verdict:
 
     statistic = float(np.abs(process).max())
     p_value, critical, draws = sampling.run(sample, statistic, batch_size(values.size), 9_999)
-    return Verdict("permutation", statistic, p_value, critical, series.ends, process, draws)
+    return Verdict(
+        "permutation", statistic, p_value, critical, series.candidates.values, process, draws
+    )

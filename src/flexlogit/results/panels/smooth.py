@@ -58,7 +58,7 @@ def _y_label(model: CurvedModel, term: CurveTerm, reference: Any, scale: str) ->
     else:
         label = f"difference in {family.scale_name}"
     if term.by and term.is_coefficient:
-        label += f" per unit of {term.by.source.label}"
+        label += f" {'for' if term.by.levels else 'per unit of'} {term.by.source.label}"
     elif reference is not None or scale == "ratio":
         anchor = variable.typical
         if reference is not None:

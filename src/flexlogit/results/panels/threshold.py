@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flexlogit.design.frame import Frame
-from flexlogit.methods.change.series import SHAPES
+from flexlogit.design.scenario import Scenario
+from flexlogit.methods.change.shapes import SHAPES
 from flexlogit.report.document import Layer, Panel
 from flexlogit.results.axes import on_axis
+from flexlogit.results.breaks import Break
 from flexlogit.results.change import CHANGES
 from flexlogit.results.panels import diagnostics
 
@@ -17,51 +19,78 @@ if TYPE_CHECKING:
 _MOST_SINGLE_POINTS = 400
 
 
-def _marks(model: ThresholdModel) -> list[Layer]:
-    best = on_axis(np.array([model.best]), model.variable.is_date)
-    ends = on_axis(np.array(model.ends), model.variable.is_date)
-    return [
-        Layer("mark", best, label="Threshold", color=1),
-        Layer("span", ends, label=f"Its {100 * model.about.level:g}% interval", color=1),
-    ]
+def _marks(model: ThresholdModel, breaks: list[Break]) -> list[Layer]:
+    """Each kind has one entry in the legend."""
+    is_date, layers = model.variable.is_date, list[Layer]()
+    name = "Threshold" if model.choice.has_thresholds else "Best candidate"
+    labels = {"mark": name, "span": f"Its {100 * model.about.level:g}% interval"}
+    for own in breaks:
+        parts = [("mark", (own.location,)), *(("span", each) for each in own.regions if own.cutoff)]
+        for kind, values in parts:
+            x = on_axis(np.array(values), is_date)
+            layers.append(Layer(kind, x, label=labels.pop(kind, None), color=1))
+    return layers
 
 
 def profile(model: ThresholdModel) -> list[Panel]:
-    x = on_axis(model.stops, model.variable.is_date)
-    layers = [
-        Layer("step" if SHAPES[model.shape].jumps else "line", x, model.heights, "Profile"),
-        Layer("level", x, np.array([model.loglik - model.cutoff]), "Cut-off", None, faint=True),
-        *_marks(model),
-    ]
-    return [Panel("Profile likelihood", model.variable.source.label, "Log-likelihood", layers)]
+    panels, kind = [], "step" if SHAPES[model.shape].jumps else "line"
+    for place, label in zip(model._order, model._labels(), strict=True):
+        own = model.found[place]
+        x = on_axis(own.stops, model.variable.is_date)
+        layers = [
+            Layer(kind, x, own.heights, "Profile"),
+            Layer("level", x, np.array([model.loglik - own.cutoff]), "Cut-off", None, faint=True),
+            *_marks(model, [own]),
+        ]
+        title = "Profile likelihood" + f": {label}" * bool(label)
+        panels.append(Panel(title, model.variable.source.label, "Log-likelihood", layers))
+    return panels
 
 
 def fit(model: ThresholdModel) -> list[Panel]:
+    """One panel for each group, or for each level whose effect changes."""
+    partner = model.axis.by or model.axis.effect_of
+    levels = range(len(partner.levels)) if partner and partner.levels else [None]
+    return [_fit(model, each) for each in levels]
+
+
+def _rows(model: ThresholdModel, level: int | None, values: np.ndarray) -> Scenario:
+    rows = model._typical(values.size).where(model.variable, values)
+    return rows if level is None else rows.where(model.axis.partners[0], level)
+
+
+def _fit(model: ThresholdModel, level: int | None) -> Panel:
     variable, family = model.variable, model.fitted_family()
-    either_side = [model.best, np.nextafter(model.best, np.inf)]
-    grid = np.union1d(np.linspace(*variable.extent, 200), either_side)
-    eta, error = model.link_along(variable, grid, errors=True)
+    breaks = [each for each in model.found if each.group in (None, level)]
+    cuts = np.array([each.location for each in breaks])
+    grid = np.union1d(np.linspace(*variable.extent, 200), [cuts, np.nextafter(cuts, np.inf)])
+    rows = _rows(model, level, grid)
+    eta, error = model._linear(rows.values, np.zeros(grid.size), "response", None)
     assert error is not None
     margin = model.estimates.multiplier(model.about.level) * error
-    x = on_axis(grid, variable.is_date)
-    mean = model.family_along(variable, grid).mean
+    x, mean = on_axis(grid, variable.is_date), model._random_part(rows, None, None).family.mean
     layers = [
         Layer("band", x, mean(np.array([eta - margin, eta + margin]))),
         Layer("line", x, mean(eta), "Fit"),
-        *_marks(model),
+        *_marks(model, breaks),
     ]
     if model.training is not None:
-        layers.insert(0, _data_layer(model, model.training))
-    title = CHANGES[model.shape].capitalize()
-    if model.held(variable):
+        frame = model.training
+        if level is not None:
+            frame = frame.take(np.flatnonzero(model.axis.partners[0].read(frame) == level))
+        layers.insert(0, _data_layer(model, frame, level, cuts))
+    title = CHANGES[model.shape].capitalize() if len(breaks) == 1 else f"{len(breaks)} thresholds"
+    if level is not None:
+        title = model.axis.partners[0].names(True)[level]
+    if model.held(variable, *model.axis.partners * (level is not None)):
         title += ", other terms typical"
     # Rates that differ many times over would hide their bend along the axis.
     is_rate = family.link_name == "log" or (family.link_name == "logit" and eta.max() < -1)
     is_steep = is_rate and not family.levels and 3 < np.ptp(eta) < 12
-    return [Panel(title, variable.source.label, model.response.label, layers, log_y=is_steep)]
+    return Panel(title, variable.source.label, model.response.label, layers, log_y=is_steep)
 
 
-def _data_layer(model: ThresholdModel, frame: Frame) -> Layer:
+def _data_layer(model: ThresholdModel, frame: Frame, level: int | None, cuts: np.ndarray) -> Layer:
     """The fit at typical values plus the residuals, which without other terms is the data."""
     family = model.fitted_family()
     z, outcome = model.variable.read(frame), model.response.read(frame)
@@ -71,16 +100,16 @@ def _data_layer(model: ThresholdModel, frame: Frame) -> Layer:
     if is_single:
         where = np.arange(len(z))
     else:
-        where = diagnostics.bins(z, int(np.clip(len(z) // 25, 8, 40)), model.best)
+        where = diagnostics.bins(z, int(np.clip(len(z) // 25, 8, 40)), cuts.tolist())
 
     def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(where, values * outcome.shares)
 
-    size = total(outcome.trials)
-    typical = model.link_along(model.variable, z)[0]
+    size, rows = total(outcome.trials), _rows(model, level, z)
+    typical = model._linear(rows.values, np.zeros(z.size), None, None)[0]
     here, there = (total(outcome.trials * family.mean_slopes(each)[0]) for each in (eta, typical))
     moved = total(residual) * there / np.maximum(here, 1e-300)
-    means = model.family_along(model.variable, z).mean(typical)
+    means = model._random_part(rows, None, None).family.mean(typical)
     heights = (total(outcome.trials * means) + moved) / size
     x = on_axis(total(outcome.trials * z) / size, model.variable.is_date)
     return Layer("points", x, heights, "Data" if is_single else "Data, binned", None)
