@@ -180,6 +180,7 @@ class Candidates:
             return self
         even = np.linspace(self.stops[0], self.stops[-1], _FEWEST_KINKS)[1:-1]
         even = even[np.abs(even[:, None] - self.stops).min(axis=1) > 1e-6]
+        even = np.append(even, self.stops[1:] - 1e-6 * np.diff(self.stops))
         below = self.take(self.places(even))
         return self.joined(replace(below, values=self.origin + self.unit * even))
 

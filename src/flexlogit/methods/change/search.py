@@ -107,14 +107,14 @@ class _Search:
                 )
             if self.is_quadratic:
                 return found[0], subsets
-            error = np.inf if self.is_rough else 0.0
+            error = np.inf if self.is_rough else 0.1 * (found[0].value - subsets.model.value) * self.is_small
             for each in found:
                 if best is None or each.value + 3 * error > best.value or each is found[0]:
                     anchor = self._fit(each.locations, best)
                     error = max(error, abs(anchor.value - each.value))
                     best = anchor if best is None or anchor.value > best.value else best
             assert best is not None
-            if error < 0.1 * (best.value - subsets.model.value) or self.count == 1:
+            if error < 0.05 * (best.value - subsets.model.value) or self.count == 1:
                 break
         assert best is not None
         return best, subsets

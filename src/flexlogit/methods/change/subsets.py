@@ -96,8 +96,13 @@ class Subsets:
         grid = self.grid
         if len(grid) <= max(most, _IN_FULL):
             return self
-        some = grid.thinned(most, most // 12).joined(grid.take(grid.places(list(kept))))
-        picks = grid.values.searchsorted(some.values)
+        firsts = np.flatnonzero(np.diff(grid.shares, prepend=-1.0))
+        if len(firsts) <= _IN_FULL // 3:  # Few values, and kinks at the ends or middles of gaps.
+            lasts = np.append(firsts[1:], len(grid)) - 1
+            picks = np.concatenate([firsts, (firsts + lasts) // 2, lasts])
+        else:
+            picks = grid.values.searchsorted(grid.thinned(most, most // 12).values)
+        some = grid.take(picks := np.union1d(picks, grid.places(list(kept))))
         return Subsets(self.model.take(picks), some, self.shape, self.slack)
 
     def best(self, count: int, most: int, fewer: tuple[float, ...] = ()) -> list[Subset]:
