@@ -1,6 +1,7 @@
 """What is timed, and the peers' calls that do the same job. In those, `d` is the data."""
 
 import io
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -103,14 +104,16 @@ def cluster(name, make, rows, formula, theirs, ks=3, is_headline=False, **option
 
 def threshold(name, make, rows, formula, at="z", is_headline=False, **options):
     """With its test and interval. On small data the headline's peer keeps its default restarts."""
+    options = {"breaks": 1} | options
     family = options.get("family", "binomial")
     fit = f"lm({formula}, d)" if family == "gaussian" else f"glm({formula}, {family}, d)"
-    code = f"m <- {fit}; confint(segmented(m, ~{at}%s)); davies.test(m, ~{at})"
+    count = f", npsi={options['breaks']}" if options["breaks"] > 1 else ""
+    code = f"m <- {fit}; confint(segmented(m, ~{at}{count}%s)); davies.test(m, ~{at})"
     peers = {"segmented": code % ", control=seg.control(n.boot=0)"}
     if is_headline and rows <= 1_000:
         peers = {"segmented": code % ""}
     elif rows <= 200:
-        peers["with restarts"] = code % ""
+        peers["segmented's defaults"] = code % ""
 
     def ours(d, **more):
         model = fl.threshold(formula, d, at, **options, **more)
@@ -118,6 +121,18 @@ def threshold(name, make, rows, formula, at="z", is_headline=False, **options):
         return model
 
     return Job(name, make, rows, ours, peers, is_headline=is_headline, has_test=True)
+
+
+def chosen_steps(name, rows, **options):
+    """The peer gives neither tests nor intervals, and takes the rows to be independent."""
+    code = f"ruptures.KernelCPD('linear').fit(d.y.to_numpy()).predict(pen={3 * math.log(rows):.1f})"
+
+    def ours(d, **more):
+        model = fl.threshold("y ~ 1", d, "z", shape="step", family="gaussian", **options, **more)
+        _ = model.segments, model.intervals
+        return model
+
+    return Job(name, workloads.steps, rows, ours, {"ruptures": code}, has_test=True)
 
 
 def step(name, make, rows, outcome, method, is_headline=False, **options):
@@ -321,6 +336,10 @@ def thresholds():
         "faint_level ~ c0 + z",
         family="gaussian",
     )
+    for rows in (2_000, 20_000):
+        yield threshold("three kinks", workloads.kinks, rows, "y ~ x1 + x2 + z", breaks=3)
+        yield chosen_steps("steps, their number chosen", rows, serial=False)
+        yield chosen_steps("steps, allowing for correlation", rows)
     yield threshold("threshold, 40 columns", workloads.varied, 20_000, f"y ~ {FORTY} + z")
     yield threshold("threshold, 200 levels", workloads.varied, 5_000, "y ~ f + z")
     yield step("step test, 0/1", workloads.varied, 2_000, "y", "condMC")

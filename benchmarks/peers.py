@@ -7,8 +7,8 @@ from pathlib import Path
 
 HOME = Path(__file__).with_name(".peers")
 R_PACKAGES = ["mgcv", "flexmix", "segmented", "maxstat", "data.table"]
-_PYTHON_PACKAGES = ["pygam", "mgcv-rust", "gpboost", "svy", "pandas", "pyarrow"]
-IN_PYTHON = "pyGAM", "mgcv-rust", "GPBoost", "svy"
+_PYTHON_PACKAGES = ["pygam", "mgcv-rust", "gpboost", "svy", "ruptures", "pandas", "pyarrow"]
+IN_PYTHON = "pyGAM", "mgcv-rust", "GPBoost", "svy", "ruptures"
 
 
 def rscript() -> str:

@@ -34,7 +34,7 @@ timed <- function(file, setup, code, warm_up) {{
 }}
 """  # noqa: E501
 _PYTHON_LOOP = f"""
-import json, sys, pandas as pd, polars as pl, gpboost, mgcv_rust, pygam, svy
+import json, sys, pandas as pd, polars as pl, gpboost, mgcv_rust, pygam, ruptures, svy
 from benchmarks.timing import best_seconds
 for line in sys.stdin:
     file, setup, code, warm_up = json.loads(line)

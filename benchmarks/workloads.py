@@ -59,6 +59,21 @@ def threshold(rng, n):
     return table.assign(y=rng.binomial(1, expit(eta)))
 
 
+def kinks(rng, n):
+    """Binary, with a slope in z that changes at 0.25, 0.5 and 0.75."""
+    table = pd.DataFrame({"x1": rng.normal(size=n), "x2": rng.normal(size=n)})
+    table["z"] = rng.uniform(size=n)
+    bends = np.maximum(table.z.to_numpy()[:, None] - [0.25, 0.5, 0.75], 0) @ [-12, 12, -12]
+    return table.assign(y=rng.binomial(1, expit(-1 + 0.5 * table.x1 + 6 * table.z + bends)))
+
+
+def steps(rng, n):
+    """An evenly spaced series whose mean jumps five times."""
+    z = np.arange(n) / n
+    levels = np.array([0, 1, 0, 2, 1, 0])[np.searchsorted([0.15, 0.3, 0.5, 0.7, 0.85], z)]
+    return pd.DataFrame({"z": z, "y": rng.normal(levels * 20 / np.sqrt(n))})
+
+
 def varied(rng, n):
     """A skewed covariate, many columns and levels, and an outcome of each kind."""
     table = pd.DataFrame(rng.normal(size=(n, 40))).add_prefix("c")

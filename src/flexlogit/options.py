@@ -411,6 +411,8 @@ class ClusterOptions(_Distributed, ModelOptions):
             raise OptionError(
                 "LG-C has no model of membership. Leave it out, or use another criterion."
             )
+        if self.std_errors:
+            raise OptionError("A mixture estimates each cluster's variance. Leave out std_errors.")
         if self.firth:
             raise OptionError(
                 "A mixture has Firth's penalty only where a cluster is separated, which is the "

@@ -142,11 +142,44 @@ def test_bootstrap_on_workers_gives_the_same_p_value(client, data):
     samples.assert_same_table(remote.selection, local.selection)
 
 
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x + g", {}),
+        ("level ~ x", {"family": "gaussian", "shape": "step", "breaks": 2}),
+        ("count ~ x", {"family": "poisson", "shape": "step_slope", "by": "hidden", "breaks": 1}),
+        ("y ~ x", {"shape": "plateau", "groups": "pair", "breaks": 1}),
+    ],
+)
+def test_thresholds_on_partitions_are_those_in_memory(table, frame, formula, options, monkeypatch):
+    sent, compute = [], partitions.Partitions._compute
+
+    def measured(self, *arguments):
+        found = list(compute(self, *arguments))
+        sent.extend(found)
+        return iter(found)
+
+    monkeypatch.setattr(partitions.Partitions, "_compute", measured)
+    remote, local = (fl.threshold(formula, each, "u", **options) for each in (frame, table))
+    assert remote.locations == pytest.approx(local.locations, abs=1e-6) and remote.locations
+    assert remote.loglik == pytest.approx(local.loglik, abs=1e-4)
+    np.testing.assert_allclose(remote.intervals, local.intervals, atol=0.003)
+    assert_close(remote, local)
+    assert not any(b"Rows" in pickle.dumps(each) for each in sent)
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": "pair"}, {"weights": "w"}])
+def test_a_test_on_partitions_is_that_in_memory(table, frame, options):
+    remote, local = (fl.change_test("hidden ~ x", each, "u", **options) for each in (frame, table))
+    assert remote.location == local.location
+    assert remote.p_value == pytest.approx(local.p_value, abs=0.08)
+    assert remote.statistic == pytest.approx(local.statistic, abs=0.1)
+
+
 def test_what_cannot_run_on_partitions_says_so(client, table, frame):
     model = fl.cluster("split ~ x", table, trials="m", k=2)
     for attempt in (
-        lambda: fl.threshold("y ~ x", frame, at="u"),
-        lambda: fl.change_test("y ~ x", frame, at="u"),
+        lambda: fl.change_test("y ~ 1", frame, at="u", method="multiplier"),
         lambda: fl.explore("y ~ x", frame),
         lambda: fl.cluster("split ~ x", frame, trials="m", criterion="lgc"),
         lambda: model.predict(frame),

@@ -252,7 +252,9 @@ def test_a_step_beyond_the_trimmed_range_is_flagged(data, place, is_beyond):
 
 
 def test_a_kink_on_the_edge_is_flagged(data):
-    assert fl.threshold("I(exp(30*u)) ~ 1", data, at="u", family="gaussian", trim=0.1, breaks=1).on_edge
+    assert fl.threshold(
+        "I(exp(30*u)) ~ 1", data, at="u", family="gaussian", trim=0.1, breaks=1
+    ).on_edge
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ import pytest
 import statsmodels.api as sm
 from scipy import stats
 
-from flexlogit.methods.change.shapes import Change
 from flexlogit.analyses.change.problem import loaded_problem
 from flexlogit.methods.change.bootstrap import ScoreBootstrap
 from flexlogit.methods.change.contrasts import Contrasts
 from flexlogit.methods.change.freedman_lane import FreedmanLane
 from flexlogit.methods.change.permutations import random_orders
+from flexlogit.methods.change.shapes import Change
 from flexlogit.options import ChangeOptions
 
 SHAPES = ["step", "segmented", "step_slope"]
@@ -24,7 +24,9 @@ def written_out(data, formula, family, shape):
         ChangeOptions(formula, data, "u", family=family, shape=shape, trim=0.1)
     ) as problem:
         contrasts = Contrasts(problem.null, problem.shape)
-    by_stop = [problem.shape.columns(problem.series.carried, [Change(stop)]) for stop in contrasts.stops]
+    by_stop = [
+        problem.shape.columns(problem.series.carried, [Change(stop)]) for stop in contrasts.stops
+    ]
     changes = np.concatenate(np.swapaxes(by_stop, 0, 1))
     return contrasts, contrasts.null_columns(np.arange(len(data))).T, changes
 

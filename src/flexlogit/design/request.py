@@ -59,8 +59,10 @@ class Request:
                 "Random effects cannot be combined with groups, weights, a survey design or "
                 "serial. Those describe the same dependence without a model: keep one of the two."
             )
-        if self.std_errors and (self.family.name != "gaussian" or plan.weights):
-            raise OptionError("std_errors is for the gaussian family, and in place of weights.")
+        if self.std_errors and (self.family.name != "gaussian" or plan.weights or formula.random):
+            raise OptionError(
+                "std_errors is for the gaussian family, with no weights or random effects."
+            )
         if formula.random and self.family.is_bounded:
             raise OptionError(
                 f"With the {self.family.link_name} link, a normal random effect would take a "

@@ -47,7 +47,10 @@ class Fit:
     def loglik_and_deviance(self) -> tuple[float, float]:
         """Those of the ordinary maximum, before any weighting or Firth's penalty."""
         ordinary = self.unweighted or self.without_firth or self
-        return ordinary.likelihood.full(ordinary.parameters, self.observations)
+        loglik, deviance = ordinary.likelihood.full(ordinary.parameters, self.observations)
+        if self.family.has_scale and not self.dependence.is_weighted:
+            loglik += ordinary.likelihood.chunks.total(_precision_constant)
+        return loglik, deviance
 
     @cached_property
     def coefficients(self) -> np.ndarray:
@@ -191,6 +194,14 @@ class Fit:
             start = start if heights[0] > heights[1] else self.flat
         parameters = self.likelihood.maximum(start, penalty, firth=True)
         return replace(self, parameters=parameters, penalty=penalty, without_firth=self)
+
+
+def _precision_constant(rows: Rows) -> float:
+    """A normal row of precision w has the constant ½ log(w/2π), and not that of w repeats."""
+    if not rows.outcome.has_weights:
+        return 0.0
+    weights = rows.outcome.weights
+    return 0.5 * float(rows.counted(np.log(weights) + (weights - 1) * np.log(2 * np.pi)).sum())
 
 
 def _moments(at: Residuals) -> np.ndarray:

@@ -102,16 +102,13 @@ class Choice:
         require(self.p_values, "a test is missing")
 
     @property
-    def _ranked(self) -> list[tuple[float, str]]:
-        assert self.evidence is not None
-        return sorted(zip(self.evidence, Evidence._fields, strict=True), reverse=True)
-
-    @property
     def best(self) -> str:
         """What explains the rows best: nothing, or a threshold, a curve or a line."""
         if not self.p_values[0] <= LEVEL:
             return "nothing"
-        return self._ranked[0][1] if self.evidence else "threshold"
+        if self.evidence is None or self.evidence.threshold >= max(self.evidence):
+            return "threshold"
+        return "curve" if self.evidence.curve > self.evidence.line + CLEAR else "line"
 
     @property
     def rival(self) -> str | None:

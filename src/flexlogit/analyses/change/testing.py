@@ -24,7 +24,7 @@ def analyse(options: ChangeTestOptions) -> ChangeTest:
         elif problem.dataset.dependence or problem.series.whole is None:
             raise OptionError(
                 f"method={options.method!r} is the published test, for independent rows of equal "
-                "weight in one machine's memory. Use method='auto'."
+                "weight, and not for Dask. Use method='auto'."
             )
         elif is_two_means:
             verdict, location = _published_test(problem, options.method)

@@ -49,7 +49,9 @@ class Explorer:
             self.notes.append("Interactions were sought only among the formula's first terms.")
         # Bonferroni's correction, which holds however the tests depend on each other.
         count = sum(len(shapes.shapes_of(dataset, each)) for each in self.sources)
-        self.looks_for_hidden = hidden.is_identified(dataset) and not self.is_exact
+        self.looks_for_hidden = hidden.is_identified(dataset) and not (
+            self.is_exact or options.std_errors
+        )
         shares = [_HIDDEN_SHARE * self.looks_for_hidden, _INTERACTION_SHARE * bool(self.pairs)]
         total = 1.0 if count else sum(shares) or 1.0
         self.hidden_factor, self.pair_factor = (
@@ -81,6 +83,8 @@ class Explorer:
             self._examine_rows()
         elif self.dataset.random:
             self.notes.append("Clusters were not examined, since the model has random effects.")
+        elif self.options.std_errors:
+            self.notes.append("Clusters were not examined, since the rows have known errors.")
         elif not self.is_exact:
             self.notes.append(
                 "Clusters and over-dispersion were not examined, since such single outcomes cannot "

@@ -94,7 +94,7 @@ def bound(
     fit = null.refitted(shape, anchor)
     if fit.dependence or fit.departs or fit.family.distribution.variance != "tested":
         estimates = Variance.of(fit.finite(None), None).estimates
-        tail = max(tail, joint_p_value(estimates, np.arange(df)))
+        tail = max(tail, joint_p_value(estimates, np.arange(df), len(changes) > 2))
     if (serial := null.source.serial) is not None:
         model = Linearised.of(null.source, serial.times, serial.variances)
         added = np.array(shape.columns(null.series.carried[:, serial.times.order], changes))
@@ -143,6 +143,9 @@ def _further(null: Null, shape: Shape, located: Located | None) -> list[Change]:
         if not surplus(better) > surplus(best):
             break
         best = better
+    for each in best[1][len(known) :]:  # Later ones may have made it idle.
+        others = tuple(other for other in best[1] if other != each)
+        best = max(best, (subsets.beside(others)[0], others), key=surplus)
     return [Change(each) for each in best[1][len(known) :] if surplus(best) > 4]
 
 

@@ -183,11 +183,14 @@ def _slope(is_multiplied: bool, carried: np.ndarray) -> list[np.ndarray]:
     return [carried.prod(axis=0) if is_multiplied else carried[0]]
 
 
-def joint_p_value(estimates: Estimates, places: np.ndarray) -> float:
-    """Wald's, that these values are all zero."""
+def joint_p_value(estimates: Estimates, places: np.ndarray, are_apart: bool = False) -> float:
+    """Wald's, that these values are all zero. If they `are_apart`, each has its own rows to
+    estimate its variance from.
+    """
     contrasts, values = np.eye(estimates.values.size)[places], estimates.values[places]
     square = float(values @ invert(estimates.covariance[np.ix_(places, places)]) @ values)
-    df = float(np.min(estimates.df(contrasts)))
+    own = np.broadcast_to(estimates.df(contrasts), places.size)
+    df = float(min(own.sum(), max(estimates.residual_df, own.min())) if are_apart else own.min())
     if np.isinf(estimates.residual_df):
         return float(special.chdtrc(places.size, square))
     return float(special.fdtrc(places.size, df, square / places.size))

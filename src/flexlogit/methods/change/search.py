@@ -99,7 +99,9 @@ class _Search:
         best: Anchor | None = None
         for _ in range(2):
             subsets = quadratic(self.null, self.shape, self.grid, best)
-            found = subsets.best(self.count, 32 if self.is_rough or self.is_small else 3, self.fewer)
+            found = subsets.best(
+                self.count, 32 if self.is_rough or self.is_small else 3, self.fewer
+            )
             if found[0].value == -np.inf:
                 raise DataError(
                     f"The rows leave no room for {self.count} thresholds. Ask for fewer, or "
@@ -107,7 +109,11 @@ class _Search:
                 )
             if self.is_quadratic:
                 return found[0], subsets
-            error = np.inf if self.is_rough else 0.1 * (found[0].value - subsets.model.value) * self.is_small
+            error = (
+                np.inf
+                if self.is_rough
+                else 0.1 * (found[0].value - subsets.model.value) * self.is_small
+            )
             for each in found:
                 if best is None or each.value + 3 * error > best.value or each is found[0]:
                     anchor = self._fit(each.locations, best)
