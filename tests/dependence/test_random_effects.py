@@ -132,7 +132,7 @@ def test_a_threshold_is_the_best_of_all_fits(shape):
     columns = {"step": "I(z > {})", "segmented": "z + I((z - {0}) * (z > {0}))"}[shape]
     data["y"] = np.random.default_rng(2).poisson(np.exp(data.eta / 2 + 0.8 * (data.z > 12)))
     options = {"family": "poisson", "dispersion": 1}
-    model = fl.threshold("y ~ x + (1 | g)", data, "z", shape=shape, **options)
+    model = fl.threshold("y ~ x + (1 | g)", data, "z", shape=shape, trim=0.1, **options)
     logliks = {
         z: fl.smooth(f"y ~ x + {columns.format(z)} + (1 | g)", data, **options).loglik
         for z in range(3, 18)

@@ -164,10 +164,10 @@ def test_a_recent_drop_is_found_however_the_rows_are_given():
     assert expanded.locations == model.locations
     assert set(expanded.profile["location"]) == set(model.profile["location"])
     trimmed = fl.threshold(
-        "y ~ 1", days, "day", trials="visits", shape="step", trim=0.1, serial=False
+        "y ~ 1", days, "day", trials="visits", shape="step", trim=0.1, breaks=1, serial=False
     )
     assert trimmed.thresholds["open_high"].all() and trimmed.interval[1] == days.day.max()
-    assert " on)" in " ".join(trimmed.summary().split())
+    assert "from 2025-11" in trimmed.to_dict()["finding"][0]
 
 
 def test_a_wild_value_does_not_move_the_step():

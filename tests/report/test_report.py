@@ -101,7 +101,7 @@ def test_a_ratio_for_a_small_unit_keeps_its_digits(data):
 
 def test_a_steps_headline_says_where_other_terms_are_held(data):
     alone, adjusted = (
-        " ".join(fl.threshold(formula, data, at="u", shape="step").summary().split())
+        " ".join(fl.threshold(formula, data, at="u", shape="step", breaks=1).summary().split())
         for formula in ("y ~ 1", "y ~ x")
     )
     assert "typical values" in adjusted

@@ -12,7 +12,7 @@ import flexlogit as fl
 @pytest.mark.parametrize("shape", ["segmented", "hinge"])
 def test_a_thresholds_slopes_are_at_typical_values(data, terms, shape):
     data["x"] += 50
-    model = fl.threshold(f"level ~ {terms}", data, at="u", shape=shape, family="gaussian")
+    model = fl.threshold(f"level ~ {terms}", data, at="u", shape=shape, family="gaussian", breaks=1)
     u = model.location + 1e-6 * np.array([-1, 0, 1])
     predicted = model.predict(pd.DataFrame({"u": u, "x": data.x.mean(), "g": data.g.mode()[0]}))
     np.testing.assert_allclose(model.effects["estimate"][:2], np.diff(predicted) / 1e-6, atol=1e-3)

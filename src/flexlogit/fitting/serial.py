@@ -18,6 +18,7 @@ LOWEST, HIGHEST = -1.0, 3.0  # Of atanh ρ: from −0.76 to 0.995.
 ENOUGH_ROWS = 20_000  # They fix ρ to within 0.007.
 _LEAST_SHARE = 0.5
 _NODES = 9
+_NEGLIGIBLE = 0.02  # A correlation that changes a standard error by 2%.
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,11 @@ def estimate_serial(fit: Fit) -> Serial | None:
         model = fit.units
         variances = model.working.variances(model.chunks.items[0]) / model.working.own
     times = fit.serial.times if fit.serial else Times.of(at.rows.sample)
+    if len(times) >= ENOUGH_ROWS / 2 and times.starts.size == 1:
+        errors, is_next = (at.residual / np.sqrt(variances))[times.order], times.lags[1:] < 1.5
+        together = np.mean((errors[1:] * errors[:-1])[is_next]) if is_next.mean() > 0.4 else np.inf
+        if abs(together) < _NEGLIGIBLE * np.mean(errors**2):
+            return None
     restricted = _Restricted(fit, Linearised.of(fit, times.first(ENOUGH_ROWS), variances))
     is_several = restricted.times.starts.size > 1
     base = Correlation(0.0, _lasting_share(fit, at), 100.0 * is_several)
@@ -182,8 +188,6 @@ def estimate_serial(fit: Fit) -> Serial | None:
     estimated("rho", LOWEST * times.is_whole, HIGHEST)
     if is_several:
         estimated("between", -7.0, 9.0)
-    elif len(times) > ENOUGH_ROWS and abs(base.rho) < 2 / np.sqrt(ENOUGH_ROWS):
-        return None
 
     scaled = restricted.matched
     doubts = tuple(tuple(scaled(varied(name, x)) for x in ends) for name, ends in spreads.items())

@@ -34,6 +34,7 @@ class MixedModel(CurvedModel):
                 set(columns.encoding.variables) <= set(self.encoding.variables),
                 "a slope is unknown",
             )
+            require(columns.factors, "a random effect has no factor")
             for factor in columns.factors:
                 check_expression(parse_expression(factor.source))
 

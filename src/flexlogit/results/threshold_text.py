@@ -1,5 +1,6 @@
 """What a threshold model says of itself: its headline, its tables and its method."""
 
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -98,10 +99,10 @@ def finding(model: ThresholdModel) -> list[str]:
             sentences.append(f"{put} {_change(model, count)} {_where(model)}.")
         elif choice.rival:
             sentences.append(f"To fit thresholds all the same, pass breaks={count}.")
-        if choice.best == "curve" and not model.axis.partners:
-            sentences.append(f"For the curve, use smooth with s({model.variable.source.spelling}).")
     if choice.has_thresholds:
         sentences += _differences(model) if model.axis.by else [_effects(model)]
+    if choice.best == "curve" and not model.axis.partners:
+        sentences.append(f"For the curve, use smooth with s({model.variable.source.spelling}).")
     return [" ".join(sentences), model.calibration.sentence]
 
 
@@ -146,9 +147,7 @@ def _is_bent(model: ThresholdModel) -> bool:
     """Whether the variable's slope changes elsewhere too."""
     pair, variable = model._typical(2), model.variable
     first, last = (
-        model.axis.of_effect(
-            pair, lambda rows, at=each: slope_of(model.encoding, rows, variable, at)
-        )
+        model.axis.of_effect(pair, partial(slope_of, model.encoding, variable=variable, value=each))
         for each in np.interp([0.1, 0.9], [0, 1], variable.extent)
     )
     return not np.allclose(first, last, rtol=1e-4, atol=1e-6 / np.ptp(variable.extent))

@@ -6,7 +6,9 @@ import numpy as np
 
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.encoding import Encoding
+from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
+from flexlogit.design.grouping import group_codes
 from flexlogit.design.response import Response
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks, spans
@@ -16,6 +18,8 @@ from flexlogit.methods.change.candidates import LEAST_EVENTS, LEAST_ROWS, Candid
 from flexlogit.methods.change.series import Series
 from flexlogit.methods.change.shapes import Shape
 from flexlogit.results.breaks import Axis
+
+_WORTH_THREADS = 70_000  # Entries of the model matrix.
 
 
 @dataclass(frozen=True)
@@ -76,8 +80,17 @@ def _information(family: Family, outcome: Outcome) -> np.ndarray:
     return np.array([events, np.sum(outcome.counts * outcome.trials) - events])
 
 
-def _part(groups: list[tuple[Tally, np.ndarray]], group: int, field: int) -> Tally | np.ndarray:
-    return groups[group][field]
+def _tally(groups: list[tuple[Tally, np.ndarray]], group: int) -> Tally:
+    return groups[group][0]
+
+
+def _counts(groups: list[tuple[Tally, np.ndarray]], group: int) -> np.ndarray:
+    return groups[group][1]
+
+
+def _distinct_pairs(frame: Frame, axis: Axis, factors: list[Input]) -> int:
+    """A group's rows at one value may tell no more than one row does."""
+    return np.unique(axis.variable.read(frame) + 1j * group_codes(frame, *factors)).size
 
 
 def arranged(
@@ -94,12 +107,16 @@ def arranged(
         tallies = Chunks([reader.by_group(values, outcome, partner)])
     else:
         tallies = frames.derive(reader.tallies).kept()
-    groups = []
-    for group in range(len(axis.by.levels) if axis.by else 1):
-        every = Candidates.of(tallies.derive(_part, group, 0))
+    groups, count = [], len(axis.by.levels) if axis.by else 1
+    factors = list(dataset.random[0].factors) if dataset.random else dataset.plan.units
+    is_tied = factors and trim is None and not dataset.dependence.is_series
+    pairs = frames.total(_distinct_pairs, axis, factors) if is_tied else np.inf
+    for group in range(count):
+        every = Candidates.of(tallies.derive(_tally, group))
         if trim is None:
             needed = LEAST_ROWS if family.has_scale else LEAST_EVENTS
-            every = every.informative(shape, tallies.total(_part, group, 1).min(), needed)
+            information = min(tallies.total(_counts, group).min(), pairs / count)
+            every = every.informative(shape, information, needed)
         else:
             every = every.trimmed(trim, shape.mirrored)
         groups.append(replace(every, group=group if axis.by else None))
@@ -119,6 +136,8 @@ def arranged(
 
     if dataset.dependence or dataset.time:  # Dependent rows stay in one chunk.
         chunks = Chunks([replace(rows(slice(None)), sample=dataset.sample(frame).take(order))])
+    elif len(order) * encoding.width < _WORTH_THREADS:
+        chunks = Chunks([rows(slice(None))])
     else:
         chunks = Chunks(parallel.in_order(rows, spans(len(order))))
     return Series(family, chunks, groups[0], (outcome, carried)), groups

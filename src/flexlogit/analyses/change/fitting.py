@@ -16,7 +16,7 @@ from flexlogit.inference.variance import Variance
 from flexlogit.methods.change import estimation
 from flexlogit.methods.change.counting import LEVEL, Counted, count_thresholds
 from flexlogit.methods.change.estimation import ThresholdFit, joint_p_value
-from flexlogit.methods.change.evidence import Evidence, weigh
+from flexlogit.methods.change.evidence import CLEAR, Evidence, weigh
 from flexlogit.methods.change.homogeneity import p_differ
 from flexlogit.methods.change.locating import Located
 from flexlogit.methods.change.resampling import Verdict
@@ -46,7 +46,7 @@ def threshold_model(options: ThresholdOptions, problem: ChangeProblem) -> Thresh
     verdict, shape, counts = problem.verdict, problem.shape, options.counts
     problem.check_room(counts[0])
     if problem.axis.by:
-        counted = Counted(problem.likeliest, 1, (verdict.p_value,))
+        counted = Counted(None, max(counts[0], int(verdict.p_value <= LEVEL)), (verdict.p_value,))
     else:
         counted = count_thresholds(
             problem.null, shape, problem.sampling, lambda: problem.likeliest, verdict.p_value,
@@ -54,18 +54,24 @@ def threshold_model(options: ThresholdOptions, problem: ChangeProblem) -> Thresh
         )  # fmt: skip
     if counted.p_values[0] < verdict.p_value:
         verdict = replace(verdict, method="bound", p_value=counted.p_values[0], draws=0)
-    found, evidence, differ = _fitted(options, problem, counted.located), None, np.nan
+    located = counted.located or (problem.likeliest if counted.count else problem.candidate)
+    found, evidence, differ = _fitted(options, problem, located), None, np.nan
     searched = found.located.tamed or found.located
     if verdict.p_value <= LEVEL:
         evidence = _evidence(problem, searched, found.inflations)
+        if any(each.on_edge for each in found.sets):  # One beyond the edge cannot be ruled out.
+            evidence = evidence._replace(
+                threshold=max(evidence.threshold, max(evidence) - CLEAR / 2)
+            )
     choice = Choice(counted.count, counted.p_values, counts[0] > 0, evidence)
     if problem.axis.by:
         differ = p_differ(searched.maxima, found.sets, found.inflations, shape, problem.sampling)
     elif not choice.has_thresholds and counted.count > 1:
         found = _fitted(options, problem, problem.likeliest)
     notes = problem.cautions(verdict, found.located)
-    if verdict.method != "none" and choice.has_thresholds:
+    if verdict.method != "none" and (choice.has_thresholds or evidence):
         notes += [problem.edge_note()] * any(each.on_edge for each in found.sets)
+    if choice.has_thresholds:
         if counted.count > 1 and options.breaks is None:
             notes.append(
                 "In a program, location, interval and effects are the strongest threshold's. "
@@ -147,7 +153,7 @@ def _known(options: ThresholdOptions, problem: ChangeProblem) -> ThresholdModel:
             "A change at this location cannot be estimated: a segment has too few distinct values "
             f"of {options.at!r}, or the formula's own terms fit it already."
         )
-    found = _fitted(options, problem, Located.at(problem.null, problem.shape, changes))
+    found = _fitted(options, problem, Located(problem.null, problem.shape, tuple(changes)))
     p_value = _wald(problem, found, list(range(len(changes))))
     statistic = special.chdtri(len(changes) * problem.shape.changes, max(p_value, 1e-300)) ** 0.5
     verdict = Verdict("wald", statistic, p_value, list, values[:0], values[:0])

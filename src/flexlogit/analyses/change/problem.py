@@ -228,6 +228,12 @@ class ChangeProblem:
         """One threshold, or one in each group."""
         return locate(self.null, self.shape, self.groups, 1)
 
+    @property
+    def candidate(self) -> Located:
+        """The same, where there is no sign of one. Near an end it would only fit noise."""
+        cores = [each.core if self.options.trim is None else each for each in self.groups]
+        return locate(self.null.searching(cores[0]), self.shape, cores, 1)
+
     def calibration(self, verdict: Verdict) -> Calibration:
         at = (self.variable.source,)
         others = [term_label(term) for term in self.formula.terms if term and term != at]

@@ -48,8 +48,13 @@ def analyse(options: ChangeTestOptions) -> ChangeTest:
         if verdict.method != "none":
             notes += _trend_notes(problem, verdict)
             notes += [problem.edge_note()] * (not stops[0] < location < stops[-1])
+        fit = (
+            located.fit
+            if located and (problem.dataset.dependence or problem.dataset.time)
+            else None
+        )
         return ChangeTest(
-            about=about("change_test", options, problem.dataset, located and located.fit),
+            about=about("change_test", options, problem.dataset, fit),
             notes=notes,
             axis=problem.axis,
             group=problem.groups[group].group,

@@ -7,7 +7,6 @@ It is Markov, so the density of the paths still inside can be carried from point
 import math
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -18,6 +17,7 @@ from flexlogit.engine.rowmath import exp
 
 _SHORTEST_STEP = 0.005
 _OVERSHOOT = 0.5826  # -zeta(1/2) / sqrt(2 pi), Siegmund's correction for watching at intervals.
+_FAR = 6.5  # Beyond this the chance is below 10⁻⁸, and the recursion would need many nodes.
 SMALLEST_P = 1e-300
 
 
@@ -41,8 +41,9 @@ class Bridge:
             return cls(times[:1], np.array([_OVERSHOOT * math.sqrt(2 * (times[-1] - times[0]))]))
         kept[-1] = times.size - 1
         coarse = np.diff(times[kept])
-        steps = (np.diff(times[first : last + 1]) for first, last in pairwise(kept))
-        fine = np.array([each @ np.sqrt(2 * each) for each in steps]) / coarse
+        steps = np.diff(times)
+        steps *= np.sqrt(2 * steps)
+        fine = np.add.reduceat(steps, kept[:-1]) / coarse
         half = _OVERSHOOT * (np.sqrt(2 * coarse) - fine) / 2
         lowering = np.append(half, half[-1]) + np.append(half[0], half)
         return cls(times[kept], lowering)
@@ -54,10 +55,22 @@ class Bridge:
         band = limit - self.lowering
         if band.min() <= 0:
             return 1.0
+        if limit > _FAR and not np.any(drift):
+            return max(self._far_tail(band), SMALLEST_P)
         narrowest = math.sqrt(-math.expm1(-2 * np.diff(self.times).min(initial=1.0)))
         nodes, weights = _quadrature(16 * math.ceil((math.pi * limit / narrowest + 8) / 16))
         found = _escape(self.times, band, drift + np.zeros(band.size), nodes, weights)
         return float(min(max(found, SMALLEST_P), 1.0))
+
+    def _far_tail(self, band: np.ndarray) -> float:
+        """Excursions come singly: each step Δ adds 2 b φ(b) Δ ν(b √(2Δ)) (Siegmund, 1985)."""
+        steps, b = np.diff(self.times), band[1:]
+        half = b * np.sqrt(steps / 2)
+        below = special.ndtr(half)
+        nu = (below - 0.5) / half / (half * below + np.exp(-(half**2) / 2) / math.sqrt(2 * math.pi))
+        tails = 2 * special.ndtr(-band)
+        added = 2 * b * np.exp(-b * b / 2) / math.sqrt(2 * math.pi) * steps * nu
+        return float(tails[0] + np.minimum(added, tails[1:]).sum())
 
     def critical(self, level: float) -> float:
         """By the secant method, on a scale on which the tail is nearly a straight line."""

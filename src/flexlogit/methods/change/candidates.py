@@ -69,7 +69,7 @@ class Candidates:
             sizes = lasts + 1.0 if is_even else np.cumsum(tally.sizes)[lasts]
             values = values if lasts.size == values.size else values[lasts]
             return cls(values, np.append(values[1:], np.inf), sizes / sizes[-1])
-        empty = cls(*np.zeros((3, 0)), tallies=tallies)
+        empty = cls(np.zeros(0), np.zeros(0), np.zeros(0), tallies=tallies)
         found = empty.between(np.array([-np.inf]), np.array([np.inf]), _SKETCH)
         near = min(len(found) - 1, 4)  # The first and last few rows decide where the search ends.
         ends = found.values[[0, -1 - near]], found.values[[near, -1]]
@@ -179,8 +179,9 @@ class Candidates:
         if not 1 < len(self) < _FEWEST_KINKS:
             return self
         even = np.linspace(self.stops[0], self.stops[-1], _FEWEST_KINKS)[1:-1]
-        even = even[np.abs(even[:, None] - self.stops).min(axis=1) > 1e-6]
-        even = np.append(even, self.stops[1:] - 1e-6 * np.diff(self.stops))
+        even = even[np.abs(even[:, None] - self.stops).min(axis=1) > (even[1] - even[0]) / 2]
+        if len(self) <= _FEWEST_KINKS // 4:
+            even = np.append(even, self.stops[1:] - 1e-6 * np.diff(self.stops))
         below = self.take(self.places(even))
         return self.joined(replace(below, values=self.origin + self.unit * even))
 

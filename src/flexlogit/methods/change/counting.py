@@ -28,20 +28,20 @@ from flexlogit.methods.change.estimation import joint_p_value, with_moving_kinks
 from flexlogit.methods.change.locating import Located, locate
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import Sampling, Verdict
-from flexlogit.methods.change.search import first_grid, quadratic
+from flexlogit.methods.change.search import first_grid, likeliest, quadratic
+from flexlogit.methods.change.series import Columns
 from flexlogit.methods.change.shapes import Change, Shape
 
 LEVEL = 0.05
 _SHARE_OF_LEVEL = 0.05
+_STOPS, _DRAWS = 100, 999  # Enough for a later test, which is only to be compared with LEVEL.
 _MOST_ADDED = 12
 _FAINT = 6.0  # An approximate likelihood ratio that is not worth an exact fit.
 
 
 @dataclass(frozen=True)
 class Counted:
-    """With no threshold found, `located` is the best single candidate."""
-
-    located: Located
+    located: Located | None
     count: int
     p_values: tuple[float, ...]  # Of no more than 0, 1, 2... thresholds.
 
@@ -53,10 +53,8 @@ def first_test(null: Null, shape: Shape, sampling: Sampling, reaches_ends: bool)
     verdict = score_test(null.searching(core), shape, sampling)
     if len(core) == len(candidates) or verdict.method == "none":
         return verdict
-    subsets = quadratic(null, shape, first_grid(null, shape), None)
-    value, (location,) = subsets.with_one(())
-    is_faint = _ratio(null.fit, value - subsets.model.value) < _FAINT
-    if is_faint or core.stops[0] <= location <= core.stops[-1]:
+    location, gain = likeliest(null, shape)
+    if _ratio(null.fit, gain) < _FAINT or core.stops[0] <= location <= core.stops[-1]:
         return verdict
     best = Change(location, candidates.group)
     p_value, square = bound(null, shape, [best], 1, verdict.p_value)
@@ -136,15 +134,16 @@ def _further(null: Null, shape: Shape, located: Located | None) -> list[Change]:
     while len(best[1]) < len(known) + _MOST_ADDED:
         pairs = subsets.coarse(96, best[1]).with_two(best[1])
         options = [subsets.with_one(best[1]), *pairs]
-        for each in pairs:  # A pair from the coarse grid finds its exact places.
+        # A promising pair from the coarse grid finds its exact places.
+        for each in (each for each in pairs if surplus(each) > surplus(best) - cost / 2):
             first = subsets.with_one((*best[1], each.locations[-1])).locations[-1]
             options.append(subsets.with_one((*best[1], first)))
         better = max((each for each in options if each[0] > -np.inf), key=surplus, default=best)
         if not surplus(better) > surplus(best):
             break
         best = better
-    for each in best[1][len(known) :]:  # Later ones may have made it idle.
-        others = tuple(other for other in best[1] if other != each)
+    for added in best[1][len(known) :]:  # Later ones may have made it idle.
+        others = tuple(other for other in best[1] if other != added)
         best = max(best, (subsets.beside(others)[0], others), key=surplus)
     return [Change(each) for each in best[1][len(known) :] if surplus(best) > 4]
 
@@ -152,7 +151,7 @@ def _further(null: Null, shape: Shape, located: Located | None) -> list[Change]:
 def _beside(null: Null, shape: Shape, located: Located) -> Null:
     """The model with these thresholds as a null. Its kinks are free to move, to first order."""
     held, fit, changes = located.null, located.fit, located.changes
-    columns = partial(shape.columns, changes=changes)
+    columns: Columns = partial(shape.columns, changes=changes)
     if shape.is_continuous:
         plain = held.released(located.anchor.fit, columns)
         moving, columns, _ = with_moving_kinks(plain, null.unweighted, shape, changes)
@@ -167,13 +166,14 @@ def _next_p_value(
     beside, p_value = _beside(null, shape, located), 1.0
     if beside.fit.is_exact or beside.fit.residual_df < shape.changes + 3:
         return 1.0
-    core = candidates.core if reaches_ends else candidates
-    spaced = replace(candidates, least=max(candidates.least, CORE / (len(known) + 1)))
-    spaced = spaced.take(spaced.apart(shape, known))
-    inner = spaced.take((spaced.values >= core.values[0]) & (spaced.values <= core.values[-1]))
+    core = (candidates.core if reaches_ends else candidates).thinned(_STOPS)
+    spaced = core.joined(candidates.take(candidates.places(known)))
+    spaced = replace(spaced, least=max(candidates.least, CORE / (len(known) + 1)))
+    inner = spaced.take(spaced.apart(shape, known) & np.isin(spaced.values, core.values))
+    fewer = replace(sampling, draws=sampling.draws or _DRAWS)
     if len(inner):
         with suppress(FitError):  # The thresholds already span every other.
-            p_value = score_test(beside.searching(inner), shape, sampling).p_value
+            p_value = score_test(beside.searching(inner), shape, fewer).p_value
     return _with_bound(p_value, beside, shape, located)
 
 
@@ -199,8 +199,10 @@ def count_thresholds(
     groups: list[Candidates] = [null.series.candidates]
     p_values = [_with_bound(p_value, null, shape, None) if allowed[-1] > 1 else p_value]
     count = max(allowed[0], int(p_values[0] <= LEVEL))
+    if not count:
+        return Counted(None, 0, tuple(p_values))
     located = first() if count < 2 else locate(null, shape, groups, count)
-    while count:
+    while True:
         progress.report("Counting the thresholds", count)
         if count > len(located.changes):
             try:

@@ -155,7 +155,8 @@ class _DependentTest(ScoreTest):
         largest = np.abs(self.observed(scores, covariance).process).max()
         observed = self.observed(scores * np.sqrt(ratio.statistic) / (largest + 1e-290), covariance)
         verdict = replace(self.normal(observed), method="serial")
-        if not contrasts.shape.jumps or picks.size >= self.series.ends.size * self.kinds:
+        is_weak = is_long and serial.centre[0].rho < 0.3
+        if is_weak or not contrasts.shape.jumps or picks.size >= self.series.ends.size * self.kinds:
             return verdict, ratio
         # Under a strong correlation a jump shows at its own row only, which a grid may miss.
         # Bonferroni's bound over all rows gets a small share of the level.

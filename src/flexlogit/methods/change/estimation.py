@@ -19,7 +19,7 @@ from flexlogit.methods.change.intervals import ConfidenceSet, ratio_cutoff
 from flexlogit.methods.change.locating import Located
 from flexlogit.methods.change.null import Null, widened
 from flexlogit.methods.change.series import Columns, Series
-from flexlogit.methods.change.shapes import STEP, Change, Shape, multiplier
+from flexlogit.methods.change.shapes import STEP, Change, Shape
 
 _RIVALS = 6
 _WELL_PLACED = 0.25  # Of either segment: the most that an interval covers, for first order to do.
@@ -91,20 +91,31 @@ def fit_thresholds(
         near = np.flatnonzero(is_near)
         if not near.size or _is_well_placed(grid.shares[near[[0, -1]]], candidates, neighbours):
             continue
-        count = max(_RIVALS // len(changes), 2)
-        for stop in np.unique(near[np.linspace(0, near.size - 1, count).astype(np.int64)]):
+        picks = np.linspace(0, near.size - 1, max(_RIVALS // len(changes), 2)).astype(np.int64)
+        for stop in np.unique(near[picks]):
             if grid.stops[stop] != changes[place].location:
                 other = changes[place]._replace(location=float(grid.stops[stop]))
-                others = [*changes[:place], other, *changes[place + 1 :]]
-                fit, columns = (
-                    null.fit_at(shape, others, located.anchor).fit,
-                    partial(shape.columns, changes=others),
+                estimates = _elsewhere(
+                    found, [*changes[:place], other, *changes[place + 1 :]], firth
                 )
-                fit = null.released(fit, columns, weighted=True).finite(firth)
-                found.rivals.append(
-                    Rival(float(falls[stop] / cutoff), _like(variance, fit, columns))
-                )
+                found.rivals.append(Rival(float(falls[stop] / cutoff), estimates))
     return found
+
+
+def _elsewhere(found: ThresholdFit, changes: list[Change], firth: bool | None) -> Estimates:
+    """If the best fit has Firth's penalty, so has this, which then needs no plain fit first."""
+    null, shape = found.located.null, found.located.shape
+    columns, is_penalised = (
+        partial(shape.columns, changes=changes),
+        found.variance.fit.without_firth,
+    )
+    fit = (
+        null.widened(columns)
+        if is_penalised
+        else null.fit_at(shape, changes, found.located.anchor).fit
+    )
+    fit = null.released(fit, columns, weighted=True).finite(True if is_penalised else firth)
+    return _like(found.variance, fit, columns)
 
 
 def _neighbours(changes: Sequence[Change], place: int) -> tuple[float, float]:
@@ -270,6 +281,6 @@ def _side_sums(at: Residuals, change: Change, neighbours: tuple[float, float]) -
         (z > change.location) & (z <= neighbours[1]),
     )
     if change.group is not None:
-        own[1:] *= multiplier(at.rows.carried, change.group)
+        own[1:] *= at.rows.carried[1] == change.group
     own = at.rows.counted(own)
     return np.array([own @ (at.residual**2 / at.weight), own.sum(axis=1)])

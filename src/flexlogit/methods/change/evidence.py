@@ -9,7 +9,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from flexlogit.fitting.reml import Spectrum
 from flexlogit.methods.change.quadratic import Quadratic
@@ -31,7 +30,8 @@ def location_cost(stops: np.ndarray, shares: np.ndarray, ratios: np.ndarray, jum
     the share of the rows that lie there. A kink may also lie between tied values.
     """
     weights = _widths(shares) + (0.0 if jumps else _widths(stops))
-    return -2 * float(special.logsumexp(-ratios / 2, b=weights / weights.sum()))
+    least = float(ratios.min())
+    return least - 2 * math.log(weights @ np.exp((least - ratios) / 2) / weights.sum() + 1e-300)
 
 
 def _widths(places: np.ndarray) -> np.ndarray:

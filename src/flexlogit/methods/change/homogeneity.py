@@ -43,7 +43,7 @@ def _statistic(ratios: list[np.ndarray]) -> np.ndarray:
 
 
 def p_differ(
-    maxima: list[Maximum],
+    maxima: tuple[Maximum, ...],
     sets: list[ConfidenceSet],
     scales: list[float],
     shape: Shape,
@@ -54,7 +54,9 @@ def p_differ(
     low, high = min(each.regions[0, 0] for each in sets), max(each.regions[-1, 1] for each in sets)
     bounds = np.array([[low], [high]]) + np.array([[-0.5], [0.5]]) * (high - low + 1e-9)
     most = _WRITTEN_STOPS if null.fit.dependence.random else _STOPS
-    grids = [each.null.series.candidates.between(*bounds, most).stops for each in maxima]
+    grids = [
+        each.null.series.candidates.between(bounds[0], bounds[1], most).stops for each in maxima
+    ]
     stops = np.unique(np.concatenate([*grids, *(each.anchor.locations for each in maxima)]))
     if shape.is_continuous:
         stops = np.linspace(stops[0], stops[-1], most // 2)

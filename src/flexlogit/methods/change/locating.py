@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
-from flexlogit.families import Family
+from flexlogit.families import Family, RowTerms
 from flexlogit.fitting.estimation import refit
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Residuals, Rows
@@ -18,31 +18,34 @@ from flexlogit.methods.change.shapes import Change, Shape
 
 _MOST_ROUNDS = 8
 _WILD = 5.0  # Times log n. The largest of n normal squares is about 2 log n.
+_NEGLIGIBLE = 0.01  # One row's share of the squared residuals.
 _IMPLAUSIBLE = 3.7  # A fall in the log-likelihood that leaves a jump's 95% interval.
 
 
 @dataclass(frozen=True)
 class Located:
     null: Null  # As the search held it.
-    anchor: Anchor
-    fit: Fit  # With nothing held but the locations.
-    maxima: list[Maximum]  # One for each group.
+    shape: Shape
+    changes: tuple[Change, ...]
+    maxima: tuple[Maximum, ...] = ()  # One for each group; none if the places were not sought.
     # If wild rows were kept from moving the thresholds: the search without them, and their z.
     tamed: Located | None = None
     wild: tuple[float, ...] = ()
 
-    @property
-    def changes(self) -> tuple[Change, ...]:
-        return self.anchor.changes
+    @cached_property
+    def anchor(self) -> Anchor:
+        if len(self.maxima) == 1:
+            return self.maxima[0].anchor
+        return self.null.fit_at(self.shape, self.changes)
+
+    @cached_property
+    def fit(self) -> Fit:
+        """With nothing held but the locations."""
+        return self.null.refitted(self.shape, self.anchor)
 
     @property
     def profiles(self) -> list[Profile]:
         return [profile for each in self.maxima for profile in each.profiles]
-
-    @classmethod
-    def at(cls, null: Null, shape: Shape, changes: list[Change] | tuple[Change, ...]) -> Located:
-        anchor = null.fit_at(shape, changes)
-        return cls(null, anchor, null.refitted(shape, anchor), [])
 
 
 def locate(
@@ -50,7 +53,7 @@ def locate(
 ) -> Located:
     """So many thresholds; or if there are several `groups`, one in each."""
     found = _in_turns(null, shape, groups, count, fewer)
-    cut = _wild_square(found.fit)
+    cut = _wild_square(found.fit) if _may_be_wild(found) else None
     if cut is None:
         return found
     fit = found.fit
@@ -63,9 +66,7 @@ def locate(
     fall = tamed.anchor.value - tamed.null.fit_at(shape, found.changes).value
     if fall <= _IMPLAUSIBLE * tamed.fit.scale * len(found.changes):
         return found
-    return replace(
-        Located.at(null, shape, tamed.changes), tamed=tamed, wild=tuple(np.sort(wild[0]))
-    )
+    return Located(null, shape, tamed.changes, (), tamed, tuple(np.sort(wild[0])))
 
 
 def _in_turns(
@@ -76,12 +77,16 @@ def _in_turns(
         null = fewer.null
     for _ in range(_MOST_ROUNDS):
         if len(groups) > 1:
-            maxima, anchor = _by_group(null, shape, groups)
+            maxima = _by_group(null, shape, groups)
         else:
             known = (fewer.tamed or fewer).maxima[0] if fewer else None
-            maxima = [search(null, shape, count, known)]
-            anchor = maxima[0].anchor
-        found = Located(null, anchor, best := null.refitted(shape, anchor), maxima)
+            maxima = (search(null, shape, count, known),)
+        changes = tuple(change for each in maxima for change in each.changes)
+        found = Located(null, shape, changes, maxima)
+        may_be_weighted = own.dispersion is not None and own.departs
+        if not (own.terms.extras or own.terms.adaptive or may_be_weighted or own.dependence.random):
+            break
+        best, anchor = found.fit, found.anchor
         is_weighted = best.weighting is not None or null.source.weighting is not None
         holds = best.terms.extras or best.terms.adaptive or is_weighted or own.dependence.random
         is_same_rows = (best.weighting is None) == (null.source.weighting is None)
@@ -91,7 +96,7 @@ def _in_turns(
     return found
 
 
-def _by_group(null: Null, shape: Shape, groups: list[Candidates]) -> tuple[list[Maximum], Anchor]:
+def _by_group(null: Null, shape: Shape, groups: list[Candidates]) -> tuple[Maximum, ...]:
     """Groups share only the covariates' effects, so their searches in turn soon settle."""
     maxima, value = dict[int, Maximum](), -np.inf
     for _ in range(_MOST_ROUNDS):
@@ -101,8 +106,23 @@ def _by_group(null: Null, shape: Shape, groups: list[Candidates]) -> tuple[list[
         value, before = maxima[place].anchor.value, value
         if value < before + 1e-4 * null.fit.scale:
             break
-    changes = [each.anchor.changes[0] for each in maxima.values()]
-    return list(maxima.values()), null.fit_at(shape, changes)
+    return tuple(maxima.values())
+
+
+def _may_be_wild(found: Located) -> bool:
+    """The null's residuals show, without another fit, if no row can hold much of the variation."""
+    null, own = found.null, found.null.fit
+    if not own.family.is_least_squares or own.dependence.random:
+        return null.source.departs
+    if null.has_two_means:
+        largest = max(null.residual.max(), -null.residual.min()) ** 2
+    else:
+        largest = max(null.by_chunk.map(_largest_square))
+    return bool(largest > _NEGLIGIBLE / 2 * -2 * max(each.value for each in found.profiles))
+
+
+def _largest_square(part: tuple[Rows, RowTerms]) -> float:
+    return float((part[1].residual ** 2 / part[1].weight).max(initial=0.0))
 
 
 def _squares(at: Residuals) -> np.ndarray:
@@ -116,7 +136,7 @@ def _wild_square(fit: Fit) -> float | None:
     parts = np.array(list(fit.residuals.map(_largest_and_total)))
     largest, total = parts[:, 0].max(), parts[:, 1].sum()
     cut = _WILD * math.log(fit.observations) * (total - largest) / max(fit.residual_df - 1, 1.0)
-    return float(cut) if largest > max(cut, 0.01 * total) and fit.residual_df > 8 else None
+    return float(cut) if largest > max(cut, _NEGLIGIBLE * total) and fit.residual_df > 8 else None
 
 
 def _largest_and_total(at: Residuals) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from flexlogit import progress
 from flexlogit.engine.algebra import whitening
 from flexlogit.families import Family
 from flexlogit.fitting.rows import Rows
-from flexlogit.methods.change import scan
+from flexlogit.methods.change import batch, scan
 from flexlogit.methods.change.candidates import Candidates
 from flexlogit.methods.change.cells import Above, cell_sums
 from flexlogit.methods.change.null import Anchor, Null
@@ -18,6 +18,8 @@ from flexlogit.methods.change.shapes import Change, Shape, multiplier
 
 _MOST_VISITS = 30
 _MOST_REFINEMENTS = 60
+_FEW_ANCHORS = 4  # If so many leave much open, all stops are fitted at once.
+_FEW_EVENTS, _PEAKS = 8, 3
 
 
 class Profile:
@@ -45,6 +47,7 @@ class ScannedProfile(Profile):
         self._roughness = np.sqrt(leverages / fit.freedom.sum()) + 1e-12
         # With a canonical link, |(log w)′| is at most 1.
         self._steepness = 1.0 if null.family.is_canonical else 3 * np.sqrt(slopes / weight)
+        self._may_batch = batch.is_affordable(null, shape, len(grid))
         self._known = self._scan(fit.parameters, 0.0, 0.0, -np.inf)
         self._visits = np.zeros(self._known[0].shape, dtype=np.int8)
         self.values, self.value, self.location = self._known[scan.ESTIMATE, :, 0], -np.inf, np.nan
@@ -68,18 +71,20 @@ class ScannedProfile(Profile):
             worst = int(np.argmax(excess))
             if excess[worst] <= 1:
                 return
-            self._visit(worst, 0)
+            if not self._batched(int(np.sum(excess > 1))):
+                self._visit(worst, 0)
 
     def _maximise(self) -> None:
         (estimates, allowances, _), ceiling, slack = self._known, self._ceiling, self.null.slack
         while self.value < ceiling - 10 * slack:
             progress.report("Locating the threshold", len(self.anchors))
-            still_open = estimates + allowances > self.value + slack
-            # A handful of rows can be separated in so many ways that only exact fits are sure.
-            still_open[:, 0] |= self.shape.jumps and self.null.fit.observations <= 40
+            with np.errstate(invalid="ignore"):
+                still_open = estimates + allowances > self.value + slack
             places = np.flatnonzero(still_open & (self._visits < _MOST_VISITS))
             if not places.size:
                 return
+            if self._batched(places.size):
+                continue
             hopes = np.minimum(estimates.take(places), ceiling)
             best = places[np.argmax(hopes >= hopes.max() - slack)]
             if self.null.loglik > ceiling - 1e-6 and not self.null.family.has_scale:
@@ -90,9 +95,32 @@ class ScannedProfile(Profile):
             if anchor.value > self.value + slack * (not is_beside):
                 self.value, self.location, self.best = anchor.value, location, anchor
 
+    def _batched(self, doubted: int) -> bool:
+        """Afterwards only the highest peaks, and the gaps beside them, are open."""
+        fit = self.null.fit  # A few rows or events can be separated in very many ways.
+        is_few = (self.shape.jumps and fit.observations <= 40) or fit.information[
+            0, 0
+        ] < _FEW_EVENTS
+        if not self._may_batch or not (is_few or len(self.anchors) >= _FEW_ANCHORS < doubted // 4):
+            return False
+        self._may_batch, (estimates, allowances, _) = False, self._known
+        estimates[:, 0] = values = batch.values_at(self.null, self.shape, self.grid.stops)
+        padded = np.pad(values, 1, constant_values=-np.inf)
+        peaks = np.flatnonzero((values > padded[:-2]) & (values >= padded[2:]))
+        peaks = peaks[np.argsort(-values[peaks], kind="stable")[:_PEAKS]]
+        self._visits[:], allowances[:] = _MOST_VISITS, 0.0
+        for gaps in (peaks, np.maximum(peaks - 1, 0)):
+            self._visits[gaps, 1], estimates[gaps, 1] = _MOST_VISITS - 3, -np.inf
+        self._visits[peaks, 0] = 0
+        allowances[peaks, 0] = 10 * batch.TOLERANCE if self.shape.jumps else 0.02
+        allowances[self._visits[:, 1] < _MOST_VISITS, 1] = np.inf
+        return True
+
     def _visit(self, stop: int, inside: int) -> Anchor:
         location = float(self._known[scan.LOCATION, stop, inside])
-        anchor = min(self.anchors, key=lambda each: abs(each.locations[0] - location), default=None)
+        anchor = min(
+            self.anchors, key=lambda each: abs(each.changes[0][0] - location), default=None
+        )
         if anchor is None or anchor.locations[0] != location:
             anchor = self.null.fit_at(self.shape, [Change(location, self.grid.group)], anchor)
         self._learn(anchor, stop, inside)

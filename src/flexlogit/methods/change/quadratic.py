@@ -32,7 +32,7 @@ class Quadratic:
     powers: np.ndarray  # Σ w m² (1, z, z²) above each stop.
     left: np.ndarray
     right: np.ndarray
-    weight: float  # Σ w m² over all rows.
+    totals: np.ndarray  # The powers of all rows; zeros if the rows are tied together.
     floor: np.ndarray  # A column with no more information than this is spanned by the others.
 
     @classmethod
@@ -65,7 +65,7 @@ class Quadratic:
         sizes = np.array([10 * powers[0], powers[2] + stops**2 * powers[0]])
         floor = 1e-11 * sizes[:kinds] + 1e-200 + 1e-9 * fit.family.can_separate
         scores = scores - gradient @ across
-        return cls(stops, float(value), scores, powers, across, across, sums.powers[0, 0], floor)
+        return cls(stops, float(value), scores, powers, across, across, sums.powers[:, 0], floor)
 
     @classmethod
     def _marginal(
@@ -81,7 +81,7 @@ class Quadratic:
         )
         floor = 1e-9 * np.diag(fit.information)[:count].reshape(kinds, -1) + 1e-200
         powers = np.zeros((3, stops.size))
-        return cls(stops, value, scores.reshape(kinds, -1), powers, left, right, 0.0, floor)
+        return cls(stops, value, scores.reshape(kinds, -1), powers, left, right, np.zeros(3), floor)
 
     def take(self, picks: np.ndarray) -> Self:
         names = "stops", "scores", "powers", "left", "right", "floor"
@@ -104,7 +104,9 @@ class Quadratic:
         count = self.stops.size
         a = np.concatenate([-self.stops if kind else np.ones(count) for kind in kinds])
         places, b = np.tile(np.arange(count), len(kinds)), np.repeat(kinds, count).astype(float)
-        left, right = (np.hstack(each[list(kinds)]) for each in (self.left, self.right))
+        left, right = (
+            np.hstack([each[kind] for kind in kinds]) for each in (self.left, self.right)
+        )
         return products(self.powers, places, a, b) - left.T @ right
 
 
@@ -116,7 +118,7 @@ def _working_sums(
     own: np.ndarray,
     stops: np.ndarray,
     group: int | None,
-) -> tuple[float | np.ndarray, ...]:
+) -> tuple[np.ndarray, ...]:
     """With d the anchor's changes in eta, the working residual of a fit without them is r + w d."""
     moved = sum(map(np.multiply, own, columns(rows.carried), strict=True), 0.0)
     loglik, residual, weight = map(

@@ -25,6 +25,11 @@ class Verdict:
     draws: int = 0
 
 
+def is_beyond_doubt(rows: float, bound: float) -> bool:
+    """On so many rows, a normal p-value so small needs no shuffling to be believed."""
+    return rows >= 500 and bound < 1e-6
+
+
 def batch_size(values_per_draw: int) -> int:
     fewest = 20 if values_per_draw < 100_000 else 1
     return int(np.clip(_BATCH_VALUES // values_per_draw, fewest, 500))

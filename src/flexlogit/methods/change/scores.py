@@ -16,12 +16,16 @@ from flexlogit.methods.change.bridge import SMALLEST_P
 from flexlogit.methods.change.contrasts import Contrasts, ScoreMoments, Variances
 from flexlogit.methods.change.freedman_lane import FreedmanLane
 from flexlogit.methods.change.null import Null
-from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict, batch_size
+from flexlogit.methods.change.resampling import (
+    LEVELS,
+    Sampling,
+    Verdict,
+    batch_size,
+    is_beyond_doubt,
+)
 from flexlogit.methods.change.shapes import Shape
 
 _MOST_PERMUTED, _MOST_COUNTS_PERMUTED = 5_000, 1_000
-# On this many rows, a normal p-value this small needs no shuffling to be believed.
-_FEWEST_TRUSTED, _BEYOND_DOUBT = 500, 1e-6
 _WORTH_THREADS = 400  # On fewer rows, threads mostly wait for the interpreter.
 
 
@@ -74,13 +78,12 @@ class ScoreTest:
     def _permuted(self, observed: _Observed, modelled: Variances | None, most: int) -> Verdict:
         """Without the rows' `modelled` variances, scores are studentised by the residuals."""
         rows, is_sparse = self.null.fit.observations, self.contrasts.is_sparse
-        is_plain = rows >= _FEWEST_TRUSTED and not is_sparse and observed.bound < _BEYOND_DOUBT
+        is_plain = not is_sparse and is_beyond_doubt(rows, observed.bound)
         if rows > most or is_plain or self.series.whole is None:
             return self.normal(self._as_roots(observed) if is_sparse else observed)
-        model = modelled and (
-            np.concatenate([each for _, each in modelled.items]),
-            observed.moments,
-        )
+        model = None
+        if modelled is not None:
+            model = np.concatenate([each for _, each in modelled.items]), observed.moments
         source = FreedmanLane(self.contrasts, parallel.generator(self.sampling.seed, 0, 1), model)
         return self._resampled("permutation", observed.process / source.observed_scale, source)
 

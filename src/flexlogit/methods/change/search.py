@@ -5,6 +5,7 @@ then refined wherever the maximum could hide between two stops, and the model ta
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,15 +23,24 @@ _WRITTEN_STOPS = 36  # With random effects each stop is a column, so they are fe
 _LITTLE_WEIGHT = 40  # For each threshold. With less, the likelihood is far from a quadratic.
 _FEW_CANDIDATES = 300  # Then a step from one to the next may pass a local maximum by.
 _MOST_ROUNDS = 12
-_MARGIN = 3.0  # A Brownian bridge passes this many of its increment's SDs once in 10⁷ times.
+_MARGIN = 2.2  # A Brownian bridge passes so many of its increment's SDs once in 16,000 times.
 
 
 @dataclass(frozen=True)
 class Maximum:
     null: Null
-    anchor: Anchor
-    profiles: list[Profile]  # Of each threshold, between its neighbours.
+    shape: Shape
+    profiles: list[Profile]  # Of each threshold, beside the others.
+    fitted: Anchor | None = None
     subsets: Subsets | None = None  # The last quadratic model.
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return tuple(Change(each.location, each.grid.group) for each in self.profiles)
+
+    @cached_property
+    def anchor(self) -> Anchor:
+        return self.fitted or self.null.fit_at(self.shape, self.changes)
 
 
 def first_grid(null: Null, shape: Shape) -> Candidates:
@@ -46,25 +56,37 @@ def quadratic(null: Null, shape: Shape, grid: Candidates, anchor: Anchor | None)
     return Subsets(Quadratic.at(null, shape, grid.stops, anchor), grid, shape, null.slack)
 
 
+def likeliest(null: Null, shape: Shape) -> tuple[float, float]:
+    """About where one change gains most, and about how much."""
+    if null.has_two_means and not shape.bends:
+        best = int(np.argmax(null.two_means_gain))
+        return float(null.series.candidates.stops[best]), float(null.two_means_gain[best])
+    subsets = quadratic(null, shape, first_grid(null, shape), None)
+    value, (location,) = subsets.with_one(())
+    return location, value - subsets.model.value
+
+
 def search(null: Null, shape: Shape, count: int, fewer: Maximum | None = None) -> Maximum:
     """`fewer` is the maximum for one threshold less."""
     if count == 1 and null.has_two_means and not shape.bends:
         grid, values = null.series.candidates, null.loglik + null.two_means_gain
         best = float(grid.stops[np.argmax(values > values.max() - null.slack)])
-        anchor = null.fit_at(shape, [Change(best)])
-        return Maximum(null, anchor, [Profile(grid, values, best, float(values.max()))])
+        return Maximum(null, shape, [Profile(grid, values, best, float(values.max()))])
     return _Search(null, shape, count, fewer).run()
 
 
 class _Search:
     def __init__(self, null: Null, shape: Shape, count: int, fewer: Maximum | None) -> None:
-        self.null, self.shape, self.count, self.grid = null, shape, count, first_grid(null, shape)
-        self.fewer = fewer.anchor.locations if fewer else ()
-        for each in fewer.profiles if fewer else ():
+        self.null, self.shape, self.count, fit = null, shape, count, null.fit
+        self.is_mixed, self.is_quadratic = bool(fit.dependence.random), fit.family.is_least_squares
+        self.fewer = tuple(each.location for each in fewer.profiles) if fewer else ()
+        # A least-squares model is exact wherever it was taken, and is already fine around those.
+        is_kept = fewer and fewer.null is null and self.is_quadratic and not self.is_mixed
+        self.start = fewer.subsets if fewer and is_kept else None
+        self.grid = self.start.grid if self.start else first_grid(null, shape)
+        for each in fewer.profiles if fewer and not self.start else ():
             place = each.grid.places([each.location])[0]
             self.grid = self.grid.joined(each.grid.take(slice(place, place + 2)))
-        fit = null.fit
-        self.is_mixed, self.is_quadratic = bool(fit.dependence.random), fit.family.is_least_squares
         self.is_rough = fit.family.can_separate and fit.information[0, 0] < _LITTLE_WEIGHT * count
         self.is_small = len(null.series.candidates) <= _FEW_CANDIDATES
         self.fits: dict[tuple[float, ...], Anchor] = {}
@@ -75,17 +97,17 @@ class _Search:
         is_scanned &= self.count == 1 or shape.jumps or self.is_rough
         if is_scanned and self.count == 1 and self.grid.is_whole.all():
             profile = ScannedProfile(null, shape, self.grid, None)
-            return Maximum(null, profile.best, [profile])
+            return Maximum(null, shape, [profile], profile.best)
         anchor, subsets = self._refined(*self._proposed())
         if is_scanned:
             anchor, profiles = self._scanned(anchor)
             if shape.jumps or self.count == 1:
-                return Maximum(null, anchor, profiles)
+                return Maximum(null, shape, profiles, anchor)
             for each in sorted(self.fits.values(), key=lambda each: -each.value)[1:4]:
                 anchor = max(anchor, self._scanned(each)[0], key=lambda each: each.value)
             subsets = quadratic(null, shape, self.grid, anchor)
         profiles = [self._profile(subsets, anchor, place) for place in range(self.count)]
-        return Maximum(null, anchor, profiles, subsets)
+        return Maximum(null, shape, profiles, anchor, subsets)
 
     def _fit(self, locations: tuple[float, ...], near: Anchor | None) -> Anchor:
         if locations not in self.fits:
@@ -98,10 +120,10 @@ class _Search:
         """Sets are fitted in turn, for as long as the model's errors could hide a better one."""
         best: Anchor | None = None
         for _ in range(2):
-            subsets = quadratic(self.null, self.shape, self.grid, best)
-            found = subsets.best(
-                self.count, 32 if self.is_rough or self.is_small else 3, self.fewer
-            )
+            subsets = self.start or quadratic(self.null, self.shape, self.grid, best)
+            are_means = self.is_quadratic and self.null.has_two_means and not self.shape.bends
+            most = 32 if self.is_rough or self.is_small else 3
+            found = subsets.best(self.count, most, self.fewer, are_means)
             if found[0].value == -np.inf:
                 raise DataError(
                     f"The rows leave no room for {self.count} thresholds. Ask for fewer, or "
@@ -130,13 +152,12 @@ class _Search:
         anchor = best if isinstance(best, Anchor) else None
         for number in range(_MOST_ROUNDS):
             is_finer = self._refine(subsets, best.locations)
-            if is_finer or anchor:
-                subsets = quadratic(self.null, self.shape, self.grid, anchor)
+            if not is_finer and anchor is None:
+                break
+            subsets = quadratic(self.null, self.shape, self.grid, anchor)
             found = subsets.polished(best.locations)
             if anchor is None:
                 best = found
-                if not is_finer:
-                    break
                 continue
             # A fit is converged to about 1e-9, and a kink's last digits are worth no more.
             is_better = found.value > anchor.value + 100 * self.null.slack
@@ -158,22 +179,23 @@ class _Search:
         grid = subsets.grid
         if grid.is_whole.all():
             return np.zeros(0, dtype=np.int64)
-        hopes, middles = np.full(len(grid) - 1, -np.inf), (grid.shares[1:] + grid.shares[:-1]) / 2
+        cells = np.flatnonzero(~grid.is_whole)
+        lows, highs = grid.shares[cells], grid.shares[cells + 1]
+        hopes, middles = np.full(cells.size, -np.inf), (lows + highs) / 2
         for place in range(len(locations)):
             others = locations[:place] + locations[place + 1 :]
-            z = np.sqrt(np.maximum(subsets.beside(others)[1][1], 0) * (2 / self.null.fit.scale))
+            ratios = np.maximum(subsets.beside(others)[1][1], 0) * (2 / self.null.fit.scale)
+            ends = np.sqrt(np.maximum(ratios[cells], ratios[cells + 1]))
             edges = np.concatenate([[0.0], grid.shares[grid.places(list(others))], [1.0]])
-            upper = np.clip(edges.searchsorted(middles), 1, edges.size - 1)
-            sides = np.maximum([middles - edges[upper - 1], edges[upper] - middles], 1e-15)
-            variances, ends = (
-                np.diff(grid.shares) * (1 / sides).sum(axis=0),
-                np.maximum(z[1:], z[:-1]),
-            )
-            margins = _MARGIN * np.sqrt(variances) if self.shape.jumps else variances**1.5 * _MARGIN
-            margins += ends * variances ** (2 - self.shape.jumps) / 2
-            hopes = np.maximum(hopes, (ends - z.max()) / (margins + 1e-200) + 1)
-        cells = np.flatnonzero((hopes > 0) & ~grid.is_whole[:-1])
-        return cells[np.argsort(-hopes[cells], kind="stable")]
+            upper = edges[1:-1].searchsorted(middles)
+            sides = np.maximum([middles - edges[upper], edges[upper + 1] - middles], 1e-15)
+            variances = (highs - lows) * (1 / sides).sum(axis=0)
+            if self.shape.jumps:
+                margins = _MARGIN * np.sqrt(variances) + ends * variances / 2
+            else:
+                margins = _MARGIN * variances**1.5 + ends * variances**2 / 2
+            hopes = np.maximum(hopes, (ends - np.sqrt(ratios.max())) / (margins + 1e-200) + 1)
+        return cells[np.argsort(-hopes, kind="stable")[: np.count_nonzero(hopes > 0)]]
 
     def _refine(self, subsets: Subsets, locations: tuple[float, ...]) -> bool:
         grid, budget = (

@@ -25,6 +25,7 @@ _STOP, _GAP, _W, _WZ, _WZZ, _STEP_FLOOR, _KINK_FLOOR = range(7)
 _STEP, _KINK, _STEPS, _ACROSS, _KINKS = range(5)  # Two scores, and their information.
 _AT_STOP, _BEST, _SHIFT = range(3)
 _IN_FULL = 150  # With no more stops than this, every pair and triple is tried.
+_MOST_PARTITIONED = 1_040
 _MOST_SWEEPS = 300
 
 
@@ -54,8 +55,9 @@ class Subsets:
 
     def _placed(self, locations: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
         places = self.grid.places(list(locations))
-        shifts = np.clip(locations - self.grid.stops[places], 0.0, self.grid.gaps[places])
-        return places, shifts * self.shape.is_continuous
+        if self.shape.jumps:
+            return places, np.zeros(places.size)
+        return places, np.clip(locations - self.grid.stops[places], 0.0, self.grid.gaps[places])
 
     def beside(self, others: tuple[float, ...], loose: bool = False) -> tuple[float, np.ndarray]:
         """The value with these thresholds, and `_gains` of one more. `loose` kinks may move."""
@@ -92,9 +94,10 @@ class Subsets:
         moved = np.sort(self.grid.stops[places] + shifts)
         return Subset(self.model.value + gain, tuple(moved.tolist()))
 
-    def coarse(self, most: int, kept: tuple[float, ...] = ()) -> Subsets:
+    def coarse(self, most: int, kept: tuple[float, ...] = (), whole: int = _IN_FULL) -> Subsets:
+        """On about `most` stops and those `kept`, unless there are no more than `whole`."""
         grid = self.grid
-        if len(grid) <= max(most, _IN_FULL):
+        if len(grid) <= max(most, whole):
             return self
         firsts = np.flatnonzero(np.diff(grid.shares, prepend=-1.0))
         if len(firsts) <= _IN_FULL // 3:  # Few values, and kinks at the ends or middles of gaps.
@@ -105,19 +108,23 @@ class Subsets:
         some = grid.take(picks := np.union1d(picks, grid.places(list(kept))))
         return Subsets(self.model.take(picks), some, self.shape, self.slack)
 
-    def best(self, count: int, most: int, fewer: tuple[float, ...] = ()) -> list[Subset]:
+    def best(
+        self, count: int, most: int, fewer: tuple[float, ...], are_means: bool = False
+    ) -> list[Subset]:
         """Up to `most` good sets of `count` thresholds, and what polishing makes of them; the
-        best first. `fewer` is the best set of one less, if that is known.
+        best first. `fewer` is the best set of one less, if that is known. If the segments
+        `are_means` of a least-squares model, the recursion needs no help.
         """
         if count == 1:
             return [self.with_one(())]
         found = []
-        if not self.shape.bends and self.model.weight:
-            found.append(self._partition(count))
+        if self.shape.jumps and self.model.totals.any():
+            found.append(self.coarse(400, fewer, _MOST_PARTITIONED)._partition(count))
+        if are_means and found[0].value > -np.inf:
+            return [self.polished(found[0].locations)]
         if count <= 3:
             found += self._enumerated(count, most)
         else:
-            fewer = fewer or self.best(count - 1, 1)[0].locations
             found += self._enumerated(count % 2 + 2, 1)
             while found and len(found[-1].locations) < count:
                 last = found.pop().locations
@@ -162,10 +169,12 @@ class Subsets:
                 return start
 
     def _partition(self, count: int) -> Subset:
-        """Bellman's recursion for steps, which is exact if the null model is only a mean."""
+        """Bellman's recursion for jumps, which is exact if the segments share no term."""
         model, places = self.model, np.zeros(count, dtype=np.int64)
-        sums = packed(np.array([model.scores[0], model.powers[0]]))
-        if _recursion(sums, model.weight, self._spacing, places) == -np.inf:
+        level = model.scores[0]
+        above = np.array([level, model.scores[-1] + model.stops * level, *model.powers]).T
+        sums = packed(np.vstack([above, np.zeros(5), np.append([0.0, 0.0], model.totals)]))
+        if _recursion(sums, self.shape.bends, self._spacing, places) == -np.inf:
             return Subset(-np.inf, ())
         locations = tuple(self.grid.stops[places].tolist())
         return Subset(self.beside(locations)[0], locations)
@@ -376,26 +385,38 @@ def _pairs(
                 out[0, stop], out[1, stop] = total, table[_STOP, g] + found[_SHIFT, g]
 
 
+@helper
+def _explained(sums: np.ndarray, low: int, high: int, bends: bool) -> float:
+    """By a segment's own mean, or its own line."""
+    r, w = sums[low, 0] - sums[high, 0], sums[low, 2] - sums[high, 2] + 1e-290
+    if not bends:
+        return r * r / w
+    mean = (sums[low, 3] - sums[high, 3]) / w
+    spread = sums[low, 4] - sums[high, 4] - w * mean * mean
+    tilt = sums[low, 1] - sums[high, 1] - r * mean
+    return r * r / w + (tilt * tilt / spread if spread > 1e-11 * sums[low, 4] else 0.0)
+
+
 @kernel
-def _recursion(sums: np.ndarray, weight: float, spacing: np.ndarray, places: np.ndarray) -> float:
-    """A segment explains (Σ r)²/Σ w. `sums` holds those two above each stop."""
-    count = sums.shape[1]
+def _recursion(sums: np.ndarray, bends: bool, spacing: np.ndarray, places: np.ndarray) -> float:
+    """`sums` has Σ r (1, z) and Σ w (1, z, z²) above each stop, then for no rows, then for all."""
+    count = spacing.size
     best, then = np.empty((places.size, count)), np.zeros((places.size, count), dtype=np.int64)
     explained = np.empty(count)
     for g in range(count - 1, -1, -1):  # best[k, g]: above a cut at g, with k more cuts to come.
-        best[0, g] = sums[0, g] ** 2 / (sums[1, g] + 1e-290)
-        first = np.uint64(spacing[g])
-        for h in range(first, np.uint64(count)):
-            explained[h] = (sums[0, g] - sums[0, h]) ** 2 / (sums[1, g] - sums[1, h] + 1e-290)
+        best[0, g] = _explained(sums, g, count, bends)
+        for h in range(spacing[g], count):
+            explained[np.uint64(h)] = _explained(sums, g, h, bends)
         for k in range(1, places.size):
-            top, at = -np.inf, first
-            for h in range(first, np.uint64(count)):
-                if explained[h] + best[k - 1, h] > top:
-                    top, at = explained[h] + best[k - 1, h], h
+            top, at = -np.inf, 0
+            for h in range(spacing[g], count):
+                total = explained[np.uint64(h)] + best[k - 1, np.uint64(h)]
+                if total > top:
+                    top, at = total, h
             best[k, g], then[k, g] = top, at
     value = -np.inf
     for g in range(count):
-        total = sums[0, g] ** 2 / (weight - sums[1, g] + 1e-290) + best[places.size - 1, g]
+        total = _explained(sums, count + 1, g, bends) + best[places.size - 1, g]
         if total > value:
             value, places[0] = total, g
     for k in range(1, places.size if value > -np.inf else 0):

@@ -3,13 +3,21 @@
 from itertools import pairwise
 
 import numpy as np
+from scipy import special
 
 from flexlogit.engine.chunks import spans
 from flexlogit.methods.change import lattice
 from flexlogit.methods.change.bridge import Bridge, bridge_times
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.permutations import step_maxima
-from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict, batch_size, spelled_out
+from flexlogit.methods.change.resampling import (
+    LEVELS,
+    Sampling,
+    Verdict,
+    batch_size,
+    is_beyond_doubt,
+    spelled_out,
+)
 from flexlogit.methods.change.series import Series
 from flexlogit.methods.change.spread import spreads
 
@@ -108,7 +116,10 @@ def continuous(null: Null, sampling: Sampling) -> Verdict:
 
     for part in spans(below.size):  # In pieces that the cache holds.
         process[part] /= np.sqrt(variance(part))
-    if total > _MOST_PERMUTED:
+    statistic = float(np.abs(process).max())
+    if total > _MOST_PERMUTED or is_beyond_doubt(
+        total, below.size * special.chdtrc(1, statistic**2)
+    ):
         times = bridge_times(below / total)
 
         def elapsed(part: slice) -> float:
@@ -130,7 +141,6 @@ def continuous(null: Null, sampling: Sampling) -> Verdict:
     def sample(rng: np.random.Generator, count: int) -> np.ndarray:
         return step_maxima(rng, count, standard, spread, cuts)
 
-    statistic = float(np.abs(process).max())
     p_value, critical, draws = sampling.run(sample, statistic, batch_size(values.size), 9_999)
     return Verdict(
         "permutation", statistic, p_value, critical, series.candidates.values, process, draws
