@@ -7,7 +7,17 @@ import time
 from itertools import groupby
 from pathlib import Path
 
-from studies import change, cluster, dependence, explore, families, smooth, spread, variances
+from studies import (
+    breaks,
+    change,
+    cluster,
+    dependence,
+    explore,
+    families,
+    smooth,
+    spread,
+    variances,
+)
 from studies.page import page, shown, tally
 from studies.runner import simulate, workers
 
@@ -17,6 +27,7 @@ STUDIES = {
     "spread": spread,
     "smooth": smooth,
     "change": change,
+    "breaks": breaks,
     "explore": explore,
     "families": families,
     "variances": variances,

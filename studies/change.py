@@ -5,7 +5,7 @@ import pandas as pd
 
 import flexlogit as fl
 from studies import outcomes
-from studies.bounds import AT_MOST_SIZE, COVERAGE, SIZE, UNBOUNDED, Bound, Known, at_most
+from studies.bounds import AT_MOST_SIZE, COVERAGE, SIZE, UNBOUNDED, Bound, at_most
 from studies.figures import Estimate, Percentage
 from studies.tables import Table
 
@@ -88,7 +88,7 @@ def beside_formula(runs):
 
 
 def coverage(rng, shape, outcome, n, size):
-    model = fl.threshold(**sample(rng, outcome, n, True, shape, size) | {"draws": 99})
+    model = fl.threshold(**sample(rng, outcome, n, True, shape, size) | {"draws": 99}, breaks=1)
     low, high = model.interval
     effects, difference = model.effects, size * DIFFERENCES[shape]
     below, above = (-difference, 0) if shape == "plateau" else (0, difference)
@@ -147,13 +147,9 @@ TABLES = [
                 {"outcome": ("0/1 common", "0/1 rare"), "n": 30},
                 "an exact test of few events is conservative",
             ),
+            Bound(DEFAULTS, (3, 7), {"outcome": "skewed and unequal", "n": (30, 100)}),
             Bound("published", UNBOUNDED, why="its limit needs many rows and equal variances"),
             Bound("published", SIZE, {"outcome": EVEN, "n": (1_000, 2_000, 5_000, 12_000)}),
-        ],
-        known=[
-            Known(column, value, {"outcome": "skewed and unequal", "n": n})
-            for n, values in ((30, (12.4, 11.3)), (100, (10.4, 10.8)))
-            for column, value in zip(DEFAULTS, values, strict=True)
         ],
         quick=[{"outcome": ("unequal variance", "0/1 common", "negative binomial"), "n": 100}],
         quick_runs=300,
@@ -167,6 +163,7 @@ TABLES = [
             for outcome in (
                 "normal",
                 "unequal variance",
+                "skewed and unequal",
                 "0/1 common",
                 "0/1 rare",
                 "negative binomial",
@@ -220,7 +217,7 @@ TABLES = [
             Bound(("below", "above"), UNBOUNDED, {"shape": "step"}, "levels, not slopes"),
             Bound("below", UNBOUNDED, {"shape": "hinge"}, "fixed at 0"),
             Bound("above", UNBOUNDED, {"shape": "plateau"}, "fixed at 0"),
-            Bound("interval's length", at_most(70), why="the searched range, 80, always covers"),
+            Bound("interval's length", at_most(80), why="the whole range, 100, always covers"),
         ],
         quick=[{"shape": ("step", "segmented"), "outcome": "0/1 common"}],
         quick_runs=200,

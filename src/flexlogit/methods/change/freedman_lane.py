@@ -44,7 +44,8 @@ class FreedmanLane:
         if model is None:
             root = np.sqrt(np.maximum(null.terms.weight[rows], 1e-200))
             root = root if null.family.distribution.has_expected_weights else np.ones(rows.size)
-            self.spread = root * spreads(residual / root, self.cuts)
+            self.pearson = residual / root
+            self.spread = root * spreads(self.pearson, self.cuts)
             self.above, self.overall, features = _studentising(contrasts, x, self.powers)
             self.observed_scale = 1.0
         else:  # The model's moments, times each draw's own mean square.

@@ -1,7 +1,10 @@
-"""The spread of residuals along the series, to be kept in place when they are shuffled."""
+"""The spread of residuals along the series, which shuffling them must allow for."""
 
 import numpy as np
 
+_MOST_SKEWED_ROWS = 500
+_SKEWED = 1.3  # A standardised L-skewness that normal errors pass in one sample in ten.
+_DOUBT = 3.0  # Over the rows of the short side: what its relative spread is enlarged by.
 _CLEAR = 3.0  # A standardised rank sum that equal spreads reach in about one sample in 25.
 
 
@@ -24,3 +27,37 @@ def spreads(residual: np.ndarray, cuts: np.ndarray) -> np.ndarray:
         below, above = (np.sqrt(np.mean(side**2)) for side in (residual[:cut], residual[cut:]))
         result[cut:] = np.clip(above / max(below, 1e-300), 1e-3, 1e3)
     return result
+
+
+def allowing_for_skew(process: np.ndarray, residual: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """A step's process, scaled down if its peak may be only a short, wide stretch of skewed errors.
+
+    Such a stretch usually lacks its rare large values, so both its mean and its variance come out
+    low. Its typical distance between two rows does not. So if the long side is skewed, and the
+    short one is wider by that measure and lies against the skew, its variance is taken to be
+    the long side's times the squared ratio of those distances.
+    """
+    peak = int(np.argmax(np.abs(process)))
+    short, long = sorted(np.split(residual, [cuts[peak]]), key=len)
+    if residual.size > _MOST_SKEWED_ROWS or short.size < 2 or long.size < 8:
+        return process
+    difference, typical = long.mean() - short.mean(), _typical_distance(long)
+    if not typical or np.sign(difference) * _skewness(long) < _SKEWED:
+        return process
+    ratio = _typical_distance(short) / typical
+    inflated = (ratio * (1 + _DOUBT / short.size)) ** 2 / short.size + 1 / long.size
+    z = abs(difference) / np.sqrt(long.var(ddof=1) * inflated)
+    return process * min(z / abs(process[peak]), 1.0) if ratio > 1 else process
+
+
+def _typical_distance(values: np.ndarray) -> float:
+    return float(np.median(np.abs(values[:, None] - values)[np.triu_indices(values.size, 1)]))
+
+
+def _skewness(values: np.ndarray) -> float:
+    """Hosking's (1990) L-skewness, over its standard error for normal values."""
+    count, ranks, ordered = values.size, np.arange(values.size), np.sort(values)
+    first = ranks / (count - 1)
+    second = first * (ranks - 1) / (count - 2)
+    ratio = (6 * second - 6 * first + 1) @ ordered / ((2 * first - 1) @ ordered)
+    return float(ratio * np.sqrt(count / 0.187))

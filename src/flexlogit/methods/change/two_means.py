@@ -19,7 +19,7 @@ from flexlogit.methods.change.resampling import (
     spelled_out,
 )
 from flexlogit.methods.change.series import Series
-from flexlogit.methods.change.spread import spreads
+from flexlogit.methods.change.spread import allowing_for_skew, spreads
 
 _MOST_PERMUTED = 10_000
 
@@ -141,6 +141,8 @@ def continuous(null: Null, sampling: Sampling) -> Verdict:
     def sample(rng: np.random.Generator, count: int) -> np.ndarray:
         return step_maxima(rng, count, standard, spread, cuts)
 
+    process = allowing_for_skew(process, values, cuts)
+    statistic = float(np.abs(process).max())
     p_value, critical, draws = sampling.run(sample, statistic, batch_size(values.size), 9_999)
     return Verdict(
         "permutation", statistic, p_value, critical, series.candidates.values, process, draws
