@@ -24,17 +24,18 @@ from flexlogit.inference.variance import Variance
 from flexlogit.methods.change.bridge import SMALLEST_P
 from flexlogit.methods.change.candidates import CORE, Candidates
 from flexlogit.methods.change.dependent import ratio_test, score_test
-from flexlogit.methods.change.estimation import joint_p_value, with_moving_kinks
+from flexlogit.methods.change.estimation import joint_p_value, relative_variances, with_moving_kinks
 from flexlogit.methods.change.locating import Located, locate
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import Sampling, Verdict
 from flexlogit.methods.change.search import first_grid, likeliest, quadratic
 from flexlogit.methods.change.series import Columns
-from flexlogit.methods.change.shapes import Change, Shape
+from flexlogit.methods.change.shapes import STEP, Change, Shape
 
 LEVEL = 0.05
 _SHARE_OF_LEVEL = 0.05
 _STOPS, _DRAWS = 100, 999  # Enough for a later test, which is only to be compared with LEVEL.
+_NEAR = 20  # Rows on either side of a change, which show the variance there.
 _MOST_ADDED = 12
 _FAINT = 6.0  # An approximate likelihood ratio that is not worth an exact fit.
 
@@ -82,22 +83,34 @@ def bound(
 
     def corrected(tail: float) -> tuple[float, float]:
         square = float(special.chdtri(df, max(tail, SMALLEST_P))) / len(changes)
-        factor = candidates.multiplicity(shape, square, segments) ** len(changes)
+        rough = shape if len(changes) < 3 else STEP  # Kinks close together make a step.
+        factor = candidates.multiplicity(rough, square, segments) ** len(changes)
         return min(max(tail, SMALLEST_P) * factor / _SHARE_OF_LEVEL, 1.0), square
 
     anchor = null.fit_at(shape, changes)
-    tail = float(special.chdtrc(df, _ratio(null.fit, anchor.value - null.loglik)))
-    if corrected(tail)[0] >= useful:
+    ratio = _ratio(null.fit, anchor.value - null.loglik)
+    if corrected(tail := float(special.chdtrc(df, ratio)))[0] >= useful:
         return 1.0, 0.0
     fit = null.refitted(shape, anchor)
+    if fit.departs:  # The search is drawn to wherever the rows vary most.
+        reach = min(_NEAR / fit.observations, 0.5)
+        middles = np.clip(
+            candidates.shares[candidates.places(list(anchor.locations))], reach, 1 - reach
+        )
+        lows, highs = (
+            np.interp(middles + each, candidates.shares, candidates.stops, -np.inf, np.inf)
+            for each in (-reach, reach)
+        )
+        wider = relative_variances(fit, lows, highs, candidates.group).mean()
+        tail = float(special.chdtrc(df, ratio / max(wider, 1.0)))
     if fit.dependence or fit.departs or fit.family.distribution.variance != "tested":
         estimates = Variance.of(fit.finite(None), None).estimates
         tail = max(tail, joint_p_value(estimates, np.arange(df), len(changes) > 2))
     if (serial := null.source.serial) is not None:
         model = Linearised.of(null.source, serial.times, serial.variances)
         added = np.array(shape.columns(null.series.carried[:, serial.times.order], changes))
-        ratio = ratio_test(null.source, model).run((added * model.slope).T, _together, False)
-        tail = max(tail, float(special.chdtrc(df, ratio.statistic)))
+        free = ratio_test(null.source, model).run((added * model.slope).T, _together, False)
+        tail = max(tail, float(special.chdtrc(df, free.statistic)))
     return corrected(tail)
 
 
@@ -183,7 +196,11 @@ def _with_bound(p_value: float, null: Null, shape: Shape, located: Located | Non
     if null.fit.residual_df < len(more) * shape.changes + 3:
         return p_value
     segments = 1 + (len(located.changes) if located else 0)
-    return min(p_value, bound(null, shape, more, segments, p_value)[0])
+    # Dependent rows' noise passes for further changes, which would hide the first few.
+    for count in sorted({len(more), *[1, 2] * bool(null.fit.dependence)}):
+        if count <= len(more) and p_value > LEVEL:
+            p_value = min(p_value, bound(null, shape, more[:count], segments, p_value)[0])
+    return p_value
 
 
 def count_thresholds(

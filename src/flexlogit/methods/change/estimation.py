@@ -22,7 +22,8 @@ from flexlogit.methods.change.series import Columns, Series
 from flexlogit.methods.change.shapes import STEP, Change, Shape
 
 _RIVALS = 6
-_WELL_PLACED = 0.25  # Of either segment: the most that an interval covers, for first order to do.
+# An interval that covers no more of either segment leaves the effects as first order has them.
+_NARROW_JUMP, _NARROW_KINK = 0.25, 0.03
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ def fit_thresholds(
             (falls < 0.8 * cutoff) & (grid.stops > neighbours[0]) & (grid.stops < neighbours[1])
         )
         near = np.flatnonzero(is_near)
-        if not near.size or _is_well_placed(grid.shares[near[[0, -1]]], candidates, neighbours):
+        narrow = _NARROW_JUMP if shape.jumps else _NARROW_KINK
+        if not near.size or _covered(grid.shares[near[[0, -1]]], candidates, neighbours) < narrow:
             continue
         picks = np.linspace(0, near.size - 1, max(_RIVALS // len(changes), 2)).astype(np.int64)
         for stop in np.unique(near[picks]):
@@ -127,13 +129,10 @@ def _neighbours(changes: Sequence[Change], place: int) -> tuple[float, float]:
     )
 
 
-def _is_well_placed(
-    plausible: np.ndarray, candidates: Candidates, neighbours: tuple[float, float]
-) -> bool:
-    """Whether the plausible locations, by their shares, are few beside the segments' rows."""
+def _covered(ends: np.ndarray, candidates: Candidates, neighbours: tuple[float, float]) -> float:
+    """The share between these two, over what is left of the shorter segment beside them."""
     low, high = np.interp(neighbours, candidates.stops, candidates.shares, 0.0, 1.0)
-    room = min(plausible[0] - low, high - plausible[1])
-    return bool(plausible[1] - plausible[0] < _WELL_PLACED * room)
+    return float(ends[1] - ends[0]) / max(min(ends[0] - low, high - ends[1]), 1e-12)
 
 
 def with_moving_kinks(
@@ -251,11 +250,16 @@ def _inflation(
     """What multiplies the profile's cut-off, and its degrees of freedom.
 
     Moving a threshold adds a step, which is that `column` of `stepped`. So dependent rows inflate
-    the profile by that column's design effect, or by single rows' if that is more.
+    the profile by that column's design effect, or by single rows' if that is more. Independent
+    rows inflate it by the variance on the wider side.
     """
     fit = variance.fit
     if not fit.dependence:
-        return variance.scale * _side_inflation(variance, change, neighbours), variance.residual_df
+        if variance.is_family:
+            return variance.scale, variance.residual_df
+        edges = np.array([neighbours[0], change.location, neighbours[1]])
+        wider = relative_variances(fit, edges[:2], edges[1:], change.group).max()
+        return variance.scale * float(wider or 1.0), variance.residual_df
     df = float(np.min(estimates.df(np.eye(1, estimates.values.size, column))))
     if fit.dependence.random:
         return fit.scale, df
@@ -265,22 +269,25 @@ def _inflation(
     return max(effect, by_rows), df
 
 
-def _side_inflation(variance: Variance, change: Change, neighbours: tuple[float, float]) -> float:
-    """The larger side's variance over the pooled one."""
-    if not variance.fit.family.has_scale or variance.is_family:
-        return 1.0
-    squares, counts = variance.fit.residuals.total(_side_sums, change, neighbours)
-    pooled, *sides = squares / np.maximum(counts, 1.0)
-    return float(max(sides) / pooled) if pooled and max(sides) else 1.0
-
-
-def _side_sums(at: Residuals, change: Change, neighbours: tuple[float, float]) -> np.ndarray:
-    z, own = at.rows.carried[0], np.ones((3, len(at.rows)))
-    own[1], own[2] = (
-        (z > neighbours[0]) & (z <= change.location),
-        (z > change.location) & (z <= neighbours[1]),
+def relative_variances(
+    fit: Fit, lows: np.ndarray, highs: np.ndarray, group: int | None
+) -> np.ndarray:
+    """The variance of the rows above each low and up to its high, over that of all rows."""
+    squares, weights = fit.residuals.total(
+        _window_sums, np.append(-np.inf, lows), np.append(np.inf, highs), group
     )
-    if change.group is not None:
-        own[1:] *= at.rows.carried[1] == change.group
-    own = at.rows.counted(own)
-    return np.array([own @ (at.residual**2 / at.weight), own.sum(axis=1)])
+    variances = squares / np.maximum(weights, 1e-290)
+    return variances[1:] / (variances[0] + 1e-290)
+
+
+def _window_sums(
+    at: Residuals, lows: np.ndarray, highs: np.ndarray, group: int | None
+) -> np.ndarray:
+    z, parts = (
+        at.rows.carried[0],
+        at.rows.counted(np.array([at.residual**2, at.weight * (1 - at.leverage)])),
+    )
+    is_inside = (z > lows[:, None]) & (z <= highs[:, None])
+    if group is not None:
+        is_inside[1:] &= at.rows.carried[1] == group
+    return parts @ is_inside.T

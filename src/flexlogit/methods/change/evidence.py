@@ -3,9 +3,11 @@
 Each has twice its log Bayes factor against the null model: its likelihood ratio, less log z² for
 each coefficient (a normal prior as wide as the estimate), and averaged over whatever was searched.
 A curve is a sum of many small kinks, so the quadratic model at the thresholds' fit has them all.
+Where that is not exact and a rival comes close, an exact fit of the rival's own shape corrects it.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ import numpy as np
 from flexlogit.fitting.reml import Spectrum
 from flexlogit.methods.change.quadratic import Quadratic
 from flexlogit.methods.change.search import Maximum
-from flexlogit.methods.change.shapes import Shape
+from flexlogit.methods.change.shapes import Shape, multiplier
 
 CLEAR = 4.0  # A Bayes factor of about 7.
 _KNOTS = 32
@@ -55,21 +57,61 @@ def weigh(found: Maximum, shape: Shape, scales: list[float], extent: np.ndarray)
     )
     ratio = 2 * max(anchor.value - model.value, 0.0) / scale
     threshold = _net(ratio, count * shape.changes) - sum(costs) + 2 * math.lgamma(count + 1)
-    scores, information, line = model.scores[1] / scale, model.information(1) / scale, -np.inf
-    floor = 100 * model.floor[1] / scale
+    scores, information = model.scores[1] / scale, model.information(1) / scale
+    floor, slope, lines = 100 * model.floor[1] / scale, 0.0, []
     if information[0, 0] > floor[0]:
-        line, share = _net(scores[0] ** 2 / information[0, 0]), information[0] / information[0, 0]
+        slope, share = scores[0] ** 2 / information[0, 0], information[0] / information[0, 0]
         scores, information = (
             scores - share * scores[0],
             information - np.outer(share, information[0]),
         )
-    # Kinks in proportion to the knots' spacing make a parabola; as variances, a spline's prior.
-    spacing = np.append(0.0, np.append(knots[2:], extent[1]) - knots[:-1])
+        lines = [np.eye(knots.size)[0]]
+    bend, kinks = _bend(scores, information, floor, np.append(knots, extent[1]))
+
+    def error(shapes: list[np.ndarray], expected: float, evidence: float) -> float:
+        if null.family.is_least_squares or evidence < threshold - 2 * CLEAR or not shapes:
+            return 0.0
+        corners = np.append(knots, extent[1])
+        heights = np.array(shapes) @ np.maximum(corners - knots[:, None], 0.0)
+        fit = null.widened(partial(_drawn, corners, heights, null.series.candidates.group))
+        exact = fit.likelihood.climb(fit.parameters, fit.penalty, tolerance=1e-3).reached.value[0]
+        return float(2 * (exact - model.value) / scale - expected)
+
+    line = _net(slope) + error(lines, slope, _net(slope)) if lines else -np.inf
+    curve, size = _net(slope) + bend, kinks @ information @ kinks
+    if size > 0:
+        curve += error([*lines, kinks], slope + (kinks @ scores) ** 2 / size, curve)
+    return Evidence(
+        float(threshold), float(curve if size > 0 else bend + max(line, 0.0)), float(line)
+    )
+
+
+def _bend(
+    scores: np.ndarray, information: np.ndarray, floor: np.ndarray, corners: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The evidence for a parabola or a spline, at even odds; and the better one's kinks.
+
+    Kinks in proportion to the knots' spacing make a parabola; as variances, they make the prior of
+    a penalised spline.
+    """
+    spacing = np.append(0.0, corners[2:] - corners[:-2])
     size, root = spacing @ information @ spacing, np.sqrt(spacing)
-    parabola = _net((spacing @ scores) ** 2 / size) if size > floor @ spacing**2 else 0.0
-    spectrum, spline = Spectrum.of(information * root * root[:, None], 1e12 * floor @ spacing), 0.0
+    options = [(0.0, 0 * spacing)] * 2
+    if size > floor @ spacing**2:
+        options[0] = _net((spacing @ scores) ** 2 / size), spacing
+    spectrum = Spectrum.of(information * root * root[:, None], 1e12 * floor @ spacing)
     if spectrum.values.size:
-        squares = (scores * root @ spectrum.vectors) ** 2
-        spline = max(float(spectrum.evidence(squares, spectrum.grid()).max()), 0.0)
-    curve = 2 * float(np.logaddexp(parabola / 2, spline / 2) - math.log(2))
-    return Evidence(threshold, curve + max(line, 0.0), line)
+        z, grid = scores * root @ spectrum.vectors, spectrum.grid()
+        evidence = spectrum.evidence(z**2, grid)
+        kept = spectrum.values / (spectrum.values + np.exp(grid[np.argmax(evidence)]))
+        options[1] = float(evidence.max()), root * (spectrum.vectors @ (kept * z))
+    kinks = max(options, key=lambda each: each[0])[1]
+    average = 2 * float(np.logaddexp(options[0][0] / 2, options[1][0] / 2) - math.log(2))
+    return average, kinks / (np.abs(kinks).max() or 1.0)
+
+
+def _drawn(
+    corners: np.ndarray, heights: np.ndarray, group: int | None, carried: np.ndarray
+) -> list[np.ndarray]:
+    m = multiplier(carried, group)
+    return [np.interp(carried[0], corners, each) * (1.0 if m is None else m) for each in heights]
