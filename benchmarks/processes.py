@@ -134,7 +134,7 @@ def _megabytes(field):
 def _measure(name, rows, seed):
     job = next(
         each
-        for each in (*jobs.headlines(), *jobs.dependent(), _SORT, _GROUPED)
+        for each in (*jobs.headlines(), *jobs.thresholds(), *jobs.dependent(), _SORT, _GROUPED)
         if each.name == name
     )
     job.ours(job.make(np.random.default_rng(seed), 40_000))
@@ -160,6 +160,8 @@ def growth(seed):
         ("smooth, four curves", 10**7),
         ("step test", 10**7),
         ("threshold", 10**7),
+        ("three kinks", 10**7),
+        ("steps, their number chosen", 10**7),
         ("mixed", 10**7),
         (_GROUPED.name, 10**7),
         (_SORT.name, 10**7),

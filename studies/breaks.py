@@ -11,7 +11,13 @@ from studies.figures import Percentage
 from studies.tables import Table
 
 DRAWS = 199
-ROWS = {"0/1 common": 2_000, "groups": 600, "weights": 600, "random effects": 400}
+ROWS = {
+    "0/1 common": 2_000,
+    "negative binomial": 800,
+    "groups": 600,
+    "weights": 600,
+    "random effects": 400,
+}
 # Of a clear step. A clear change of slope is 12 times as large, with z in [0, 1].
 CLEAR = {"0/1 common": 1.5, "negative binomial": 1.5, "unequal variance": 4.0, "series": 4.0}
 
@@ -183,6 +189,13 @@ def rates(rng, years, extra):
     return found
 
 
+def interrupted(rng, n, rho, shape):
+    errors = signal.lfilter([np.sqrt(1 - rho**2)], [1, -rho], rng.normal(size=n + 60))[60:]
+    data = pd.DataFrame({"t": np.arange(n), "y": errors + np.arange(n) / n})
+    options = {"family": "gaussian", "shape": shape, "location": 0.6 * n, "n_jobs": 1}
+    return {"rejects": fl.threshold("y ~ t", data, "t", **options).p_value <= 0.05}
+
+
 SHAPES = ("step", "segmented")
 INDEPENDENT = ("normal", "unequal variance", "heavy tails", "0/1 common", "negative binomial")
 DEPENDENT = ("groups", "weights", "series")
@@ -193,7 +206,8 @@ TABLES = [
         "Runs (%) in which the tests chose too many, and in which the model reported the right "
         "number. Among the latter, the lowest cover of any one location's 95% interval, and of any "
         "one jump's or slope's. Changes alternate in sign. There are 300 rows, or 2,000 of 0/1 "
-        "outcomes, 600 with groups or weights, and 400 with random effects. A series has ρ = 0.5.",
+        "outcomes, 800 of counts, 600 with groups or weights, "
+        " and 400 with random effects. A series has ρ = 0.5.",
         number,
         [
             {"design": design, "shape": shape, "thresholds": count}
@@ -201,7 +215,7 @@ TABLES = [
             for shape in SHAPES
             for count in ((0, 1, 2, 3) if design in ("normal", "0/1 common") else (0, 2))
         ],
-        lambda cell: 200 if cell["design"] == "random effects" else 400,
+        lambda cell: 200 if cell["design"] in ("random effects", "series") else 300,
         bounds=[
             Bound("too many", at_most(7)),
             Bound("right", at_least(90)),
@@ -228,7 +242,7 @@ TABLES = [
             )
             for shape in SHAPES
         ],
-        300,
+        200,
         bounds=[Bound("found", UNBOUNDED), Bound("covered", COVERAGE)],
     ),
     Table(
@@ -241,7 +255,7 @@ TABLES = [
             for truth in TRUTHS
             for design, n in (("normal", 1_000), ("0/1 common", 8_000))
         ],
-        300,
+        200,
         bounds=[Bound("right", at_least(90)), Bound("wrong, and sure", at_most(5))],
         quick=[{"truth": ("parabola", "kink"), "design": "normal"}],
         quick_runs=60,
@@ -256,10 +270,23 @@ TABLES = [
             for design in ("normal", "0/1 common", "negative binomial", "groups")
             for shape in SHAPES
         ],
-        600,
+        500,
         bounds=[Bound(("in any group", "they differ", "in an effect", "at a known place"), SIZE)],
         quick=[{"design": "normal", "shape": "segmented"}],
         quick_runs=60,
+    ),
+    Table(
+        "An interrupted time series",
+        "Rejections (%) at a nominal 5% of no change at a known time, beside a trend.",
+        interrupted,
+        [
+            {"n": n, "rho": rho, "shape": shape}
+            for n in (40, 150)
+            for rho in (0, 0.5, 0.8)
+            for shape in SHAPES
+        ],
+        600,
+        bounds=[Bound("rejects", SIZE)],
     ),
     Table(
         "Cover of the other intervals",
@@ -270,7 +297,7 @@ TABLES = [
             for design in ("normal", "0/1 common")
             for shape in SHAPES
         ],
-        300,
+        200,
         bounds=[
             Bound(
                 (

@@ -35,6 +35,8 @@ def draw(problem: Problem, verb: str, rng: np.random.Generator) -> Call:
     covariates = problem.numbers + problem.factors
     if len(covariates) > 1 and rng.random() < 0.2:
         terms.append(":".join(rng.choice(covariates, 2, replace=False)))
+    if verb == "threshold" and rng.random() < 0.4:
+        options["breaks"] = pick(rng, [1, 1, 2])
     return call_on(problem, verb, terms, **options)
 
 

@@ -40,8 +40,11 @@ def smooth_verdict(call: Call, model):
 
 
 def threshold_verdict(call: Call, model):
-    test = replace(call, verb="change_test").but(level=None).run()
-    if _disagree(model.p_value, test.p_value):
+    test = replace(call, verb="change_test").but(level=None, breaks=None).run()
+    # Several changes together may be plain where no single one is.
+    if _disagree(model.p_value, test.p_value) and not (
+        model.choice.count > 1 or model.method == "bound"
+    ):
         yield f"p = {model.p_value:.3g}, but change_test gives {test.p_value:.3g}"
     if (highest := model.profile["loglik"].max()) > model.loglik + 0.01:
         yield f"loglik is {model.loglik:.2f}, but the profile reaches {highest:.2f}"

@@ -145,7 +145,8 @@ def threshold_plot(call: Call, model):
     if call.family.has_mean:
         along, drawn = _lines(model, "fit")[0]
         # Rounding decides on which side of a step its own location falls.
-        away = np.abs(along - model.location) > 1e-9 * np.ptp(along)
+        places = np.array(model.locations or [model.location])[:, None]
+        away = np.abs(along - places).min(axis=0) > 1e-9 * np.ptp(along)
         mean = call.predict(model, {call.focus: along[away]}, "response")
         yield from compare("the plotted fit", drawn[away], mean)
 

@@ -38,7 +38,11 @@ def tables(call: Call, model):
 
 def threshold_headline(call: Call, model):
     is_step = call.options["shape"] == "step"
-    if not model.p_value <= 0.05 or not np.isfinite(model.effects["estimate"]).all():
+    if model.verdict != "threshold" and not model.locations:
+        if "interval" in model.to_dict()["finding"][0]:
+            yield "the headline locates a threshold that is not there"
+        return
+    if model.breaks > 1 or not np.isfinite(model.effects["estimate"]).all():
         return
     if is_step and not call.family.has_mean:
         return

@@ -124,3 +124,7 @@ class Choice:
     @property
     def has_thresholds(self) -> bool:
         return self.is_given or self.best == "threshold"
+
+    @property
+    def may_have_thresholds(self) -> bool:
+        return self.has_thresholds or self.rival == "threshold"

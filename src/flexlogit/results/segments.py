@@ -14,6 +14,7 @@ from flexlogit.design.syntax import Call, parse_expression
 from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import OptionError, require
 from flexlogit.methods.change.estimation import Rival
+from flexlogit.methods.change.intervals import KINK_MARGIN
 from flexlogit.methods.change.shapes import SHAPES, STEP, Change, Shape
 from flexlogit.results.axes import on_axis
 from flexlogit.results.breaks import Axis, Break
@@ -148,7 +149,9 @@ class SegmentedModel(Regression):
             if self._shape.jumps:
                 contrasts[-1][[self._column(place) - 1 for place in self._own(group)]] = 0.0
         index = self._keyed([(group, "average") for group in self._groups], "segment")
-        table = wald_table(self.estimates, np.array(contrasts), index, self.about.level)
+        margin = KINK_MARGIN if self.moved else 1.0  # As for the locations' own intervals.
+        estimates = replace(self.estimates, covariance=margin * self.estimates.covariance)
+        table = wald_table(estimates, np.array(contrasts), index, self.about.level)
         return self._with_percentages(self._with_ratios(table))
 
     def _edges(self, group: int | None) -> list[float]:

@@ -77,7 +77,11 @@ def finding(model: ThresholdModel) -> list[str]:
     choice, name, phrase = model.choice, model.variable.source.label, model.calibration.phrase
     count = len(model._shown) // len(model._groups) if choice.has_thresholds else choice.count
     change, subject = _change(model, max(count, 1)), model.axis.effect or "the outcome"
-    if choice.best == "threshold":
+    if choice.best == "threshold" and not model.strongest.cutoff and len(model.found) > 1:
+        sentences = [
+            f"There is a change along {name} ({phrase}). The model has {change} {_where(model)}."
+        ]
+    elif choice.best == "threshold":
         sentences = [f"There {'is' if count == 1 else 'are'} {change} {_where(model)}; {phrase}."]
         if choice.rival:
             sentences.append(f"The data cannot tell that from {_RIVALS[choice.rival]}.")
@@ -98,7 +102,7 @@ def finding(model: ThresholdModel) -> list[str]:
             put = "The best fit puts" if model.strongest.cutoff else "The model has"
             sentences.append(f"{put} {_change(model, count)} {_where(model)}.")
         elif choice.rival:
-            sentences.append(f"To fit thresholds all the same, pass breaks={count}.")
+            sentences.append("The tables show what holds if it is a threshold.")
     if choice.has_thresholds:
         sentences += _differences(model) if model.axis.by else [_effects(model)]
     if choice.best == "curve" and not model.axis.partners:
@@ -157,7 +161,7 @@ def sections(model: ThresholdModel) -> list[Section]:
     name, level = model.variable.source.label, model.about.level
     line = model.single_line.to_frame().T
     title = f"Effects of {name}" if not model.axis.effect else f"Along {name}, {model.axis.effect}"
-    if not model.choice.has_thresholds:
+    if not model.choice.may_have_thresholds:
         shown = for_display(line, model.family, np.zeros(1, dtype=bool))
         return [_tests(model), section(f"{title} (slope)", shown, level)]
     if len(model.found) == 1:
@@ -184,6 +188,7 @@ def _spans(model: ThresholdModel) -> list[str]:
 
 
 def _thresholds(model: ThresholdModel) -> Section:
+    ordered = [model.found[place] for place in model._order]
     headings = ["", model.variable.source.label, f"{100 * model.about.level:g}% interval", "p"]
     rows = [
         [
@@ -192,9 +197,9 @@ def _thresholds(model: ThresholdModel) -> Section:
             _interval(model, own) if own.cutoff else "given",
             probability(own.p_value),
         ]
-        for label, own in zip(model._labels(), model._shown, strict=True)
+        for label, own in zip(model._labels(), ordered, strict=True)
     ]
-    return Section("Thresholds", headings, rows)
+    return Section("Thresholds" if model.breaks else "If it is a threshold", headings, rows)
 
 
 def _tests(model: ThresholdModel) -> Section:

@@ -66,16 +66,16 @@ def threshold_model(options: ThresholdOptions, problem: ChangeProblem) -> Thresh
     choice = Choice(counted.count, counted.p_values, counts[0] > 0, evidence)
     if problem.axis.by:
         differ = p_differ(searched.maxima, found.sets, found.inflations, shape, problem.sampling)
-    elif not choice.has_thresholds and counted.count > 1:
+    elif not choice.may_have_thresholds and counted.count > 1:
         found = _fitted(options, problem, problem.likeliest)
     notes = problem.cautions(verdict, found.located)
     if verdict.method != "none" and (choice.has_thresholds or evidence):
         notes += [problem.edge_note()] * any(each.on_edge for each in found.sets)
-    if choice.has_thresholds:
+    if choice.may_have_thresholds:
         if counted.count > 1 and options.breaks is None:
             notes.append(
-                "In a program, location, interval and effects are the strongest threshold's. "
-                "locations, intervals and segments have them all."
+                "In a program, location, interval and effects are those of the strongest of the "
+                f"{counted.count} changes, and segments has them all."
             )
         if 1 < counted.count == counts[-1] > counts[0]:
             notes.append(f"No more than {counts[-1]} thresholds were sought. Raise breaks.")

@@ -11,6 +11,7 @@ from flexlogit.engine.algebra import eliminate, invert
 from flexlogit.fitting.estimation import refit
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Residuals
+from flexlogit.inference import generalised
 from flexlogit.inference.estimates import Estimates
 from flexlogit.inference.moderated import Variances
 from flexlogit.inference.variance import Variance, as_estimates, sandwich
@@ -68,6 +69,8 @@ def fit_thresholds(
         stepped, columns, moved = with_moving_kinks(stepped, series, shape, changes)
         moving = _like(variance, stepped, columns) if moved else moving
     own, count = variance.estimates, len(moved)
+    if not (located.maxima or located.tamed) and generalised.is_possible(variance.fit):
+        own = moving = generalised.generalised(variance.fit)
     estimates = Estimates(
         np.append(np.zeros(count), own.values), moving.covariance,
         np.vstack([np.zeros((count, own.diverging.shape[1])), own.diverging]), own.residual_df,

@@ -9,7 +9,7 @@ from scipy import special
 from flexlogit.methods.change.candidates import Candidates
 from flexlogit.methods.change.profile import Profile
 
-_KINK_MARGIN = 1.2  # The chi-square limit alone covers weak kinks a little too seldom.
+KINK_MARGIN = 1.2  # The chi-square limit alone covers weak kinks a little too seldom.
 _SEPARATE = 0.25  # Of the hull. A narrower break in the set is only a rough profile's.
 _DRAWN = 1_000
 
@@ -19,7 +19,7 @@ def ratio_cutoff(jumps: bool, level: float, residual_df: float) -> float:
     if jumps:
         ratio = -2 * math.log1p(-math.sqrt(level))
     else:
-        ratio = _KINK_MARGIN * float(special.chdtri(1, 1 - level))
+        ratio = KINK_MARGIN * float(special.chdtri(1, 1 - level))
     if math.isinf(residual_df):
         return ratio
     return residual_df * math.expm1(ratio / max(residual_df - 0.5, 1.0))

@@ -98,6 +98,8 @@ class _Search:
         if is_scanned and self.count == 1 and self.grid.is_whole.all():
             profile = ScannedProfile(null, shape, self.grid, None)
             return Maximum(null, shape, [profile], profile.best)
+        if self.count > 1 and null.fit.family.can_separate and null.fit.information[0, 0] < 1:
+            is_scanned = self.is_rough = self.is_small = False  # Any set fits about perfectly.
         anchor, subsets = self._refined(*self._proposed())
         if is_scanned:
             anchor, profiles = self._scanned(anchor)
