@@ -179,6 +179,19 @@ def test_a_wild_value_does_not_move_the_step():
         assert any("t = 260" in note for note in found.notes)
 
 
+def test_a_short_segment_makes_no_finding_of_one_row_or_one_group():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"z": rng.random(300), "y": rng.normal(size=300)}).sort_values("z")
+    rows.iloc[0, 1] = 40
+    assert fl.threshold("y ~ 1", rows, "z", shape="step_slope", family="gaussian").p_value > 0.01
+    group = np.repeat(np.arange(40), 20)
+    panel = pd.DataFrame({"g": group, "z": rng.random(40)[group], "y": rng.normal(size=800)})
+    panel.loc[group == 7, "y"] += 30
+    for shape in ("step", "step_slope"):
+        model = fl.threshold("y ~ 1", panel, "z", shape=shape, family="gaussian", groups="g")
+        assert model.p_value > 0.01
+
+
 def test_separate_plausible_regions_are_separate():
     signal = np.repeat([0.0, 1.0, 2.0], 100)
     noise = np.random.default_rng(3).normal(0, 0.3, 150)

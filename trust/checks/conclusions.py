@@ -119,7 +119,13 @@ def search_seed(call: Call, result):
     if _disagree(result.p_value, other.p_value):
         yield f"p = {result.p_value:.3g}, and {other.p_value:.3g} with seed=1"
     places = result.location, other.location
-    if None not in places and abs(places[0] - places[1]) > 1e-6 * np.ptp(call.rows[call.focus]):
+    counts = {each.choice.count if hasattr(each, "choice") else 1 for each in (result, other)}
+    # A p-value near 0.05 may change the number of thresholds, and with it the strongest.
+    if (
+        len(counts) == 1
+        and None not in places
+        and abs(places[0] - places[1]) > 1e-6 * np.ptp(call.rows[call.focus])
+    ):
         yield f"the location is {places[0]:g}, and {places[1]:g} with seed=1"
 
 

@@ -219,7 +219,10 @@ class Variance:
         independent = self._row_df
         noise = 1 / (most if independent is None else independent[:linear])
         for ends in serial.doubts:
-            low, high = (np.diag(sandwich(fit, model.variance(*each)))[:linear] for each in ends)
+            # Rounding can take a nearly spanned column's variance below zero.
+            low, high = (
+                np.abs(np.diag(sandwich(fit, model.variance(*each))))[:linear] for each in ends
+            )
             noise = noise + np.log((high + 1e-290) / (low + 1e-290)) ** 2 / 8
         df = np.minimum(1 / noise + 1, most)  # Var(log χ²) is about 2/(df − 1).
         return as_estimates(fit, covariance, float(df[0]), self._padded(df, df[0]))

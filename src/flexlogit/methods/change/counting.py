@@ -13,29 +13,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from scipy import special
 
 from flexlogit import progress
 from flexlogit.errors import DataError, FitError
 from flexlogit.fitting.estimation import refit
-from flexlogit.fitting.fit import Fit
-from flexlogit.fitting.serial import Linearised
-from flexlogit.inference.variance import Variance
-from flexlogit.methods.change.bridge import SMALLEST_P
+from flexlogit.methods.change.bounds import bound, likelihood_ratio
 from flexlogit.methods.change.candidates import CORE, Candidates
-from flexlogit.methods.change.dependent import ratio_test, score_test
-from flexlogit.methods.change.estimation import joint_p_value, relative_variances, with_moving_kinks
+from flexlogit.methods.change.dependent import score_test
+from flexlogit.methods.change.estimation import with_moving_kinks
 from flexlogit.methods.change.locating import Located, locate
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import Sampling, Verdict
 from flexlogit.methods.change.search import first_grid, likeliest, quadratic
 from flexlogit.methods.change.series import Columns
-from flexlogit.methods.change.shapes import STEP, Change, Shape
+from flexlogit.methods.change.shapes import Change, Shape
 
 LEVEL = 0.05
-_SHARE_OF_LEVEL = 0.05
 _STOPS, _DRAWS = 100, 999  # Enough for a later test, which is only to be compared with LEVEL.
-_NEAR = 20  # Rows on either side of a change, which show the variance there.
 _MOST_ADDED = 12
 _FAINT = 6.0  # An approximate likelihood ratio that is not worth an exact fit.
 
@@ -55,7 +49,7 @@ def first_test(null: Null, shape: Shape, sampling: Sampling, reaches_ends: bool)
     if len(core) == len(candidates) or verdict.method == "none":
         return verdict
     location, gain = likeliest(null, shape)
-    if _ratio(null.fit, gain) < _FAINT or core.stops[0] <= location <= core.stops[-1]:
+    if likelihood_ratio(null.fit, gain) < _FAINT or core.stops[0] <= location <= core.stops[-1]:
         return verdict
     best = Change(location, candidates.group)
     p_value, square = bound(null, shape, [best], 1, verdict.p_value)
@@ -68,64 +62,6 @@ def first_test(null: Null, shape: Shape, sampling: Sampling, reaches_ends: bool)
         values=np.insert(verdict.values, place, spot),
         process=np.insert(verdict.process, place, statistic),
     )  # fmt: skip
-
-
-def bound(
-    null: Null, shape: Shape, changes: Sequence[Change], segments: int, useful: float
-) -> tuple[float, float]:
-    """A p-value for these changes that allows for their having been sought anywhere, and the
-    squared z of one of them. It is only worked out in full if it may be below `useful`.
-
-    Unless the family's variance is known, the likelihood ratio, Wald's test under the default
-    covariance, and in a series the ratio with the correlation free, must all agree.
-    """
-    df, candidates = len(changes) * shape.changes, null.series.candidates
-
-    def corrected(tail: float) -> tuple[float, float]:
-        square = float(special.chdtri(df, max(tail, SMALLEST_P))) / len(changes)
-        rough = shape if len(changes) < 3 else STEP  # Kinks close together make a step.
-        factor = candidates.multiplicity(rough, square, segments) ** len(changes)
-        return min(max(tail, SMALLEST_P) * factor / _SHARE_OF_LEVEL, 1.0), square
-
-    anchor = null.fit_at(shape, changes)
-    ratio = _ratio(null.fit, anchor.value - null.loglik)
-    if corrected(tail := float(special.chdtrc(df, ratio)))[0] >= useful:
-        return 1.0, 0.0
-    fit = null.refitted(shape, anchor)
-    if fit.departs:  # The search is drawn to wherever the rows vary most.
-        reach = min(_NEAR / fit.observations, 0.5)
-        middles = np.clip(
-            candidates.shares[candidates.places(list(anchor.locations))], reach, 1 - reach
-        )
-        lows, highs = (
-            np.interp(middles + each, candidates.shares, candidates.stops, -np.inf, np.inf)
-            for each in (-reach, reach)
-        )
-        wider = relative_variances(fit, lows, highs, candidates.group).mean()
-        tail = float(special.chdtrc(df, ratio / max(wider, 1.0)))
-    if fit.dependence or fit.departs or fit.family.distribution.variance != "tested":
-        estimates = Variance.of(fit.finite(None), None).estimates
-        tail = max(tail, joint_p_value(estimates, np.arange(df), len(changes) > 2))
-    if (serial := null.source.serial) is not None:
-        model = Linearised.of(null.source, serial.times, serial.variances)
-        added = np.array(shape.columns(null.series.carried[:, serial.times.order], changes))
-        free = ratio_test(null.source, model).run((added * model.slope).T, _together, False)
-        tail = max(tail, float(special.chdtrc(df, free.statistic)))
-    return corrected(tail)
-
-
-def _together(information: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, float]:
-    return (scores * (np.linalg.pinv(information) @ scores)).sum(axis=0)[None], 0.0
-
-
-def _ratio(fit: Fit, gain: float) -> float:
-    """The likelihood ratio of a gain over this fit, whose scale the change may have inflated."""
-    gain, df = max(gain, 0.0), max(fit.residual_df, 1.0)
-    if not fit.departs or fit.dependence.random:
-        return 2 * gain / fit.scale
-    share = 2 * gain / (fit.scale * df)
-    found = -df * math.log1p(-min(share, 1 - 1e-15))
-    return found if fit.family.has_scale else min(found, 2 * gain / min(fit.scale, 1.0))
 
 
 def _further(null: Null, shape: Shape, located: Located | None) -> list[Change]:
@@ -141,7 +77,7 @@ def _further(null: Null, shape: Shape, located: Located | None) -> list[Change]:
     cost = 2 * math.log(grid.multiplicity(shape, 20.0, len(known) + 1)) + shape.changes
 
     def surplus(option: tuple[float, tuple[float, ...]]) -> float:
-        return _ratio(fit, option[0] - base) - cost * (len(option[1]) - len(known))
+        return likelihood_ratio(fit, option[0] - base) - cost * (len(option[1]) - len(known))
 
     best = (base, known)
     while len(best[1]) < len(known) + _MOST_ADDED:
