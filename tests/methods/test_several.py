@@ -192,6 +192,17 @@ def test_a_short_segment_makes_no_finding_of_one_row_or_one_group():
         assert model.p_value > 0.01
 
 
+def test_steps_to_no_events_are_thresholds():
+    t, chances = np.arange(600), np.random.default_rng(0).random(600)
+    for y, locations in (
+        (t > 300, [300]),
+        ((t > 150) & (t <= 400), [150, 400]),
+        ((t > 300) & (chances < 0.5), [300]),
+    ):
+        model = fl.threshold("y ~ 1", pd.DataFrame({"t": t, "y": y}), "t", shape="step")
+        assert model.locations == pytest.approx(locations, abs=3)
+
+
 def test_separate_plausible_regions_are_separate():
     signal = np.repeat([0.0, 1.0, 2.0], 100)
     noise = np.random.default_rng(3).normal(0, 0.3, 150)

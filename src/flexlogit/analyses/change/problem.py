@@ -177,7 +177,9 @@ class ChangeProblem:
         for each in (each for each in self.groups if not len(each)):
             by = self.axis.by
             where = f" where {by.source.label} is {by.levels[each.group or 0]!r}" if by else ""
-            cure = "Lower trim." if trim is None or trim else ""
+            cure = (
+                "Lower trim." if trim else "A slope needs two distinct values." * self.shape.bends
+            )
             raise DataError(
                 f"No candidate is left{where}: no value of {at!r} has "
                 f"{f'at least {trim:.0%} of the' if trim else 'enough'} rows on each side. {cure}"

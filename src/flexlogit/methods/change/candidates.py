@@ -152,10 +152,7 @@ class Candidates:
         """
         least = min(needed / max(information, 1e-300), CORE)
         first, last = int(shape.has_trend), len(self) - 2 - (shape.jumps and shape.bends)
-        for some in (self.take(slice(first, max(last + 1, 0))), self.take(slice(-1))):
-            if len(found := some.trimmed(least)):
-                return found
-        return found
+        return self.take(slice(first, max(last + 1, 0))).trimmed(least)
 
     @cached_property
     def core(self) -> Self:

@@ -50,13 +50,17 @@ def weigh(found: Maximum, shape: Shape, scales: list[float], extent: np.ndarray)
     null, anchor, count, scale = found.null, found.anchor, len(scales), float(np.mean(scales))
     knots = null.series.candidates.thinned(_KNOTS, 3).stops
     knots = np.concatenate([extent[:1], knots[knots > extent[0]]])  # A kink there is the line.
-    model = Quadratic.at(null, shape, knots, anchor, bends=True)
+    # Rows that are fitted at 0 or 1 have no weight, and would let a rival do anything there.
+    is_saturated = anchor.fit.sweep.saturated_rows > null.fit.sweep.saturated_rows
+    model = Quadratic.at(null, shape, knots, None if is_saturated else anchor, bends=True)
     costs = (
         location_cost(each.grid.stops, each.grid.shares, 2 * each.falls / own, shape.jumps)
         for each, own in zip(found.profiles, scales, strict=True)
     )
     ratio = 2 * max(anchor.value - model.value, 0.0) / scale
     threshold = _net(ratio, count * shape.changes) - sum(costs) + 2 * math.lgamma(count + 1)
+    if is_saturated and anchor.fit.loglik_and_deviance[1] < 1e-3:
+        return Evidence(threshold, -np.inf, -np.inf)  # A rival matches that only by becoming it.
     scores, information = model.scores[1] / scale, model.information(1) / scale
     floor, slope, lines = 100 * model.floor[1] / scale, 0.0, []
     if information[0, 0] > floor[0]:
@@ -69,7 +73,8 @@ def weigh(found: Maximum, shape: Shape, scales: list[float], extent: np.ndarray)
     bend, kinks = _bend(scores, information, floor, np.append(knots, extent[1]))
 
     def error(shapes: list[np.ndarray], expected: float, evidence: float) -> float:
-        if null.family.is_least_squares or evidence < threshold - 2 * CLEAR or not shapes:
+        is_far = evidence < threshold - 2 * CLEAR and not is_saturated
+        if null.family.is_least_squares or is_far:
             return 0.0
         corners = np.append(knots, extent[1])
         heights = np.array(shapes) @ np.maximum(corners - knots[:, None], 0.0)
