@@ -171,7 +171,10 @@ TABLES = [
             for n in ((50, 500) if outcome in ("normal", "0/1 common") else (50,))
         ],
         1_000,
-        bounds=[Bound(("segmented", "hinge", "step_slope"), SIZE)],
+        bounds=[
+            Bound(("segmented", "hinge", "step_slope"), SIZE),
+            Bound(("segmented", "hinge", "step_slope"), (3, 7), {"outcome": "skewed and unequal"}),
+        ],
         quick=[{"outcome": "0/1 common", "n": 500}],
         quick_runs=200,
     ),

@@ -53,6 +53,20 @@ def test_json_is_the_functions_result(capsys):
 
 
 @pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        (("--breaks", "2-3"), {"breaks": [2, 3]}),
+        (("--location", "1898,1940"), {"location": [1898, 1940]}),
+    ],
+)
+def test_several_thresholds(capsys, flags, options):
+    given = "example:nile", "flow ~ 1", "--at", "year", "--family", "gaussian", "--json"
+    main(["threshold", *given, *flags])
+    expected = fl.threshold("flow ~ 1", "example:nile", "year", family="gaussian", **options)
+    assert json.loads(capsys.readouterr().out)["segments"] == expected.to_dict()["segments"]
+
+
+@pytest.mark.parametrize(
     "arguments",
     [
         ("cluster", "split ~ x", "--trials", "m"),

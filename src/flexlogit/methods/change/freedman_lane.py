@@ -44,7 +44,7 @@ class FreedmanLane:
         if model is None:
             root = np.sqrt(np.maximum(null.terms.weight[rows], 1e-200))
             root = root if null.family.distribution.has_expected_weights else np.ones(rows.size)
-            self.pearson = residual / root
+            self.root, self.pearson = root, residual / root
             self.spread = root * spreads(self.pearson, self.cuts)
             self.above, self.overall, features = _studentising(contrasts, x, self.powers)
             self.observed_scale = 1.0
@@ -58,6 +58,17 @@ class FreedmanLane:
         standard = residual / self.spread
         self.deck = scratch(rows.size, _DECK)
         self.deck[:] = (standard - standard.mean())[random_orders(rng, _DECK, rows.size)].T
+
+    def at(self, stop: int) -> tuple[np.ndarray, np.ndarray, list[int]]:
+        """For `allowing_for_skew`. A slope also rests on the outer fifth at either end."""
+        contrasts, cut, count = self.contrasts, int(self.cuts[stop]), self.pearson.size
+        if not contrasts.shape.bends and len(contrasts.series.carried) == 1:
+            return self.pearson, (np.arange(count) < cut)[None] - cut / count, [cut]  # Two means.
+        own = np.flatnonzero(contrasts.stop_of == stop)
+        lines = np.column_stack([contrasts.a[own], contrasts.b[own]]) @ self.powers
+        columns = lines * (np.arange(count) >= cut) - contrasts.projection[own] @ self.x
+        outer = [count // 5, count - count // 5] * contrasts.shape.bends
+        return self.pearson, columns * self.root, [cut, *outer]
 
     def scores(self, rng: np.random.Generator, count: int) -> Scores:
         contrasts, rounds, stops = self.contrasts, -(-count // _DECK), self.cuts.size

@@ -24,7 +24,7 @@ from flexlogit.methods.change.resampling import (
     is_beyond_doubt,
 )
 from flexlogit.methods.change.shapes import Shape
-from flexlogit.methods.change.spread import allowing_for_skew
+from flexlogit.methods.change.spread import MOST_SKEWED_ROWS, allowing_for_skew
 
 _MOST_PERMUTED, _MOST_COUNTS_PERMUTED = 5_000, 1_000
 _WORTH_THREADS = 400  # On fewer rows, threads mostly wait for the interpreter.
@@ -86,10 +86,9 @@ class ScoreTest:
         if modelled is not None:
             model = np.concatenate([each for _, each in modelled.items]), observed.moments
         source = FreedmanLane(self.contrasts, parallel.generator(self.sampling.seed, 0, 1), model)
-        process, series = observed.process / source.observed_scale, self.series
-        is_step = not self.contrasts.shape.bends and len(series.carried) == 1
-        if model is None and is_step and series.family.has_scale:
-            process = allowing_for_skew(process, source.pearson, source.cuts)
+        process = observed.process / source.observed_scale
+        if model is None and self.series.family.has_scale and rows <= MOST_SKEWED_ROWS:
+            process = allowing_for_skew(process, *source.at(int(np.argmax(np.abs(process)))))
         return self._resampled("permutation", process, source)
 
     def _as_roots(self, observed: _Observed) -> _Observed:

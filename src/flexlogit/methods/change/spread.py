@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_MOST_SKEWED_ROWS = 500
+MOST_SKEWED_ROWS = 500
 _SKEWED = 1.3  # A standardised L-skewness that normal errors pass in one sample in ten.
 _DOUBT = 3.0  # Over the rows of the short side: what its relative spread is enlarged by.
 _CLEAR = 3.0  # A standardised rank sum that equal spreads reach in about one sample in 25.
@@ -29,25 +29,30 @@ def spreads(residual: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     return result
 
 
-def allowing_for_skew(process: np.ndarray, residual: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """A step's process, scaled down if its peak may be only a short, wide stretch of skewed errors.
+def allowing_for_skew(
+    process: np.ndarray, residual: np.ndarray, columns: np.ndarray, cuts: list[int]
+) -> np.ndarray:
+    """The process, scaled down if its peak may be only a short, wide stretch of skewed errors.
 
-    Such a stretch usually lacks its rare large values, so both its mean and its variance come out
-    low. Its typical distance between two rows does not. So if the long side is skewed, and the
-    short one is wider by that measure and lies against the skew, its variance is taken to be
-    the long side's times the squared ratio of those distances.
+    `columns` are the change's at the peak, less the null model's part, and the stretch lies beyond
+    one of the `cuts`. It usually lacks its rare large values, so both its mean and its variance
+    come out low. Its typical distance between two rows does not. So if the rest is skewed, and the
+    stretch is wider by that measure and lies against the skew, its variance is taken to be the
+    rest's times the squared ratio of those distances.
     """
-    peak = int(np.argmax(np.abs(process)))
-    short, long = sorted(np.split(residual, [cuts[peak]]), key=len)
-    if residual.size > _MOST_SKEWED_ROWS or short.size < 2 or long.size < 8:
-        return process
-    difference, typical = long.mean() - short.mean(), _typical_distance(long)
-    if not typical or np.sign(difference) * _skewness(long) < _SKEWED:
-        return process
-    ratio = _typical_distance(short) / typical
-    inflated = (ratio * (1 + _DOUBT / short.size)) ** 2 / short.size + 1 / long.size
-    z = abs(difference) / np.sqrt(long.var(ddof=1) * inflated)
-    return process * min(z / abs(process[peak]), 1.0) if ratio > 1 else process
+    peak = least = float(np.abs(process).max())
+    fitted = np.linalg.lstsq(columns.T, residual)[0] @ columns
+    table = np.array([residual - fitted, fitted, residual])
+    for cut in cuts:
+        short, long = sorted(np.split(table, [cut], axis=1), key=np.size)
+        count = short.shape[1]
+        if count < 2 or long.shape[1] < 8 or not (typical := _typical_distance(long[0])):
+            continue
+        ratio = _typical_distance(short[0]) / typical
+        if ratio > 1 and -np.sign(short[2].sum()) * _skewness(long[0]) > _SKEWED:
+            squares = (ratio * (1 + _DOUBT / count)) ** 2 * short[1] @ short[1] + long[1] @ long[1]
+            least = min(least, fitted @ fitted / np.sqrt(long[0].var(ddof=1) * squares + 1e-290))
+    return process * (least / (peak or 1.0))
 
 
 def _typical_distance(values: np.ndarray) -> float:

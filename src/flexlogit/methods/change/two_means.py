@@ -19,7 +19,7 @@ from flexlogit.methods.change.resampling import (
     spelled_out,
 )
 from flexlogit.methods.change.series import Series
-from flexlogit.methods.change.spread import allowing_for_skew, spreads
+from flexlogit.methods.change.spread import MOST_SKEWED_ROWS, allowing_for_skew, spreads
 
 _MOST_PERMUTED = 10_000
 
@@ -141,8 +141,11 @@ def continuous(null: Null, sampling: Sampling) -> Verdict:
     def sample(rng: np.random.Generator, count: int) -> np.ndarray:
         return step_maxima(rng, count, standard, spread, cuts)
 
-    process = allowing_for_skew(process, values, cuts)
-    statistic = float(np.abs(process).max())
+    if total <= MOST_SKEWED_ROWS:
+        cut = int(cuts[np.argmax(np.abs(process))])
+        step = (np.arange(values.size) < cut) - cut / values.size
+        process = allowing_for_skew(process, values, step[None], [cut])
+        statistic = float(np.abs(process).max())
     p_value, critical, draws = sampling.run(sample, statistic, batch_size(values.size), 9_999)
     return Verdict(
         "permutation", statistic, p_value, critical, series.candidates.values, process, draws
