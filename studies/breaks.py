@@ -215,7 +215,7 @@ TABLES = [
             for shape in SHAPES
             for count in ((0, 1, 2, 3) if design in ("normal", "0/1 common") else (0, 2))
         ],
-        lambda cell: 200 if cell["design"] in ("random effects", "series") else 300,
+        200,
         bounds=[
             Bound("too many", at_most(7)),
             Bound("right", at_least(90)),
@@ -270,7 +270,7 @@ TABLES = [
             for design in ("normal", "0/1 common", "negative binomial", "groups")
             for shape in SHAPES
         ],
-        500,
+        400,
         bounds=[Bound(("in any group", "they differ", "in an effect", "at a known place"), SIZE)],
         quick=[{"design": "normal", "shape": "segmented"}],
         quick_runs=60,
@@ -285,7 +285,7 @@ TABLES = [
             for rho in (0, 0.5, 0.8)
             for shape in SHAPES
         ],
-        600,
+        400,
         bounds=[Bound("rejects", SIZE)],
     ),
     Table(

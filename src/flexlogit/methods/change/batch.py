@@ -7,13 +7,17 @@ from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.shapes import Shape
 
 _MOST_WORK = 4e7  # Locations times rows times columns squared.
+_WORK_OF_A_FIT = 4e5
 TOLERANCE = 1e-4
 
 
-def is_affordable(null: Null, shape: Shape, count: int) -> bool:
+def cost(null: Null, shape: Shape, count: int) -> float:
+    """Of so many fits side by side, in about as many single fits with their scans."""
     series, width = null.series, null.fit.parameters.size + shape.changes
-    is_whole = series.whole is not None and len(series.chunks.items) == 1
-    return is_whole and count * series.z.size * width**2 <= _MOST_WORK
+    if series.whole is None or len(series.chunks.items) > 1:
+        return np.inf
+    work = count * series.z.size * width**2
+    return 4 + work / _WORK_OF_A_FIT if work <= _MOST_WORK else np.inf
 
 
 def values_at(null: Null, shape: Shape, stops: np.ndarray) -> np.ndarray:

@@ -18,7 +18,6 @@ from flexlogit.methods.change.shapes import Change, Shape, multiplier
 
 _MOST_VISITS = 30
 _MOST_REFINEMENTS = 60
-_FEW_ANCHORS = 4  # If so many leave much open, all stops are fitted at once.
 _FEW_EVENTS, _PEAKS = 8, 3
 
 
@@ -47,7 +46,7 @@ class ScannedProfile(Profile):
         self._roughness = np.sqrt(leverages / fit.freedom.sum()) + 1e-12
         # With a canonical link, |(log w)′| is at most 1.
         self._steepness = 1.0 if null.family.is_canonical else 3 * np.sqrt(slopes / weight)
-        self._may_batch = batch.is_affordable(null, shape, len(grid))
+        self._batch_cost = batch.cost(null, shape, len(grid))
         self._known = self._scan(fit.parameters, 0.0, 0.0, -np.inf)
         self._visits = np.zeros(self._known[0].shape, dtype=np.int8)
         self.values, self.value, self.location = self._known[scan.ESTIMATE, :, 0], -np.inf, np.nan
@@ -96,14 +95,18 @@ class ScannedProfile(Profile):
                 self.value, self.location, self.best = anchor.value, location, anchor
 
     def _batched(self, doubted: int) -> bool:
-        """Afterwards only the highest peaks, and the gaps beside them, are open."""
+        """Fit all stops at once, if single fits have cost as much already and leave much in doubt.
+
+        Afterwards only the highest peaks, and the gaps beside them, are open.
+        """
         fit = self.null.fit  # A few rows or events can be separated in very many ways.
         is_few = (self.shape.jumps and fit.observations <= 40) or fit.information[
             0, 0
         ] < _FEW_EVENTS
-        if not self._may_batch or not (is_few or len(self.anchors) >= _FEW_ANCHORS < doubted // 4):
+        is_worth = len(self.anchors) >= self._batch_cost < doubted
+        if not (is_worth or (is_few and self._batch_cost < np.inf)):
             return False
-        self._may_batch, (estimates, allowances, _) = False, self._known
+        self._batch_cost, (estimates, allowances, _) = np.inf, self._known
         estimates[:, 0] = values = batch.values_at(self.null, self.shape, self.grid.stops)
         padded = np.pad(values, 1, constant_values=-np.inf)
         peaks = np.flatnonzero((values > padded[:-2]) & (values >= padded[2:]))

@@ -4,7 +4,7 @@ import numpy as np
 
 MOST_SKEWED_ROWS = 500
 _SKEWED = 1.3  # A standardised L-skewness that normal errors pass in one sample in ten.
-_DOUBT = 3.0  # Over the rows of the short side: what its relative spread is enlarged by.
+_DOUBT = 4.0  # Over the rows of the short side: what its relative spread is enlarged by.
 _CLEAR = 3.0  # A standardised rank sum that equal spreads reach in about one sample in 25.
 
 
