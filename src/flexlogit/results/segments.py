@@ -82,9 +82,12 @@ class SegmentedModel(Regression):
 
     @cached_property
     def _strongest(self) -> int:
-        columns = list(map(self._column, range(len(self.found))))
-        variances = np.diag(self.estimates.covariance)[columns] + 1e-300
-        return int(np.argmax(self.estimates.values[columns] ** 2 / variances))
+        """The one whose profile falls furthest; or of known ones, the one with the least p-value."""
+        sizes = [
+            np.ptp(each.heights) / each.cutoff if each.cutoff else -each.p_value
+            for each in self.found
+        ]
+        return int(np.argmax(sizes))
 
     def _in_group(self, rows: Scenario, group: int | None) -> Scenario:
         return rows.where(self.axis.by, group) if self.axis.by and group is not None else rows
@@ -199,6 +202,10 @@ class SegmentedModel(Regression):
         """
         level, steps = self.about.level, len(self.moved)
         cells = wald_table(self.estimates, contrasts, index, level).to_numpy(copy=True)
+        if steps > 1 and not self.axis.by:  # Rivals move one kink, and a slope lies between two.
+            wider = replace(self.estimates, covariance=KINK_MARGIN * self.estimates.covariance)
+            is_bent = contrasts[:, : self._column(len(self.found) - 1) + 1].any(axis=1)
+            cells[is_bent] = wald_table(wider, contrasts, index, level).to_numpy()[is_bent]
         estimates, errors, lows, highs, p_values = cells.T
         for rival in self.rivals:
             other, own = rival.estimates, contrasts[:, steps:]
