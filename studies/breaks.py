@@ -6,7 +6,7 @@ from scipy import signal
 
 import flexlogit as fl
 from studies import outcomes
-from studies.bounds import COVERAGE, SIZE, UNBOUNDED, Bound, at_least, at_most
+from studies.bounds import COVERAGE, SIZE, UNBOUNDED, Bound, Known, at_least, at_most
 from studies.figures import Percentage
 from studies.tables import Table
 
@@ -207,7 +207,7 @@ TABLES = [
         "number. Among the latter, the lowest cover of any one location's 95% interval, and of any "
         "one jump's or slope's. Changes alternate in sign. There are 300 rows, or 2,000 of 0/1 "
         "outcomes, 800 of counts, 600 with groups or weights, "
-        " and 400 with random effects. A series has ρ = 0.5.",
+        "and 400 with random effects. A series has ρ = 0.5.",
         number,
         [
             {"design": design, "shape": shape, "thresholds": count}
@@ -226,6 +226,7 @@ TABLES = [
         ],
         quick=[{"design": "normal", "thresholds": 2}],
         quick_runs=60,
+        known=[Known("right", 83.5, {"design": "series", "shape": "segmented", "thresholds": 2})],
         summarise=worst_of,
     ),
     Table(
@@ -272,6 +273,7 @@ TABLES = [
         ],
         400,
         bounds=[Bound(("in any group", "they differ", "in an effect", "at a known place"), SIZE)],
+        known=[Known("they differ", 0.0, {"design": "negative binomial", "shape": "segmented"})],
         quick=[{"design": "normal", "shape": "segmented"}],
         quick_runs=60,
     ),

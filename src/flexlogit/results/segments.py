@@ -82,7 +82,7 @@ class SegmentedModel(Regression):
 
     @cached_property
     def _strongest(self) -> int:
-        """The one whose profile falls furthest; or of known ones, the one with the least p-value."""
+        """The one whose profile falls furthest; among known ones, that of the least p-value."""
         sizes = [
             np.ptp(each.heights) / each.cutoff if each.cutoff else -each.p_value
             for each in self.found
