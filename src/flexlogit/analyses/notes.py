@@ -5,13 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from flexlogit.design.encoding import Encoding
-from flexlogit.engine.rowmath import HIGH, LOW
 from flexlogit.errors import quoted
-from flexlogit.families import Family
 from flexlogit.fitting import separation
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed.marginal import Marginal
-from flexlogit.fitting.rows import Rows
+from flexlogit.fitting.rows import on_boundary
 from flexlogit.inference.variance import Variance
 
 _PERFECT = 4.0  # A deviance that a few rows on the dividing line would leave.
@@ -45,11 +43,6 @@ def _names(fit: Fit, encoding: Encoding, directions: np.ndarray) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _rows_on_boundary(rows: Rows, family: Family, coefficients: np.ndarray) -> float:
-    eta, (low, high) = rows.eta(coefficients), family.compiled[[LOW, HIGH]]
-    return float(rows.counted((eta < low + 1e-7) | (eta > high - 1e-7)).sum())
-
-
 def fit_notes(variance: Variance, encoding: Encoding) -> list[str]:
     fit, family = variance.fit, variance.fit.family
     plain, notes = fit.without_firth or fit, _dispersion_notes(variance)
@@ -74,7 +67,7 @@ def fit_notes(variance: Variance, encoding: Encoding) -> list[str]:
             "and p-values reflect only that rounding."
         )
     if family.is_bounded and not family.has_scale:
-        count = fit.rows.total(_rows_on_boundary, family, fit.coefficients)
+        count = fit.rows.total(on_boundary, family, fit.coefficients)
         notes += [
             f"The maximum is on the boundary: {count:,.0f} of the rows are fitted at the very end "
             f"of a {family.mean_name}'s range. Intervals are approximate, and predictions stop "

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from flexlogit.engine.matrix import Matrix
+from flexlogit.engine.rowmath import HIGH, LOW
 from flexlogit.families import Family, Outcome, RowTerms
 from flexlogit.fitting.sample import Sample
 
@@ -78,3 +79,9 @@ class Residuals:
 
     def total(self, values: np.ndarray) -> float:
         return float(self.rows.counted(values).sum())
+
+
+def on_boundary(rows: Rows, family: Family, coefficients: np.ndarray) -> float:
+    """How many rows are fitted at an end of the link's range."""
+    eta, (low, high) = rows.eta(coefficients), family.compiled[[LOW, HIGH]]
+    return float(rows.counted((eta < low + 1e-7) | (eta > high - 1e-7)).sum())

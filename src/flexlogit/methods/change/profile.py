@@ -9,7 +9,8 @@ import numpy as np
 from flexlogit import progress
 from flexlogit.engine.algebra import whitening
 from flexlogit.families import Family
-from flexlogit.fitting.rows import Rows
+from flexlogit.fitting.fit import Fit
+from flexlogit.fitting.rows import Rows, on_boundary
 from flexlogit.methods.change import batch, scan
 from flexlogit.methods.change.candidates import Candidates
 from flexlogit.methods.change.cells import Above, cell_sums
@@ -19,6 +20,7 @@ from flexlogit.methods.change.shapes import Change, Shape, multiplier
 _MOST_VISITS = 30
 _MOST_REFINEMENTS = 60
 _FEW_EVENTS, _PEAKS = 8, 3
+_RESTARTS = 24
 
 
 class Profile:
@@ -55,6 +57,11 @@ class ScannedProfile(Profile):
             stop = int(grid.places([self.location])[0])
             self._learn(start, stop, int(self.location != grid.stops[stop]))
         self._maximise()
+        if null.family.is_bounded and any(map(_is_held, (fit, *(a.fit for a in self.anchors)))):
+            # A scan keeps such rows on the boundary, though a threshold elsewhere may free them.
+            for stop in np.unique(np.linspace(0, len(grid) - 1, _RESTARTS).astype(int)):
+                self._consider(self._visit(int(stop), 0))
+            self._maximise()
 
     def sharpen(self, drop: float) -> None:
         """To a hundredth there."""
@@ -88,11 +95,13 @@ class ScannedProfile(Profile):
             best = places[np.argmax(hopes >= hopes.max() - slack)]
             if self.null.loglik > ceiling - 1e-6 and not self.null.family.has_scale:
                 best = places[places.size // 2]  # Any will do, and the ends may not be identified.
-            anchor = self._visit(*divmod(int(best), 2))
-            (location,) = anchor.locations
-            is_beside = abs(location - self.location) < 1e-4 and self.shape.is_continuous
-            if anchor.value > self.value + slack * (not is_beside):
-                self.value, self.location, self.best = anchor.value, location, anchor
+            self._consider(self._visit(*divmod(int(best), 2)))
+
+    def _consider(self, anchor: Anchor) -> None:
+        (location,) = anchor.locations
+        is_beside = abs(location - self.location) < 1e-4 and self.shape.is_continuous
+        if anchor.value > self.value + self.null.slack * (not is_beside):
+            self.value, self.location, self.best = anchor.value, location, anchor
 
     def _batched(self, doubted: int) -> bool:
         """Fit all stops at once, if single fits have cost as much already and leave much in doubt.
@@ -170,6 +179,10 @@ class ScannedProfile(Profile):
         out = np.zeros((3, len(grid), 2))
         scan.scan(table, anchor, self.shape.jumps, self.shape.bends, out)
         return out
+
+
+def _is_held(fit: Fit) -> bool:
+    return fit.rows.total(on_boundary, fit.family, fit.coefficients) > 0
 
 
 def _regime_sums(
