@@ -14,6 +14,7 @@ from studies import (
     dependence,
     explore,
     families,
+    reporting,
     smooth,
     spread,
     variances,
@@ -32,6 +33,7 @@ STUDIES = {
     "families": families,
     "variances": variances,
     "dependence": dependence,
+    "reporting": reporting,
 }
 
 

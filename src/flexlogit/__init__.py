@@ -16,7 +16,17 @@ from flexlogit.errors import (
 from flexlogit.version import __version__
 
 # The numerical libraries load on first use, which keeps `flexlogit --help` quick.
-lazy from flexlogit.api import change_power, change_test, cluster, explore, smooth, threshold
+lazy from flexlogit.api import (
+    change_power,
+    change_test,
+    cluster,
+    compare,
+    explore,
+    pool,
+    smooth,
+    table,
+    threshold,
+)
 lazy from flexlogit.saving.storage import load
 
 __all__ = [
@@ -32,10 +42,13 @@ __all__ = [
     "change_power",
     "change_test",
     "cluster",
+    "compare",
     "datasets",
     "explore",
     "load",
+    "pool",
     "smooth",
+    "table",
     "threshold",
 ]
 

@@ -17,6 +17,10 @@ from flexlogit.analyses.cluster import analysis as _cluster
 from flexlogit.analyses.explore import verdict as _explore
 from flexlogit.errors import OptionError, check_between, check_whole
 from flexlogit.methods.change import power as _power
+from flexlogit.results import pooling
+from flexlogit.results.paper import comparison, tabulation
+
+ANALYSES: dict[type[options.Options], Callable[[Any], Any]] = {}
 
 
 def _verb[**P, Given: options.Options, Result](
@@ -24,6 +28,7 @@ def _verb[**P, Given: options.Options, Result](
 ) -> Callable[P, Result]:
     """A function with the signature and the help of its options."""
     declared: Any = kind
+    ANALYSES[declared] = analyse
 
     def verb(*arguments: P.args, **given: P.kwargs) -> Result:
         declared.check_names(given)
@@ -46,6 +51,8 @@ smooth = _verb("smooth", options.SmoothOptions, _smooth.analyse)
 change_test = _verb("change_test", options.ChangeTestOptions, _change_test.analyse)
 threshold = _verb("threshold", options.ThresholdOptions, _threshold.analyse)
 explore = _verb("explore", options.ExploreOptions, _explore.analyse)
+
+compare, pool, table = comparison.compare, pooling.pool, tabulation.table
 
 
 def change_power(

@@ -13,7 +13,7 @@ from flexlogit import limits
 from flexlogit.errors import OptionError, check_between, check_choice, check_whole
 
 OUTCOME, SAMPLE = "Outcome", "Groups, surveys and series"
-READING, RUNNING = "Reading the file", "Running"
+READING, RUNNING, PAPER = "Reading the file", "Running", "For a paper"
 COV_TYPES = ("moderated", "model", "robust", "cluster", "linearized", "HC0", "HC1", "HC3")
 REPLICATE_TYPES = ("jackknife", "brr", "bootstrap")
 USUAL_BREAKS = 10
@@ -35,7 +35,20 @@ def _column(text: str, group: str = OUTCOME) -> Any:
 
 
 @dataclass(frozen=True)
-class Options:
+class _Declared:
+    @classmethod
+    def check_names(cls, given: Iterable[str]) -> None:
+        known = [each.name for each in fields(cls)]
+        for name in (each for each in given if each not in known):
+            near = difflib.get_close_matches(name, known, 1, 0.75)
+            if "weight" in name and "freq" not in name:  # Sampling weights are not repeats.
+                near = ["weights"]
+            hint = f"Did you mean {near[0]!r}?" if near else "See help() for the options."
+            raise OptionError(f"There is no option {name!r} here. {hint}")
+
+
+@dataclass(frozen=True)
+class Options(_Declared):
     formula: str = option(MISSING, 'The model, as "y ~ age + dose".', estimator=False)
     data: Any = option(
         MISSING, 'A pandas, polars or pyarrow table; a path; or "example:NAME".', estimator=False
@@ -140,16 +153,6 @@ class Options:
             raise OptionError("fay is for replicate_type='brr'.")
         if self.replicates is None and (self.fay or self.replicate_type):
             raise OptionError("fay and replicate_type describe the columns in replicates=.")
-
-    @classmethod
-    def check_names(cls, given: Iterable[str]) -> None:
-        known = [each.name for each in fields(cls)]
-        for name in (each for each in given if each not in known):
-            near = difflib.get_close_matches(name, known, 1, 0.75)
-            if "weight" in name and "freq" not in name:  # Sampling weights are not repeats.
-                near = ["weights"]
-            hint = f"Did you mean {near[0]!r}?" if near else "See help() for the options."
-            raise OptionError(f"There is no option {name!r} here. {hint}")
 
     @property
     def reading(self) -> Any:
@@ -452,6 +455,47 @@ class ExploreOptions(ModelOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_between("alpha", self.alpha, 1e-4, 0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions(_Declared):
+    """What a paper reports beside a model."""
+
+    exposure: str | None = option(
+        None, "The column of interest; by default the formula's first, or a threshold's.", PAPER
+    )
+    reference: Any = option(
+        None,
+        "The reference of its curve: a value, median, mean, nadir or peak.",
+        PAPER,
+        typed=str | None,
+    )
+    quantiles: int | None = option(None, "Tabulate it in so many groups, with p for trend.", PAPER)
+    per: float | str | None = option(None, "Its unit: a number, sd or iqr.", PAPER)
+    value_at: float | None = option(None, "Find where this risk or mean is reached.", PAPER)
+    threshold: bool = option(False, "Look for a threshold in it, under the same adjustment.", PAPER)
+    subgroups: str | Sequence[str] | None = option(
+        None, 'Columns or expressions, as "sex, age >= 60".', PAPER, typed=str | None
+    )
+    compare: str | Sequence[str] | None = option(
+        None,
+        "Formulas of simpler models, to be tested and tabulated.",
+        PAPER,
+        typed=list[str] | None,
+    )
+    validate: bool = option(False, "Cross-validate the whole fit.", PAPER)
+    validation_data: Any = option(None, "Validate it on these rows.", PAPER, typed=str | None)
+    labels: Mapping[str, str] | None = option(
+        None,
+        'Words to print for a column, as "bmi=Body mass index".',
+        PAPER,
+        typed=list[str] | None,
+    )
+
+    @property
+    def subgroup_columns(self) -> Sequence[str]:
+        given = self.subgroups or ()
+        return [each.strip() for each in given.split(",")] if isinstance(given, str) else given
 
 
 VERBS: Mapping[str, type[Options]] = {

@@ -38,7 +38,7 @@ def test_every_plot_draws_on_given_axes(models, data):
         for kind in result.plot_kinds:
             figure, ax = pyplot.subplots()
             assert result.plot(kind, ax) is ax
-            assert ax.has_data() and ax.get_ylabel()
+            assert ax.has_data() and (ax.get_ylabel() or kind == "forest")
             figure.canvas.draw()
             pyplot.close(figure)
 
@@ -76,7 +76,7 @@ def test_the_report_in_a_browser(hostile, tmp_path):
             assert expected in text
         assert page.locator("script").count() == 0
         loaded = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
-        assert loaded == [True] * 6
+        assert loaded == [True] * 8
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
         for width in (1280, 375):
             page.set_viewport_size({"width": width, "height": 800})

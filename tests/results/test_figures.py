@@ -25,15 +25,12 @@ def test_a_curve_moves_every_term_that_reads_its_column(data, terms):
     data["x"] += 5
     model = fl.smooth(f"y ~ {terms}", data, freq_weights="w")
     u = np.array([0.1, 0.9])
-    at = np.sqrt(u) if "sqrt" in terms else u
     typical = model.typical.loc[[0, 0]].assign(u=u)
     np.testing.assert_allclose(
-        model.curve(scale="response", at=at)["estimate"], model.predict(typical)
+        model.curve(scale="response", at=u)["estimate"], model.predict(typical)
     )
     averages = [np.average(model.predict(data.assign(u=each)), weights=data.w) for each in u]
-    np.testing.assert_allclose(
-        model.curve(scale="response", at=at, data=data)["estimate"], averages
-    )
+    np.testing.assert_allclose(model.curve(scale="response", at=u, data=data)["estimate"], averages)
 
 
 def test_typical_values_count_frequency_weights(data):

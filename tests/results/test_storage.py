@@ -82,7 +82,7 @@ def test_many_curves_make_a_small_file(tmp_path):
     data = pd.DataFrame(rng.uniform(size=(3000, 13))).add_prefix("u")
     formula = "y ~ " + " + ".join(f"s({name})" for name in data)
     fl.smooth(formula, data.assign(y=rng.random(3000) < data.u0)).save(tmp_path / "m.json")
-    assert (tmp_path / "m.json").stat().st_size < 1.5e6
+    assert (tmp_path / "m.json").stat().st_size < 2e6
 
 
 @pytest.mark.parametrize("version", range(1, schema.VERSION + 1))

@@ -5,9 +5,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from flexlogit.analyses.sampling import described
 from flexlogit.design.dataset import Dataset, Request, prepare
 from flexlogit.design.formula import Input, read_formula
+from flexlogit.design.percentiles import Percentiles, sketches
 from flexlogit.design.survey import Plan
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks
@@ -16,6 +19,7 @@ from flexlogit.families import Family
 from flexlogit.fitting.fit import Fit
 from flexlogit.options import Options
 from flexlogit.results.base import About
+from flexlogit.results.origin import Origin
 from flexlogit.tables.files import is_partitioned, open_table
 from flexlogit.tables.table import Table
 from flexlogit.version import __version__
@@ -68,7 +72,7 @@ def loaded(options: Options, extra: Sequence[Input] = ()) -> Iterator[Dataset]:
             raise FormulaError(
                 "An ordinal model's cut points are its intercept. Remove the 0 or -1."
             )
-        yield dataset
+        yield replace(dataset, wanted=wanted)
 
 
 def refuse_partitions(options: Options, what: str) -> None:
@@ -93,6 +97,7 @@ def about(verb: str, options: Options, dataset: Dataset, fit: Fit | None = None)
         reading=dataset.reading,
         rows=round(dataset.totals.observations),
         dropped=dataset.dropped,
+        events=round(dataset.totals.events) if dataset.response.has_events else None,
     )
     return described(plain, dataset, fit)
 
@@ -101,11 +106,24 @@ def model_fields(
     verb: str, options: Options, dataset: Dataset, fit: Fit | None = None
 ) -> dict[str, Any]:
     """Those that every fitted model takes from its data."""
+    is_local = dataset.frames.is_local
     return {
         "about": about(verb, options, dataset, fit),
         "response": dataset.response,
         "raw": dataset.raw,
-        "training": dataset.frames.items[0] if dataset.frames.is_local else None,
+        "training": dataset.frames.items[0] if is_local else None,
+        "origin": Origin.of(verb, options, dataset) if is_local else None,
+        "percentiles": {} if is_local else _percentiles(dataset),
+    }
+
+
+def _percentiles(dataset: Dataset) -> dict[str, Percentiles]:
+    """A model that holds its rows finds these when it needs them."""
+    variables = [each for each in (*dataset.variables.values(), *dataset.raw) if not each.levels]
+    parts = zip(*dataset.frames.map(sketches, variables, dataset.response), strict=True)
+    return {
+        each.source.source: Percentiles.of(values, weights, dataset.totals.observations)
+        for each, (values, weights) in zip(variables, map(np.hstack, parts), strict=True)
     }
 
 

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from flexlogit.design.dataset import Dataset
+from flexlogit.design.formula import Input
+from flexlogit.design.frame import Frame
+from flexlogit.design.grouping import group_codes
 from flexlogit.fitting.correlation import Times
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.units import unit_model
@@ -22,6 +25,10 @@ def _correlation(fit: Fit) -> float:
     errors = (at.residual / np.sqrt(at.weight + 1e-200))[times.order]
     pairs = np.isfinite(times.lags[1:]) & (times.lags[1:] < 1.5)
     return float(np.mean((errors[1:] * errors[:-1])[pairs]) / (np.mean(errors**2) + 1e-290))
+
+
+def _group_count(frame: Frame, groups: Input) -> int:
+    return int(group_codes(frame, groups).max(initial=-1)) + 1
 
 
 def described(about: About, dataset: Dataset, fit: Fit | None = None) -> About:
@@ -44,6 +51,9 @@ def described(about: About, dataset: Dataset, fit: Fit | None = None) -> About:
         sentences.append(
             f"Variances allow for any dependence within {count:,.0f} groups of {plan.groups.label}."
         )
+    elif plan.groups and not dataset.time:
+        count = dataset.frames.total(_group_count, plan.groups)
+        sentences.append(f"The rows are in {count:,} groups of {plan.groups.label}.")
     if dataset.time and fit and not fit.is_exact:
         correlation = _correlation(fit)
         series = f"a series for each {plan.groups.label}" if plan.groups else "a series"

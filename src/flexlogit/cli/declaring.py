@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from flexlogit.errors import OptionError
-from flexlogit.options import OUTCOME, READING, RUNNING, SAMPLE, Options
+from flexlogit.options import OUTCOME, PAPER, READING, RUNNING, SAMPLE, Options, StudyOptions
 lazy from flexlogit.cli.running import run
 
 Flag = Annotated[bool, Parameter(negative="", show_default=False)]
@@ -23,12 +23,12 @@ Data = Annotated[
 ]
 _GROUPS = {
     name: Group(name, sort_key=place)
-    for place, name in enumerate(("Model", OUTCOME, SAMPLE, READING, RUNNING))
+    for place, name in enumerate(("Model", OUTCOME, SAMPLE, PAPER, READING, RUNNING))
 }
 _SPELLINGS = {"client": "--scheduler"}
 
 
-@Parameter(name="*", group=Group("Output", sort_key=5))
+@Parameter(name="*", group=Group("Output", sort_key=6))
 @dataclass(kw_only=True)
 class Outputs:
     json: Flag = False
@@ -41,6 +41,12 @@ class Outputs:
     """Write CSV: the rows with their fit; for change-test the process; for explore the findings."""
     curves: Path | None = None
     """Write each curve, with its band, as CSV."""
+    table: Path | None = None
+    """Write the crude and adjusted table, as .docx, .tex, .md or .csv."""
+    figure: Path | None = None
+    """Write the figures, as .pdf, .svg or .png. Each kind's name is added to the file's."""
+    imputation: str | None = None
+    """Column that numbers stacked imputations. Each is fitted, and the results are pooled."""
 
 
 def _parameter(option: Field[Any]) -> inspect.Parameter:
@@ -73,6 +79,7 @@ def reading_options() -> list[Field[Any]]:
 
 def command(verb: str, options: type[Options]) -> Callable[..., None]:
     formula_help = fields(options)[0].metadata["help"]
+    study = fields(StudyOptions) if verb != "change_test" else ()
 
     def run_verb(
         data: Data,
@@ -88,10 +95,13 @@ def command(verb: str, options: type[Options]) -> Callable[..., None]:
             given["location"] = given["location"].split(",")
         if str(given.get("serial")).casefold() == "false":
             given["serial"] = False
-        run(verb, data, formula, outputs or Outputs(), given)
+        paper = {each.name: given.pop(each.name) for each in study if each.name in given}
+        if "labels" in paper:
+            paper["labels"] = dict(each.partition("=")[::2] for each in paper["labels"])
+        run(verb, data, formula, outputs or Outputs(), given, paper)
 
     run_verb.__name__, run_verb.__doc__ = verb, options.__doc__
-    return with_options(run_verb, list(fields(options)[2:]))
+    return with_options(run_verb, [*fields(options)[2:], *study])
 
 
 def _counts(name: str, text: str) -> list[int]:

@@ -5,35 +5,51 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import pandas as pd
 
 from flexlogit import api
+from flexlogit.analyses.job import request_of
 from flexlogit.cli.declaring import Outputs
 from flexlogit.cli.terminal import progress_bar, say
+from flexlogit.design.formula import Input
+from flexlogit.design.syntax import Name
 from flexlogit.errors import OptionError
+from flexlogit.options import VERBS
 from flexlogit.report.files import replacing, write_csv
+from flexlogit.report.tables import check_table_path, write_table
 from flexlogit.results.change import ChangeTest
 from flexlogit.results.cluster import ClusterModel
 from flexlogit.results.exploration import Exploration
 from flexlogit.results.mixed import MixedModel
 from flexlogit.results.model import Model
 from flexlogit.saving.storage import load
+from flexlogit.tables.columns import as_labels
 from flexlogit.tables.files import Piped, example_path, is_partitioned, open_table
 from flexlogit.tables.table import ReadOptions
+lazy from flexlogit.report.plots import document
 
 
-def run(verb: str, data: str, formula: str, outputs: Outputs, given: dict[str, Any]) -> None:
+def run(
+    verb: str,
+    data: str,
+    formula: str,
+    outputs: Outputs,
+    given: dict[str, Any],
+    paper: dict[str, Any],
+) -> None:
     curves = outputs.curves
     options = cast(
         ReadOptions, {name: given[name] for name in given.keys() & ReadOptions.__optional_keys__}
     )
     if "~" in data and "~" not in formula:
         raise OptionError("The data come first, and then the formula. Swap the two.")
-    if (outputs.save or curves) and verb == "change_test":
+    if (outputs.save or curves or outputs.table or outputs.imputation) and verb == "change_test":
         raise OptionError(
             "A test has no model or curves to save. Use the threshold command, which fits one."
         )
@@ -44,26 +60,70 @@ def run(verb: str, data: str, formula: str, outputs: Outputs, given: dict[str, A
     if outputs.report and outputs.report.suffix.lower() in (".pdf", ".doc", ".docx", ".md", ".txt"):
         raise OptionError(f"A report is HTML. Name the file {outputs.report.stem + '.html'!r}.")
     _check_tables(outputs.output, curves)
-    _check_targets([data], [outputs.report, outputs.save, outputs.output, curves])
+    if outputs.imputation and (outputs.save or outputs.output or verb == "explore"):
+        raise OptionError(
+            "--imputation pools several fits, so it cannot explore, --save or --output."
+        )
+    if outputs.table:
+        check_table_path(outputs.table)
+    if outputs.figure and outputs.figure.suffix.lower() not in (".pdf", ".svg", ".png"):
+        raise OptionError("A figure's file must end in .pdf, .svg or .png.")
+    inputs = [data, *filter(None, [paper.get("validation_data")])]
+    targets = [outputs.report, outputs.save, outputs.output, curves, outputs.table]
+    _check_targets(inputs, [*targets, outputs.figure])
     source = _source(data)
     with _stopping_at_once(), progress_bar():
-        result = getattr(api, verb)(formula, source, **given)
+        if outputs.imputation:
+            result = _pooled(verb, formula, source, outputs.imputation, given, options)
+        else:
+            result = getattr(api, verb)(formula, source, **given)
         model: Any = result.best if isinstance(result, Exploration) else result
-        page = result.report() if outputs.report else ""
+        shown = model.study(**paper) if paper or outputs.table else result
+        page = shown.report() if outputs.report else ""
+        figures = _figures(shown, outputs.figure, paper.get("labels")) if outputs.figure else {}
         tables = {}
         if outputs.output:
             tables[outputs.output] = _output_table(result, source, options)
         if curves:
-            tables[curves] = model.curves()
+            tables[curves] = model.curves(
+                paper.get("reference") and {shown.exposure: paper["reference"]}
+            )
+    _check_targets(inputs, [*targets, *figures])
     if outputs.save:
         model.save(outputs.save)
     if outputs.report:
         with replacing(outputs.report) as stream:
             stream.write(page)
+    if outputs.table:
+        write_table(shown.parts["table"], outputs.table)
+    for path, content in figures.items():
+        with replacing(path) as stream:
+            stream.buffer.write(content)
     for path, table in tables.items():
         with replacing(path) as stream:
             write_csv(table, stream)
-    print(result.to_json() if outputs.json else result.summary())
+    print(shown.to_json() if outputs.json else shown.summary())
+
+
+def _pooled(
+    verb: str, formula: str, source: Any, column: str, given: dict[str, Any], reading: ReadOptions
+) -> Any:
+    """mice numbers the incomplete rows 0, so those are left out."""
+    wanted = request_of(VERBS[verb](formula, source, **given)).wanted([Input.of(Name(column))])
+    table = open_table(source, replace(wanted, everything=True), reading)
+    labels = as_labels(table, column)
+    codes = [code for code, name in enumerate(labels.levels) if name != "0"]
+    parts = (table.take(np.flatnonzero(labels.codes == code)) for code in codes)
+    return api.pool([getattr(api, verb)(formula, each, **given) for each in parts])
+
+
+def _figures(result: Any, path: Path, labels: Any) -> dict[Path, bytes]:
+    found = {}
+    for kind, make in result._plots().items():
+        with suppress(OptionError):  # A model of curves alone has no coefficients for a forest.
+            panels = [each.relabelled(labels) for each in make()]
+            found[path.with_stem(f"{path.stem}-{kind}")] = document(panels, path.suffix[1:].lower())
+    return found
 
 
 def predict(

@@ -30,7 +30,7 @@ from flexlogit.fitting.rows import Rows
 from flexlogit.fitting.sample import Dependence, RandomTerm, Sample, varies_within
 from flexlogit.tables.columns import as_labels, label_of
 from flexlogit.tables.levels import Census, learn_levels
-from flexlogit.tables.table import Table
+from flexlogit.tables.table import Table, Wanted
 
 
 class Totals(NamedTuple):
@@ -38,6 +38,7 @@ class Totals(NamedTuple):
     observations: float  # Rows, counting repeats.
     trials: float
     counted: float  # Observations with several trials.
+    events: float = 0.0  # The outcome's sum.
 
 
 Carry = Callable[[Frame], np.ndarray]  # What each row is to carry beside its columns.
@@ -62,6 +63,7 @@ class Dataset:
     named: dict[str, Input]  # What the request's further names turned out to mean.
     random: tuple[RandomColumns, ...] = ()
     time: tuple[Input, float] | None = None  # Of the series, with its step.
+    wanted: Wanted = Wanted(())  # noqa: RUF009
 
     @property
     def family(self) -> Family:
@@ -266,7 +268,13 @@ def _outcome_extent(frame: Frame, response: Response) -> tuple[float, float, Tot
     outcome = response.read(frame)
     counts, trials = outcome.counts, outcome.trials
     observations = float(counts.sum()) if response.counts else float(len(frame))
-    totals = Totals(len(frame), observations, observations, 0.0)
+    totals = Totals(
+        len(frame),
+        observations,
+        observations,
+        0.0,
+        float(counts @ outcome.y if response.counts else outcome.y.sum()),
+    )
     means = outcome.y
     if response.trials:
         means = outcome.y / trials

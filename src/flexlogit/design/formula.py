@@ -107,6 +107,12 @@ class SmoothRequest:
     def label(self) -> str:
         return f"s({self.covariate.label})" + (f":{self.by.label}" if self.by else "")
 
+    def __str__(self) -> str:
+        given = {"by": self.by and self.by.spelling, "k": self.k, "lam": self.lam}
+        given |= {"order": self.order != 2 and self.order, "knots": self.all_knots and '"all"'}
+        options = "".join(f", {name}={each}" for name, each in given.items() if each)
+        return f"s({self.covariate.spelling}{options})"
+
 
 Term = tuple[Input, ...]  # A product. The empty one is the intercept.
 
@@ -146,9 +152,8 @@ class Formula:
         return list(dict.fromkeys(linear + curved))
 
     def __str__(self) -> str:
-        """Smooths are written with their default options."""
         parts = [":".join(each.spelling for each in term) for term in self.terms if term]
-        parts += [f"s({each.covariate.spelling})" for each in self.smooths]
+        parts += map(str, self.smooths)
         parts += [f"offset({each.spelling})" for each in self.offsets]
         parts += map(str, self.random)
         right = " + ".join(parts if () in self.terms else ["0", *parts]) or "1"

@@ -55,6 +55,10 @@ class Response:
         return self.levels[1] if self.levels else "1"
 
     @property
+    def has_events(self) -> bool:
+        return self._support in ("successes", "counts")
+
+    @property
     def label(self) -> str:
         """What the mean of the outcome is, for an axis."""
         name = self.outcome.label

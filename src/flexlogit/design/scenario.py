@@ -78,6 +78,11 @@ class Scenario:
         raw = {name: frame.columns[each.source] for name, each in described.items()}
         return cls(variables, described, raw, [each.read(frame) for each in variables], len(frame))
 
+    def take(self, rows: slice) -> Self:
+        raw = {name: each.take(rows) for name, each in self.raw.items()}
+        values = [each[rows] for each in self.values]
+        return type(self)(self.variables, self.described, raw, values, len(range(self.size)[rows]))
+
     def where(self, variable: Variable, values: np.ndarray | float) -> Self:
         """With the variable at these values, and its raw column at whatever gives them."""
         given = np.full(self.size, values, np.int32 if variable.levels else float)
@@ -93,6 +98,15 @@ class Scenario:
         return moved._updated(
             {name} if raw.get(name) is not self.raw.get(name) else set(), variable
         )
+
+    def undefined(self) -> list[Variable]:
+        """The variables to which the raw columns give no value, as 0 gives none to its log."""
+        return [
+            each
+            for each in self.variables
+            if self.raw.keys() >= set(each.source.columns)
+            and _evaluated(each.source, self.raw, bool(each.levels)) is None
+        ]
 
     def _updated(self, names: set[str], fixed: Variable | None) -> Self:
         """A variable that the raw columns do not settle keeps its values."""

@@ -3,23 +3,24 @@
 import numpy as np
 from scipy import special
 
+from flexlogit.inference.derived import Derived
 
-def simultaneous_multiplier(
-    rows: np.ndarray, covariance: np.ndarray, level: float, residual_df: float
-) -> float:
-    """For estimates `rows` @ coefficients on a fine grid, by the volume-of-tubes formula.
+
+def simultaneous_multiplier(path: Derived, level: float) -> float:
+    """For a curve's values on a fine grid, by the volume-of-tubes formula.
 
     The standardised error traces a path on the unit sphere. Its length bounds the chance of
     leaving the band, and at the usual levels the bound is nearly exact (Sun and Loader, 1994).
     """
-    spread = rows @ covariance
-    sd = np.sqrt(np.maximum(np.einsum("ij,ij->i", spread, rows), 0.0))
+    sd = np.sqrt(np.maximum(path.products().sum(axis=0), 0.0))
     kept = sd > 1e-9 * sd.max()
-    spread, rows, sd = spread[kept], rows[kept], sd[kept]
-    cosines = np.einsum("ij,ij->i", spread[1:], rows[:-1]) / (sd[1:] * sd[:-1])
+    path, sd = path[kept], sd[kept]
+    cosines = path.products(slice(1, None), slice(-1)).sum(axis=0) / (sd[1:] * sd[:-1])
     # The band is two-sided, so the change of sign at a reference value adds no length.
     length = np.arccos(np.minimum(np.abs(cosines), 1.0)).sum()
-    freedom = min(residual_df, 1e9)
+    freedom = min(path.sources[0].residual_df, 1e9)
+    if len(path.sources) > 1 and kept.any():
+        freedom = float(np.median(path.df))
     trial = np.geomspace(0.01, 1000, 4000)
     escape = 2 * special.stdtr(freedom, -trial) + length / np.pi * np.exp(
         -freedom / 2 * np.log1p(trial**2 / freedom)

@@ -7,7 +7,7 @@ import numpy as np
 from flexlogit.engine.algebra import eliminate, symmetric
 from flexlogit.fitting.reml import Spectrum
 from flexlogit.inference.dependent import hypotheses
-from flexlogit.inference.variance import Variance
+from flexlogit.inference.variance import Variance, sandwich
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,16 @@ class CurveSummary:
     design_effect: float = 1.0  # By which dependent rows inflate its likelihood ratio.
 
 
-def summarise_curves(variance: Variance, trials: float) -> tuple[list[CurveSummary], np.ndarray]:
-    """The summaries, and what estimating the smoothing adds to the coefficients' covariance."""
+def summarise_curves(
+    variance: Variance, trials: float
+) -> tuple[list[CurveSummary], np.ndarray, np.ndarray]:
+    """The summaries; what estimating the smoothing adds to the coefficients' covariance; and the
+    part of that covariance which allows for the smoothing's bias.
+    """
     fit = variance.fit
     added = np.zeros((fit.parameters.size,) * 2)
     if not fit.terms.spans:
-        return [], np.zeros((0, 0))
+        return [], np.zeros((0, 0)), np.zeros((0, 0))
     testers = [hypotheses(variance)]
     if fit.without_firth is not None:  # Firth's pull is no evidence of a curve.
         testers.insert(0, hypotheses(Variance(fit.without_firth, variance.cov_type)))
@@ -48,7 +52,10 @@ def summarise_curves(variance: Variance, trials: float) -> tuple[list[CurveSumma
             through = adjust.T @ spectrum.vectors
             doubt = _smoothing_doubt(spectrum, testers[-1].scores @ through, penalty, scale)
             added += through @ doubt @ through.T
-    return summaries, symmetric(fit.likelihood.in_coefficients(added))
+    added, bias = (
+        symmetric(fit.likelihood.in_coefficients(each)) for each in (added, sandwich(fit, 0.0))
+    )
+    return summaries, added, bias
 
 
 def _smoothing_doubt(spectrum: Spectrum, z: np.ndarray, penalty: float, scale: float) -> np.ndarray:

@@ -2,7 +2,9 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ import pandas as pd
 _HEADINGS = {
     "std_error": "std. error",
     "p_value": "p",
+    "p_interaction": "p for interaction",
     "p_nonlinear": "p (not a line)",
     "loglik": "log-likelihood",
     "bic": "BIC",
@@ -45,7 +48,7 @@ class Document:
 
 @dataclass(frozen=True)
 class Layer:
-    """One thing drawn: line, step, band, bars, points, rug, level, mark or span."""
+    """One thing drawn: line, step, band, bars, points, histogram, forest, level, mark or span."""
 
     kind: str
     x: np.ndarray
@@ -65,6 +68,26 @@ class Panel:
     falling_y: bool = False
     x_names: tuple[str, ...] = ()  # Names for x = 0, 1, ...
     whole_x: bool = False
+    x_limits: tuple[Any, Any] | None = None
+    y_limits: tuple[float, float] | None = None
+    caption: str = ""  # Under the title.
+    # A forest plot has a line for each of these: its name, and the cells on its right.
+    lines: tuple[tuple[str, ...], ...] = ()
+    log_x: bool = False
+
+    def relabelled(self, labels: Mapping[str, str] | None) -> Panel:
+        """With the user's words for the names of columns."""
+        if not labels:
+            return self
+        names = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
+
+        def worded(text: str) -> str:
+            text = re.sub(rf"^s\(({names})\)$", r"\1", text)
+            return re.sub(rf"(?<!\w)({names})(?!\w)", lambda found: str(labels[found[0]]), text)
+
+        texts = {name: worded(getattr(self, name)) for name in ("title", "x_label", "y_label")}
+        lines = tuple((worded(name), *cells) for name, *cells in self.lines)
+        return replace(self, lines=lines, **texts)  # type: ignore[arg-type]
 
 
 def printable(text: str) -> str:
@@ -91,6 +114,34 @@ def digits_apart(first: float, second: float) -> int:
     return min(max(math.ceil(math.log10(max(abs(first), abs(second)) / gap)) + 1, 3), 9)
 
 
+def estimate_cell(cells: Iterable[float], is_ratio: bool) -> str:
+    """As journals print it: two decimals, or as many as a narrow interval needs."""
+    estimate, low, high = cells
+    if math.isnan(estimate):
+        return ""
+    if math.isnan(low):
+        return f"{estimate:g} (reference)" if estimate == is_ratio else number(estimate)
+    smallest = min(high - low, low if is_ratio else math.inf)
+    decimals = max(2, math.ceil(-math.log10(smallest) + 0.5)) if 0 < smallest < math.inf else 2
+    decimals = 0 if 100 < smallest < math.inf else decimals
+
+    def shown(value: float) -> str:
+        return (
+            f"{value:.{decimals}f}"
+            if decimals < 8 and abs(value) < 1e7
+            else number(value, digits_apart(low, high))
+        )
+
+    return f"{shown(estimate)} ({shown(low)} to {shown(high)})"
+
+
+def p_cell(value: float) -> str:
+    """Never rounded across 0.05."""
+    if math.isnan(value) or value < 0.001:
+        return "" if math.isnan(value) else "<0.001"
+    return f"{value:.{2 if value >= 0.1 else 4 if 0.0495 <= value < 0.05 else 3}f}"
+
+
 def probability(value: float) -> str:
     return "<0.0001" if value < 1e-4 else number(value, 2)
 
@@ -113,7 +164,7 @@ def _cell(column: str, value: object, digits: int) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if not isinstance(value, float):
-        return str(value)
+        return "" if value is pd.NA or value is pd.NaT else str(value)
     if math.isnan(value):
         return ""
     if column.startswith("p_") or column == "bootstrap":
@@ -129,6 +180,8 @@ def section(title: str, table: pd.DataFrame, level: float = 0.95) -> Section:
     }
     has_ratio = any(name.endswith("ratio") for name in table.columns)
     usual = digits = [3] * len(table)
+    if "ci_low" in table and table["ci_low"].dtype.kind == "M":
+        table = table.rename(columns={"ci_low": "from", "ci_high": "to"})
     if "ci_low" in table:
         digits = list(map(digits_apart, table["ci_low"], table["ci_high"], strict=True))
     for name in table.columns:

@@ -28,7 +28,8 @@ def render_fragment(document: Document) -> str:
 def render_page(document: Document, panels: Sequence[Panel]) -> str:
     figures = []
     for panel in panels:
-        description = f"{panel.title}: {panel.y_label} against {panel.x_label}"
+        description = f"{panel.title}: {panel.y_label or 'each line'} against {panel.x_label}"
         kind, content = image(panel)
-        figures.append((description, f"data:{kind};base64,{base64.b64encode(content).decode()}"))
+        source = f"data:{kind};base64,{base64.b64encode(content).decode()}"
+        figures.append((description, source, bool(panel.lines)))
     return _templates().get_template("page.html").render(document=document, figures=figures)

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from matplotlib import dates, font_manager, rc_context, ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 lazy from matplotlib import pyplot
 
+from flexlogit.errors import FlexlogitWarning
 from flexlogit.report.document import Layer, Panel, printable
 
 # Okabe and Ito's palette, which every common kind of colour blindness can tell apart.
@@ -22,6 +24,8 @@ _DASHES = ("-", "--", "-.", ":")
 _MARKERS = "os^Dv"
 _GREY = "#555555"
 _PANEL_INCHES = 5.4, 3.7
+_HISTOGRAM_HEIGHT = 0.11
+_POINTS_A_LETTER = 5.0
 
 
 def _literal(text: str, width: int = 56) -> str:
@@ -50,9 +54,15 @@ def _draw_layer(ax: Axes, layer: Layer) -> Any:
             )
         case "bars":
             return ax.vlines(x, y[0], y[1], color=color, lw=1.2 if len(x) < 60 else 0.5, alpha=0.5)
-        case "rug":
+        case "histogram":  # Along the bottom, whatever the axis shows.
+            heights = np.append(y, y[-1]) / y.max() * _HISTOGRAM_HEIGHT
             along_x = ax.get_xaxis_transform()
-            return ax.vlines(x, 0, 0.025, transform=along_x, color=color, lw=0.5, alpha=0.5)
+            return ax.fill_between(
+                x, 0, heights, step="post", transform=along_x, color=color, lw=0, alpha=0.3
+            )
+        case "forest":
+            ax.hlines(x, y[1], y[2], color=color, lw=1.4)
+            return ax.scatter(y[0], x, s=26, color=color, marker="s", lw=0)
         case "level":
             return ax.axhline(y[0], color=color, ls=":" if layer.faint else "--", lw=1)
         case "mark":
@@ -60,26 +70,80 @@ def _draw_layer(ax: Axes, layer: Layer) -> Any:
     return ax.axvspan(x[0], x[1], color=color, alpha=0.13, lw=0)
 
 
-def _log_axis(ax: Axes) -> None:
-    ax.set_yscale("log", nonpositive="mask")
-    decades = math.log10(ax.get_ylim()[1] / ax.get_ylim()[0])
+def _log_ticks(axis: Axis) -> None:
+    low, high = axis.get_view_interval()
+    decades = abs(math.log10(high / low))
     if decades < 0.8:
-        ax.yaxis.set_major_locator(ticker.MaxNLocator(6))
+        axis.set_major_locator(ticker.MaxNLocator(5, steps=(1, 2, 2.5, 5, 10)))
     else:
-        ax.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 3.5 else (1,)))
-    ax.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
-    ax.yaxis.set_minor_locator(ticker.NullLocator())
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2.7 else (1,)))
+    axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+    axis.set_minor_locator(ticker.NullLocator())
 
 
-def _draw_panel(ax: Axes, panel: Panel) -> None:
+def _draw_lines(ax: Axes, panel: Panel) -> None:
+    """A forest plot's names on the left, and its figures on the right."""
+    names, *columns = zip(*panel.lines, strict=True)
+    ax.set_yticks(
+        range(len(names)), [_literal(each, 44) for each in names], fontsize="small", ha="left"
+    )
+    ax.tick_params(axis="y", length=0, pad=72 * _text_inches(panel)[0] - 10)
+    ax.set_ylim(len(names) - 0.4, -0.6)
+    ax.spines["left"].set_visible(False)
+    right = 6.0
+    for cells in columns:
+        for line, cell in enumerate(cells):
+            ax.annotate(
+                _literal(cell), (1, line), (right, 0), ax.get_yaxis_transform(), "offset points",
+                va="center", fontsize="small", fontweight="normal" if line else "bold",
+            )  # fmt: skip
+        right += _POINTS_A_LETTER * max(map(len, cells)) + 10
+
+
+def _size(panel: Panel) -> tuple[float, float]:
+    if not panel.lines:
+        return _PANEL_INCHES
+    return 2.9 + sum(_text_inches(panel)), 1.1 + 0.21 * len(panel.lines)
+
+
+def _text_inches(panel: Panel) -> tuple[float, float]:
+    """Beside a forest plot, on each side."""
+    names, *cells = (
+        (_POINTS_A_LETTER * min(max(map(len, each)), 44) + 10) / 72
+        for each in zip(*panel.lines, strict=True)
+    )
+    return names + 0.1, sum(cells) + 0.1
+
+
+def _draw_panel(ax: Axes, panel: Panel) -> dict[str, Any]:
+    """Returns what the legend is to name."""
+    if panel.log_x:
+        ax.set_xscale("log")
+    if panel.log_y:
+        ax.set_yscale("log", nonpositive="mask")
     drawn = [(_draw_layer(ax, layer), layer.label) for layer in panel.layers]
     ax.set_title(_literal(panel.title, 50), loc="left", fontsize="medium", fontweight="bold")
     ax.set_xlabel(_literal(panel.x_label))
     ax.set_ylabel(_literal(panel.y_label, 38))
     ax.spines[["top", "right"]].set_visible(False)
+    if panel.caption:
+        corner: dict[str, Any] = {
+            "xycoords": "axes fraction",
+            "textcoords": "offset points",
+            "va": "top",
+        }
+        ax.annotate(_literal(panel.caption, 70), (0, 1), (6, -2), fontsize="small", **corner)
+    if panel.x_limits:
+        ax.set_xlim(*panel.x_limits)
+    if panel.y_limits:
+        ax.set_ylim(*panel.y_limits)
     if panel.log_y:
-        _log_axis(ax)
-    if panel.x_names:
+        _log_ticks(ax.yaxis)
+    if panel.lines:
+        _draw_lines(ax, panel)
+    if panel.log_x:
+        _log_ticks(ax.xaxis)
+    elif panel.x_names:
         step = -(-len(panel.x_names) // 12)
         names = [_literal(name, 12) for name in panel.x_names[::step]]
         ax.set_xticks(range(0, len(panel.x_names), step), names)
@@ -91,39 +155,60 @@ def _draw_panel(ax: Axes, panel: Panel) -> None:
         ax.locator_params(axis="x", nbins=6)
     if panel.falling_y:
         ax.invert_yaxis()
-    named = [(artist, _literal(label, 30)) for artist, label in drawn if label]
-    if named:  # Below the axes, where it can hide no data.
-        ax.legend(
-            *zip(*named, strict=True),
-            loc="upper center",
-            bbox_to_anchor=(0.5, -0.17),
-            ncols=2 if len(named) == 4 else 3,
-            frameon=False,
-            fontsize="small",
-            columnspacing=1.2,
-        )
+    return {_literal(label, 30): artist for artist, label in drawn if label}
 
 
-def draw(panels: Sequence[Panel], ax: Any = None) -> Any:
-    """On as many panels as there are axes; on a new figure if there are none."""
+def _add_legend(owner: Axes | Figure, named: dict[str, Any]) -> None:
+    """Below the axes, where it can hide no data."""
+    if not named:
+        return
+    place: dict[str, Any] = {"loc": "outside lower center", "ncols": min(len(named), 6)}
+    if isinstance(owner, Axes):
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17)}
+        place["ncols"] = 2 if len(named) == 4 else 3
+    style: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1.2}
+    owner.legend(list(named.values()), list(named), **place, **style)
+
+
+def draw(panels: Sequence[Panel], ax: Any = None, figure: Figure | None = None) -> Any:
+    """On the given axes, or on new ones. All the panels share one legend."""
     if ax is None:
-        columns = min(len(panels), 2 if len(panels) <= 4 else 3)
-        rows = -(-len(panels) // columns)
-        size = columns * _PANEL_INCHES[0], rows * _PANEL_INCHES[1]
-        figure = pyplot.figure(figsize=size, layout="constrained")
+        columns = 1 if panels[0].lines else min(len(panels), 2 if len(panels) <= 4 else 3)
+        rows, (width, height) = -(-len(panels) // columns), _size(panels[0])
+        figure = figure or pyplot.figure()
+        figure.set_size_inches(columns * width, rows * height)
+        figure.set_layout_engine("constrained")
         made = [figure.add_subplot(rows, columns, place + 1) for place in range(len(panels))]
         ax = made[0] if len(made) == 1 else np.array(made)
+    if (count := np.size(ax)) < len(panels):
+        message = f"Only {count} of the {len(panels)} panels were drawn. Give more axes, or none."
+        warnings.warn(message, FlexlogitWarning, stacklevel=3)
+    named: dict[str, Any] = {}
     for each, panel in zip(np.ravel(ax), panels, strict=False):
-        _draw_panel(each, panel)
+        named |= _draw_panel(each, panel)
+    _add_legend(figure if figure and len(panels) > 1 else each, named)
     return ax
+
+
+def document(panels: Sequence[Panel], kind: str) -> bytes:
+    """A figure as a PDF, SVG or PNG file."""
+    figure, out = Figure(), io.BytesIO()
+    draw(panels, figure=figure)
+    figure.savefig(out, format=kind, dpi=300)
+    return out.getvalue()
 
 
 def image(panel: Panel) -> tuple[str, bytes]:
     """A media type and an image. Without pyplot, so that no window opens and no state is left."""
-    figure, out = Figure(figsize=_PANEL_INCHES), io.BytesIO()
+    (width, height), out = _size(panel), io.BytesIO()
+    figure = Figure(figsize=(width, height))
     # Fixed margins halve the time, since an automatic layout draws everything twice.
     figure.subplots_adjust(left=0.17, right=0.97, bottom=0.27, top=0.89)
-    _draw_panel(figure.add_subplot(), panel)
+    if panel.lines:
+        left, right = _text_inches(panel)
+        figure.subplots_adjust(left / width, 0.6 / height, 1 - right / width, 1 - 0.4 / height)
+    ax = figure.add_subplot()
+    _add_legend(ax, _draw_panel(ax, panel))
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     letters = {letter for text in figure.findobj(Text) for letter in text.get_text()}
     if all(font.get_char_index(ord(letter)) for letter in letters - {"\n"}):

@@ -10,6 +10,8 @@ from flexlogit.errors import OptionError
 from flexlogit.tables import dates
 from flexlogit.tables.columns import label_of
 
+DAYS_A_YEAR = 365.25
+
 
 def to_user(value: float, is_date: bool) -> Any:
     return dates.from_days(np.array([value]))[0] if is_date else float(value)
@@ -56,3 +58,20 @@ def thinned(count: int, most: int = 3_000) -> np.ndarray:
 
 def on_axis(values: np.ndarray, is_date: bool) -> np.ndarray:
     return dates.from_days(values).to_numpy() if is_date else np.asarray(values)
+
+
+def time_unit(variable: Variable) -> tuple[str, float]:
+    """One that suits the dates' range, and its length in days."""
+    units = ("year", DAYS_A_YEAR), ("month", DAYS_A_YEAR / 12), ("day", 1.0)
+    span = np.ptp(variable.extent)
+    return next((each for each in units if span >= 3 * each[1]), ("hour", 1 / 24))
+
+
+def spread_over(ends: tuple[float, float], bulk: tuple[float, float], count: int) -> np.ndarray:
+    """Evenly spaced values, but that a thin tail gets at most half as many as the bulk."""
+    corners = np.clip([ends[0], *bulk, ends[1]], *ends)
+    lengths = np.diff(corners)
+    places = np.append(0.0, np.cumsum(np.minimum(lengths, lengths[1] * np.array([0.5, 1, 0.5]))))
+    if not lengths[1]:
+        return np.linspace(*ends, count)
+    return np.interp(np.linspace(0, places[-1], count), places, corners)

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from annotationlib import Format
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,7 @@ class About:
     dropped: int
     sample: str | None = None  # Sentences on any groups, weights, design or series.
     correlation: float | None = None
+    events: int | None = None
 
     @property
     def had_decimal_commas(self) -> bool:
@@ -68,6 +69,11 @@ class Result:
         return self.about.dropped
 
     @property
+    def n_events(self) -> int | None:
+        """The successes, or the sum of the counts; None for other outcomes."""
+        return self.about.events
+
+    @property
     def serial_correlation(self) -> float | None:
         """Of errors one step apart, if the rows form a series."""
         return self.about.correlation
@@ -86,7 +92,11 @@ class Result:
         about = self.about
         shared = {"formula": about.formula, "family": about.family, "call": about.call}
         rows: dict[str, Any] = {"n_rows": self.n_rows, "n_dropped": self.n_dropped}
-        rows |= {"sample": about.sample, "serial_correlation": about.correlation}
+        rows |= {
+            "n_events": self.n_events,
+            "sample": about.sample,
+            "serial_correlation": about.correlation,
+        }
         closing = {"finding": self._finding(), "notes": self.notes, "reading": about.reading}
         origin = {"seed": about.seed, "version": about.version}
         return _plain(shared | rows | self._fields() | closing | origin)
@@ -94,11 +104,18 @@ class Result:
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
-    def plot(self, kind: str | None = None, ax: Any = None, **options: Any) -> Any:
+    def plot(
+        self,
+        kind: str | None = None,
+        ax: Any = None,
+        labels: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> Any:
         """Draw one of `plot_kinds`, by default the first, and return its axes.
 
-        `ax` is a matplotlib Axes, or several for a plot of several panels. A "curve" takes the
-        options `term`, `reference` and `scale`, and "clusters" takes `x`, the covariate to draw.
+        `ax` is a matplotlib Axes, or several for a plot of several panels. `labels` gives the words
+        to print for columns' names. A "curve" takes the options `term`, `reference`, `scale`,
+        `range`, `band` and `p_values`; a "forest" takes `subgroups`; and "clusters" takes `x`.
         """
         plots = self._plots()
         kind = kind or next(iter(plots))
@@ -108,7 +125,7 @@ class Result:
             raise OptionError(
                 f"The plot {kind!r} has no option {name!r}. It has {quoted(known) or 'none'}."
             )
-        return draw(plots[kind](**options), ax)
+        return draw([each.relabelled(labels) for each in plots[kind](**options)], ax)
 
     @property
     def plot_kinds(self) -> list[str]:
@@ -116,17 +133,21 @@ class Result:
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained HTML page, which is also written to `path` if one is given."""
-        panels = [panel for make in self._plots().values() for panel in make()]
-        page = render_page(self._document(), panels)
+        page = render_page(self._document(), self._panels())
         if path is not None:
             with replacing(path) as stream:
                 stream.write(page)
         return page
 
+    def _panels(self) -> list[Panel]:
+        """Those of the report."""
+        return [panel for make in self._plots().values() for panel in make()]
+
     def _document(self) -> Document:
         about = self.about
+        events = "" if about.events is None else f" and {about.events:,} events"
         facts = [
-            f"{about.rows:,} rows. {about.outcome}",
+            f"{about.rows:,} rows{events}. {about.outcome}",
             *filter(None, [about.sample, about.reading]),
         ]
         method = (
@@ -162,6 +183,8 @@ def _plain(value: Any) -> Any:
         return {str(name): _plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
         return [_plain(each) for each in value]
+    if value is pd.NA or value is pd.NaT:
+        return None
     if isinstance(value, pd.Timestamp):
         return value.isoformat()
     value = value.item() if isinstance(value, np.generic) else value

@@ -11,7 +11,7 @@ import pandas as pd
 from flexlogit.errors import OptionError, check_choice, check_whole, quoted, require
 from flexlogit.fitting.separation import unbounded
 from flexlogit.report.document import Panel, Section, listed, percentage, section
-from flexlogit.results import comparison, histories
+from flexlogit.results import distal, histories
 from flexlogit.results.mixture import MixtureModel
 from flexlogit.results.panels import cluster as panels
 from flexlogit.tables.files import open_table
@@ -204,7 +204,7 @@ class ClusterModel(MixtureModel):
             )
         if not isinstance(column, str):
             raise OptionError("column must be the name of a column. Add it to the table.")
-        return comparison.by_cluster(self, column, data, reading)
+        return distal.by_cluster(self, column, data, reading)
 
     def gaps(self) -> list[str]:
         """Sentences on what the coefficients do not tell, as where a cluster has no rows."""
@@ -357,7 +357,8 @@ class ClusterModel(MixtureModel):
         if self._terms:
             chosen += " Smooth terms were penalised B-splines, smoothed in each cluster by REML."
         return (
-            f"We fitted mixtures of {self.family.title} regressions with the "
+            f"We fitted finite mixtures (McLachlan and Peel, 2000) of {self.family.title} "
+            f"regressions with the "
             f"{self.family.link_name} link by maximum likelihood, from many starting points."
             f"{chosen} Standard errors come from the mixture's observed information, given that "
             "number."
@@ -366,7 +367,9 @@ class ClusterModel(MixtureModel):
     def _fields(self) -> dict[str, Any]:
         choice = self._attributes("k", "criterion", "mixture_k", "spread", "settled", "added")
         fit = self._attributes("loglik", "aic", "bic", "proportions", "sigma", "entropy")
-        tables = self._attributes("selection", "membership", "family_parameters", "smooths")
+        tables = self._attributes(
+            "selection", "membership", "family_parameters", "smooths", "tests"
+        )
         tables |= self._attributes("variances") if self.within.effects else {}
         return choice | fit | tables | self._model_fields()
 
@@ -375,6 +378,7 @@ class ClusterModel(MixtureModel):
             "clusters": partial(panels.clusters, self),
             "selection": partial(panels.selection, self),
             **self._curve_plots(),
+            **self._forest_plots(),
             **self._checks(),
         }
 

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from flexlogit.families import Family
+from flexlogit.inference.derived import Derived
 from flexlogit.inference.estimates import Estimates
 from flexlogit.results.random import Averaged
 
@@ -24,12 +25,25 @@ def wald_table(
     return pd.DataFrame(cells, index, _HEADER.view(), copy=False)
 
 
-def as_ratios(table: pd.DataFrame) -> pd.DataFrame:
-    ratios = table.drop(columns="std_error")
-    logs = ["estimate", "ci_low", "ci_high"]
+def derived_table(found: Derived, index: pd.Index, level: float, is_log: bool) -> pd.DataFrame:
+    """If the figures are logarithms, the table has the ratios."""
+    values = np.where(found.is_unbounded, np.copysign(np.inf, found.values), found.values)
+    margins = found.margins(level)
+    cells = [values, found.std_errors, values - margins, values + margins, found.p_values]
+    table = pd.DataFrame(np.column_stack(cells), index, _HEADER.view())
+    return exponentiated(table) if is_log else table
+
+
+def exponentiated(table: pd.DataFrame) -> pd.DataFrame:
+    """With the standard error by the delta method."""
+    logs = table.columns.difference(["std_error", "p_value"])
     with np.errstate(over="ignore"):
-        ratios[logs] = np.exp(ratios[logs])
-    return ratios
+        table = table.assign(**{name: np.exp(table[name]) for name in logs})
+    return table.assign(std_error=table["std_error"] * table["estimate"])
+
+
+def as_ratios(table: pd.DataFrame) -> pd.DataFrame:
+    return exponentiated(table).drop(columns="std_error")
 
 
 def for_display(table: pd.DataFrame, family: Family, is_level: np.ndarray) -> pd.DataFrame:

@@ -17,12 +17,13 @@ from flexlogit.errors import OptionError, require
 from flexlogit.report.document import Panel, Section, number, section
 from flexlogit.results.curves import CurvedModel
 from flexlogit.results.random import Averaged, RandomFactor, RandomPart
+from flexlogit.results.reported import Reported
 from flexlogit.tables.files import open_table
 from flexlogit.tables.table import ReadOptions, Wanted
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class MixedModel(CurvedModel):
+class MixedModel(Reported, CurvedModel):
     random: tuple[RandomFactor, ...] = ()
     row_sd: tuple[float, ...] = ()  # On the link scale; then its interval, if it was estimated.
 
@@ -161,7 +162,7 @@ class MixedModel(CurvedModel):
             len(self.random) > 1
         )
         method = "REML" if self.family.is_least_squares else method
-        sentence = f"Normal random effects were fitted by {method}, with Satterthwaite's df."
+        sentence = f"Normal random effects were fitted by {method}, with Satterthwaite's (1946) df."
         return [sentence] * bool(self.random)
 
     def _random_plots(self) -> dict[str, Callable[..., list[Panel]]]:

@@ -15,6 +15,7 @@ from flexlogit.design.frame import Frame
 from flexlogit.design.grouping import joint_levels
 from flexlogit.design.response import Response
 from flexlogit.design.scenario import Scenario
+from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import FlexlogitWarning, OptionError, check_whole, require
 from flexlogit.families import Family
 from flexlogit.methods.cluster import mixture
@@ -22,8 +23,9 @@ from flexlogit.methods.cluster.layout import Layout, Spread
 from flexlogit.methods.cluster.units import Units
 from flexlogit.results import axes
 from flexlogit.results.curves import CurvedModel
-from flexlogit.results.model import Linear
+from flexlogit.results.model import Gradient, Linear
 from flexlogit.results.random import Averaged, RandomPart
+from flexlogit.results.reported import Reported
 from flexlogit.results.units import as_units
 from flexlogit.tables.files import open_table
 from flexlogit.tables.levels import in_order
@@ -33,7 +35,7 @@ _FAR = 0.5  # Beyond a cluster's own range, in widths of that range.
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class MixtureModel(CurvedModel):
+class MixtureModel(Reported, CurvedModel):
     k: int
     criterion: str
     shared: tuple[bool, ...]
@@ -250,7 +252,29 @@ class MixtureModel(CurvedModel):
     def _linear(
         self, values: list[np.ndarray], offset: np.ndarray, errors: str | None, part: int | None
     ) -> Linear:
-        """With no part, eta links to the mean Σ π μ, of gradient Σ π ∂μ + Σ (μ − mean) ∂π."""
+        eta, gradient, variance = self._linearised(values, offset, errors, part)
+        if errors is None:
+            return eta, None
+        return eta, np.sqrt(self.estimates.std_errors(gradient.T) ** 2 + variance)
+
+    def _gradients(
+        self, rows: Scenario, offset: np.ndarray, part: int | None, on_link: bool
+    ) -> tuple[np.ndarray, list[Gradient]]:
+        scale, offset = ("link", 0 * offset) if on_link else ("response", offset)
+        eta, gradient, _ = self._linearised(rows.values, offset, scale, part)
+        places, matrix = np.arange(len(gradient)), Matrix.of(gradient)
+        if on_link:
+            return eta, [(places, matrix, 1.0)]
+        family = self._random_part(rows, None, part).family
+        return family.mean(eta), [(places, matrix, family.mean_slopes(eta)[0])]
+
+    def _linearised(
+        self, values: list[np.ndarray], offset: np.ndarray, errors: str | None, part: int | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
+        """eta, its gradient, and any variance from spikes.
+
+        With no part, eta links to the mean Σ π μ, of gradient Σ π ∂μ + Σ (μ − mean) ∂π.
+        """
         layout, (x, z) = self._layout, self._columns(values, len(offset))
         table = layout.unpack(self.estimates.values)
         etas = table[:, : layout.columns] @ x + offset
@@ -262,7 +286,7 @@ class MixtureModel(CurvedModel):
                 gradient[slots[: layout.lead]] = self._mean_gradient(own, x, eta) / slope
             if errors:
                 gradient[slots[: layout.columns]] = x
-            return eta, self.estimates.std_errors(gradient[:-1].T) if errors else None
+            return eta, gradient[:-1], 0.0
         chances = mixture.prior(z, layout, self.estimates.values)
         means = np.array(
             [self._mean_within(own, x).mean(at) for own, at in zip(table, etas, strict=True)]
@@ -270,17 +294,21 @@ class MixtureModel(CurvedModel):
         mean = (chances * means).sum(axis=0)
         eta = self._link_of(whole := self._with_spikes(mean))
         if errors is None:
-            return eta, None
+            return eta, gradient[:-1], 0.0
         for place, slots in enumerate(layout.slots):
             own = self._mean_gradient(table[place], x, etas[place])
             gradient[slots[: layout.lead]] += chances[place] * own
             gradient[slots[layout.lead :]] += chances[place] * (means[place] - mean) * z
         rest = 1 - sum(share for _, share in self.spikes)
-        variance = (rest * self.estimates.std_errors(gradient[:-1].T)) ** 2
+        slope, variance = np.maximum(self.fitted_family().mean_slopes(eta)[0], 1e-150), 0.0
         if self.spikes:  # Their shares are multinomial.
             apart = sum(share * (value - whole) ** 2 for value, share in self.spikes)
-            variance += (apart + rest * (mean - whole) ** 2) / self.about.rows
-        return eta, np.sqrt(variance) / np.maximum(self.fitted_family().mean_slopes(eta)[0], 1e-300)
+            variance = (apart + rest * (mean - whole) ** 2) / self.about.rows
+        return eta, rest * gradient[:-1] / slope, variance / slope**2
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {"k": self.k, "spread": bool(self.within or self.spikes or self.censoring)}
 
     @property
     def _parts(self) -> int:

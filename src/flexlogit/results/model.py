@@ -15,19 +15,34 @@ from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.expressions import check_expression
 from flexlogit.design.formula import Input, wanted_columns
 from flexlogit.design.frame import Frame
+from flexlogit.design.percentiles import Percentiles
 from flexlogit.design.response import Response
 from flexlogit.design.scenario import Scenario, as_series
 from flexlogit.design.syntax import parse_expression
 from flexlogit.engine import parallel
-from flexlogit.engine.chunks import spans
+from flexlogit.engine.chunks import add_up, spans
 from flexlogit.engine.matrix import Matrix
-from flexlogit.errors import DataError, OptionError, check_between, check_choice, require
+from flexlogit.errors import (
+    DataError,
+    OptionError,
+    check_between,
+    check_choice,
+    require,
+    suggestion,
+)
 from flexlogit.families import Family
 from flexlogit.inference.estimates import Estimates
 from flexlogit.report.document import Panel, Section, listed, section
 from flexlogit.results import axes
 from flexlogit.results.base import Result
-from flexlogit.results.estimates import as_ratios, for_display, interval_columns, wald_table
+from flexlogit.results.estimates import (
+    COLUMNS,
+    as_ratios,
+    for_display,
+    interval_columns,
+    wald_table,
+)
+from flexlogit.results.origin import Origin
 from flexlogit.results.panels import diagnostics
 from flexlogit.results.random import Averaged, RandomPart
 from flexlogit.tables.files import open_table
@@ -35,6 +50,8 @@ from flexlogit.tables.table import ReadOptions, Wanted
 
 # The linear predictor of some rows, and its standard errors if they were asked for.
 Linear = tuple[np.ndarray, np.ndarray | None]
+# Of some rows' predictions, in the estimates at some places: columns, and each row's multiplier.
+Gradient = tuple[np.ndarray, Matrix, np.ndarray | float]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -48,6 +65,8 @@ class Model(Result):
     loglik: float
     # For per-row results and plots. Absent from a loaded model, and from a fit on Dask.
     training: Frame | None = None
+    origin: Origin | None = None
+    percentiles: dict[str, Percentiles]  # By a variable's source. Found from the rows when needed.
 
     def __post_init__(self) -> None:
         family = Family.of(self.family.name, self.family.link_name)
@@ -125,6 +144,8 @@ class Model(Result):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, for `flexlogit.load`. No row of the data goes into it."""
+        for each in (*self._variables, *self.raw):
+            self.bulk(each)
         import_module("flexlogit.saving.storage").write(self, path)  # Which knows every model.
 
     def rehearse(self) -> None:
@@ -143,6 +164,45 @@ class Model(Result):
         inputs = [*(each.source for each in self._variables), *self.response.offsets, *more]
         wanted = wanted_columns(inputs, self._factors, everything)
         return replace(wanted, decimal=None) if self.about.had_decimal_commas else wanted
+
+    def bulk(self, variable: Variable) -> Percentiles | None:
+        """None for a factor, and in a model of format 1."""
+        key, frame = variable.source.source, self.training
+        if key not in self.percentiles and frame is not None and not variable.levels:
+            shares = self.response.shares(frame)
+            self.percentiles[key] = Percentiles.of(variable.read(frame), shares, self.n_rows)
+        return None if variable.levels else self.percentiles.get(key)
+
+    def variable_named(self, name: str) -> Variable:
+        """A column that the terms read, or else an expression as the formula has it."""
+        known = {each.source.label: each for each in self._variables} | self._typical(1).described
+        if not isinstance(name, str) or name not in known:
+            raise OptionError(f"The model has no column {name!r}. {suggestion(str(name), known)}")
+        return known[name]
+
+    def refittable(self, what: str) -> Origin:
+        if self.origin is None:
+            raise DataError(
+                f"{what} needs the model's own data, and one that was loaded, unpickled or fitted "
+                "on Dask holds none. Fit it again on a table in memory."
+            )
+        return self.origin
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Of the rows that were used, in the table."""
+        frame = self._frame(None, (), {})
+        return np.arange(len(frame)) if frame.kept is None else frame.kept
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The options that hold what this fit chose, in a fit with further terms."""
+        return {}
+
+    @property
+    def is_sandwich(self) -> bool:
+        """Whether the covariance is estimated from the scores of sampling units."""
+        return bool({"psu", "replicates"} & self.about.settings.keys())
 
     def link_along(
         self,
@@ -170,10 +230,6 @@ class Model(Result):
         rows = self._typical(grid.size)
         rows = rows if variable is None else rows.where(variable, grid)
         return self._random_part(rows, None, part).family
-
-    def _levels(self, frame: Frame) -> list[np.ndarray | None]:
-        """For each factor with random effects, the rows' places among its levels."""
-        return []
 
     def _random_part(
         self, rows: Scenario | Frame, levels: list[np.ndarray | None] | None, part: int | None
@@ -228,12 +284,16 @@ class Model(Result):
         return Frame.of(table, [*inputs, *more], self._factors, exposures)
 
     def _weighted_frame(self, data: Any) -> tuple[Frame, np.ndarray]:
-        """Rows to average over, and their shares: by any of the model's weights that `data` has."""
-        given = list(filter(None, [self.response.counts, self.response.weights]))
-        more = [*self.response.offsets, *(each.source for each in self.raw)]
-        table = open_table(data, self.wanted([*more, *given]), {})
-        given = [each for each in given if table.has(each.label)]
-        frame, weights = self._frame(table, [*more, *given], {}), np.ones(1)
+        """Rows to average over, and their shares: by any of the model's trials and weights that
+        `data` has.
+        """
+        response = self.response
+        given = list(filter(None, [response.counts, response.weights, response.trials]))
+        more = [*response.offsets, *(each.source for each in self.raw)]
+        if data is not None:
+            data = open_table(data, self.wanted([*more, *given]), {})
+            given = [each for each in given if data.has(each.label)]
+        frame, weights = self._frame(data, [*more, *given], {}), np.ones(1)
         for each in given:
             frame.require(frame.numbers(each) >= 0, each, "but a weight cannot be negative.")
             weights = weights * frame.numbers(each)
@@ -241,6 +301,42 @@ class Model(Result):
         if not weights.sum():
             raise OptionError("data has no complete row to average over.")
         return frame, weights / weights.sum()
+
+    def _sums(
+        self,
+        rows: Scenario,
+        offset: np.ndarray,
+        shares: np.ndarray,
+        groups: tuple[np.ndarray, int],
+        part: int | None,
+        on_link: bool,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Σ share × prediction in each of so many groups of rows, and its gradient. Predictions are
+        the population's, averaged over any random effects.
+        """
+
+        def chunk(own: slice) -> tuple[np.ndarray, np.ndarray]:
+            labels, count = groups[0][own], groups[1]
+            heights, parts = self._gradients(rows.take(own), offset[own], part, on_link)
+            gradients = np.zeros((count, self.estimates.values.size))
+            for places, matrix, factors in parts:
+                gradients[:, places] = matrix.sums_by(labels, count, factors * shares[own])
+            return np.bincount(labels, heights * shares[own], count), gradients
+
+        with parallel.using(None):
+            return add_up(parallel.in_order(chunk, spans(rows.size)))
+
+    def _gradients(
+        self, rows: Scenario, offset: np.ndarray, part: int | None, on_link: bool
+    ) -> tuple[np.ndarray, list[Gradient]]:
+        matrix, places = self._matrix(rows.values, rows.size), self._matrix_places(0)
+        eta = matrix.times(self.estimates.values)
+        if on_link:
+            return eta, [(places, matrix, 1.0)]
+        family = self._random_part(rows, None, None).family
+        slopes = family.mean_slopes(eta + offset)
+        extras: list[Gradient] = [(self._extra_places(0), Matrix.of(slopes[1:]), 1.0)]
+        return family.mean(eta + offset), [(places, matrix, slopes[0]), *extras * (len(slopes) > 1)]
 
     def _level(self, level: float | None) -> float:
         return self.about.level if level is None else check_between("level", level, 0, 1)
@@ -358,7 +454,7 @@ class Model(Result):
         return np.concatenate(contrasts), self._index([self.encoding.names[i] for i in order])
 
     def _coefficient_sections(self, title: str = "Coefficients") -> list[Section]:
-        table, level = self.coefficients, self.about.level
+        table, level = self._in_readable_units(self.coefficients), self.about.level
         is_level = np.asarray(table.index.get_level_values(-1) == "Intercept")
         sections = [section(title, for_display(table, self.family, is_level), level)] * bool(
             len(table)
@@ -366,6 +462,17 @@ class Model(Result):
         if self.family.levels:
             sections.append(section("Cut points", self.cut_points.drop(columns="p_value"), level))
         return sections
+
+    def _in_readable_units(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A date's slope is for a day, which over years would show only zeros."""
+        for each in self.encoding.variables:
+            if not each.is_date or each.source.treatment != "plain":
+                continue
+            (unit, days), name = axes.time_unit(each), each.source.label
+            factors = np.where(table.index.get_level_values(-1) == name, days, 1.0)
+            table = table.assign(**{column: table[column] * factors for column in COLUMNS[:4]})
+            table = table.rename(index={name: f"{name}, per {unit}"})
+        return table
 
     def _model_fields(self) -> dict[str, Any]:
         names = "event", "coefficients", *["cut_points"] * bool(self.family.levels)

@@ -10,12 +10,22 @@ from flexlogit.errors import require
 from flexlogit.report.document import Section, number
 from flexlogit.results.mixed import MixedModel
 
+# Each one's name in a table, and in a sentence.
 _COVARIANCES = {
-    "moderated": "Standard errors are from a sandwich estimator moderated toward the model's "
-    "variance, with Satterthwaite's degrees of freedom.",
-    "cluster": "Standard errors are cluster-robust.",
-    "linearized": "Standard errors are by Taylor linearisation.",
-    "robust": "Standard errors are robust (HC3).",
+    "model": ("model-based", "model-based, from the Fisher information"),
+    "moderated": (
+        "moderated sandwich",
+        "from a leverage-adjusted sandwich estimator (Bell and McCaffrey, 2002) that is shrunk "
+        "toward the model-based variance where few units decide, with small-sample degrees of "
+        "freedom",
+    ),
+    "cluster": ("cluster-robust", "cluster-robust (Liang and Zeger, 1986)"),
+    "linearized": ("Taylor linearisation", "by Taylor linearisation (Binder, 1983)"),
+    "robust": ("HC3", "heteroskedasticity-consistent (HC3; MacKinnon and White, 1985)"),
+    **{
+        name: (name, f"heteroskedasticity-consistent ({name}; MacKinnon and White, 1985)")
+        for name in ("HC0", "HC1", "HC3")
+    },
 }
 
 
@@ -39,6 +49,10 @@ class Regression(MixedModel):
     def bic(self) -> float:
         return -2 * self.loglik + float(np.log(self.n_rows)) * (self.edf + self.family.has_scale)
 
+    @property
+    def is_sandwich(self) -> bool:
+        return self.cov_type in ("moderated", "cluster") and self.serial_correlation is None
+
     @cached_property
     def family_parameters(self) -> pd.Series:
         """The negative binomial's `theta`, or the beta-binomial's `phi`."""
@@ -46,11 +60,19 @@ class Regression(MixedModel):
         names = [distribution.extra_name] if distribution.extra_name and extras.size else []
         return pd.Series(distribution.shown(extras[: len(names)]), names, dtype=float)
 
+    @property
+    def _covariance(self) -> tuple[str, str]:
+        if "replicates" in self.about.settings and self.cov_type == "moderated":
+            return "replicate weights", "from refitting under each set of replicate weights"
+        if self.serial_correlation is not None and self.cov_type in ("model", "moderated"):
+            return "serially correlated", "adjusted for first-order autoregressive errors"
+        return _COVARIANCES.get(self.cov_type, ("", ""))
+
     def _fit_section(self, **first: str) -> Section:
         scale = "variance" if self.family.is_least_squares else "dispersion"
         cells = {"log-likelihood": f"{self.loglik:.2f}", **first, "edf": number(self.edf)}
         cells |= {name: number(value) for name, value in self.family_parameters.items()}
-        cells |= {scale: number(self.dispersion), "covariance": self.cov_type}
+        cells |= {scale: number(self.dispersion), "covariance": self._covariance[0]}
         shown = {name: cell for name, cell in cells.items() if cell}
         return Section("Fit", list(shown), [list(shown.values())], labels=0)
 
@@ -68,15 +90,18 @@ class Regression(MixedModel):
         sentences = []
         if self._terms:
             sentences.append(
-                "Smooth terms were penalised B-splines. Unless fixed in the formula, their "
-                "smoothing was chosen by restricted maximum likelihood (REML), and each was tested "
-                "by a restricted likelihood ratio test (Crainiceanu and Ruppert, 2004)."
+                "Smooth terms were penalised regression splines (O'Sullivan, 1986). Unless fixed "
+                "in "
+                "the formula, their smoothing parameters were chosen by restricted maximum "
+                "likelihood (REML; Wood, 2011), and each was tested by a restricted likelihood "
+                "ratio "
+                "test (Crainiceanu and Ruppert, 2004). Pointwise intervals are Bayesian (Wahba, "
+                "1983), and simultaneous bands come from the volume-of-tubes formula (Krivobokova, "
+                "Kneib and Claeskens, 2010)."
             )
         sentences += self._random_estimation()
         if self.firth:
             sentences.append("Estimates have Firth's (1993) penalty.")
-        if self.cov_type not in ("model", ""):
-            sentences.append(
-                _COVARIANCES.get(self.cov_type, f"Standard errors are {self.cov_type}.")
-            )
+        if words := self._covariance[1]:
+            sentences.append(f"Standard errors are {words}.")
         return "".join(f" {each}" for each in sentences)

@@ -16,12 +16,11 @@ from flexlogit.errors import OptionError, require
 from flexlogit.methods.change.estimation import Rival
 from flexlogit.methods.change.intervals import KINK_MARGIN
 from flexlogit.methods.change.shapes import SHAPES, STEP, Change, Shape
-from flexlogit.results.axes import on_axis
+from flexlogit.results.axes import DAYS_A_YEAR, on_axis
 from flexlogit.results.breaks import Axis, Break
 from flexlogit.results.estimates import COLUMNS, wald_table
 from flexlogit.results.regression import Regression
 
-_DAYS_A_YEAR = 365.25
 _BEYOND_DOUBT = 0.001  # A search's p-value below this may be only as small as sampling can show.
 
 
@@ -190,7 +189,7 @@ class SegmentedModel(Regression):
             return table
         slopes = table[["estimate", "ci_low", "ci_high"]].to_numpy()
         with np.errstate(over="ignore"):
-            changes = 100 * np.expm1(slopes * (_DAYS_A_YEAR if self.variable.is_date else 1.0))
+            changes = 100 * np.expm1(slopes * (DAYS_A_YEAR if self.variable.is_date else 1.0))
         names = "percent_change", "percent_low", "percent_high"
         return table.assign(**dict(zip(names, changes.T, strict=True)))
 

@@ -30,7 +30,7 @@ class SmoothModel(Regression):
         if not self._terms:
             kind = "mixed model" if self.random else "regression"
             return [f"With no s() term, this is the ordinary {kind}."]
-        sentences = []
+        sentences, outcome = [], self.response.outcome.label
         for term, each in zip(self._terms, self.summaries, strict=True):
             name = term.covariate.source.label
             if term.by and term.level is not None:
@@ -38,34 +38,37 @@ class SmoothModel(Regression):
             elif term.by:
                 name = f"{term.by.source.label} along {name}"
             if np.isnan(each.p_value):
-                sentences.append(f"The effect of {name} cannot be tested: see the notes.")
+                sentences.append(f"The association with {name} cannot be tested: see the notes.")
             elif each.p_nonlinear < 0.05:
                 sentences.append(
-                    f"The effect of {name} is curved "
+                    f"The association with {name} is curved "
                     f"({p_phrase(each.p_nonlinear)} against a straight line)"
                     f"{', in detail that the chosen smoothing leaves out' * (each.edf < 1.5)}."
                 )
             elif each.p_value < 0.05 and np.isnan(each.p_nonlinear):
-                sentences.append(f"There is an effect of {name} ({p_phrase(each.p_value)}).")
+                sentences.append(f"{outcome} is associated with {name} ({p_phrase(each.p_value)}).")
             elif each.p_value < 0.05:
                 sentences.append(
-                    f"There is an effect of {name} ({p_phrase(each.p_value)}), and a straight line "
+                    f"{outcome} is associated with {name} ({p_phrase(each.p_value)}), and a "
+                    f"straight line "
                     f"may be enough for it ({p_phrase(each.p_nonlinear)})."
                 )
             else:
-                sentences.append(f"There is no clear effect of {name} ({p_phrase(each.p_value)}).")
+                sentences.append(
+                    f"There is no clear association with {name} ({p_phrase(each.p_value)})."
+                )
         return sentences + self._curve_caveats()
 
     def _sections(self) -> list[Section]:
         closing = self._fit_section(deviance=number(self.deviance, 5))
-        fixed = [*self._curve_sections(), *self._coefficient_sections()]
+        fixed = [*self._curve_sections(), *self._coefficient_sections(), *self._test_sections()]
         return [*fixed, *self._random_sections(), closing]
 
     def _method(self) -> str:
         return f"We fitted {self._described()}.{self._estimation()}"
 
     def _fields(self) -> dict[str, Any]:
-        return self._attributes("deviance") | self._fit_fields()
+        return self._attributes("deviance", "tests") | self._fit_fields()
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
-        return self._curve_plots() | self._random_plots() | self._checks()
+        return self._curve_plots() | self._random_plots() | self._checks() | self._forest_plots()

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from flexlogit.design.encoding import Curve
-from flexlogit.engine.splines import Spline
+from flexlogit.design.encoding import Variable
 from flexlogit.report.document import Panel, Section
 from flexlogit.results import axes, threshold_text
 from flexlogit.results.axes import on_axis
@@ -140,6 +139,13 @@ class ThresholdModel(SegmentedModel):
         return table
 
     @property
+    def choices(self) -> dict[str, Any]:
+        if self.axis.by:
+            return {}
+        places = [self._to_user(each.location) for each in self.found]
+        return {"location": places, "breaks": None, "trim": None}
+
+    @property
     def _shown(self) -> list[Break]:
         return [self.found[place] for place in self._order if self.choice.has_thresholds]
 
@@ -148,6 +154,15 @@ class ThresholdModel(SegmentedModel):
 
     def _pair(self, ends: tuple[float, float]) -> tuple[Any, Any]:
         return self._to_user(ends[0]), self._to_user(ends[1])
+
+    def bends(self, variable: Variable) -> list[tuple[float, float, float]]:
+        return [
+            (each.location, *each.ends) for each in self.found if variable.is_like(self.variable)
+        ]
+
+    def _own_tests(self) -> dict[str, tuple[float, float]]:
+        df = len(self.found) * (self._shape.changes + bool(self.strongest.cutoff))
+        return {f"threshold({self.variable.source.label})": (df, self.p_value)}
 
     @cached_property
     def _own_terms(self) -> list[CurveTerm]:
@@ -159,9 +174,8 @@ class ThresholdModel(SegmentedModel):
                 corners = np.append(corners, corners + 1e-7 * np.ptp(variable.extent))
             partner = by or self.axis.effect_of
             parts = [variable.source.label, *(by.names(True)[group or 0 :][:1] if by else ())]
-            curve, label = Curve(0, None, Spline(knots, 1)), ":".join(parts)
             terms.append(
-                CurveTerm(curve, group, label, slice(0), variable, partner, tuple(corners))
+                CurveTerm(":".join(parts), variable, knots, partner, group, corners=tuple(corners))
             )
         return terms
 
@@ -177,6 +191,7 @@ class ThresholdModel(SegmentedModel):
             *threshold_text.sections(self),
             *self._curve_sections(),
             *self._coefficient_sections(),
+            *self._test_sections(),
             *self._random_sections(),
             self._fit_section(),
         ]
@@ -188,7 +203,9 @@ class ThresholdModel(SegmentedModel):
         names = ["shape", "verdict", "rival", "breaks", "locations", "intervals", "regions"]
         names += ["thresholds", "selection", "location", "interval", "on_edge", "p_value"]
         names += ["p_differ"] * bool(self.axis.by) + ["statistic", "method", "loglik_null"]
-        names += ["single_line", "effects", "segments"] + ["average_slope"] * self._shape.bends
+        names += ["single_line", "effects", "segments", "tests"] + [
+            "average_slope"
+        ] * self._shape.bends
         return self._attributes(*names) | self._fit_fields()
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
@@ -197,6 +214,7 @@ class ThresholdModel(SegmentedModel):
             "fit": partial(panels.fit, self),
             **profile,
             **self._curve_plots(),
+            **self._forest_plots(),
             **self._random_plots(),
             **self._checks(self.variable),
         }

@@ -160,7 +160,11 @@ def _is_bent(model: ThresholdModel) -> bool:
 def sections(model: ThresholdModel) -> list[Section]:
     name, level = model.variable.source.label, model.about.level
     line = model.single_line.to_frame().T
-    title = f"Effects of {name}" if not model.axis.effect else f"Along {name}, {model.axis.effect}"
+    title = (
+        f"Association with {name}"
+        if not model.axis.effect
+        else f"Along {name}, {model.axis.effect}"
+    )
     if not model.choice.may_have_thresholds:
         shown = for_display(line, model.family, np.zeros(1, dtype=bool))
         return [_tests(model), section(f"{title} (slope)", shown, level)]
@@ -237,13 +241,14 @@ def method(model: ThresholdModel) -> str:
         return f"{text}, at a place that was given in advance. {model.calibration.sentence}"
     sentences = [
         f"{text}, at the global maximum of the likelihood. A threshold's interval inverts the "
-        "profile likelihood, and the effects' intervals allow for its being estimated.",
+        "profile likelihood (Hansen, 2000), and the effects' intervals allow for its being "
+        "estimated.",
         model.calibration.sentence,
     ]
     if len(model.choice.p_values) > 1:
         sentences.append(
             "The number of thresholds was chosen by testing for one more, at the 5% level, until "
-            "none was found."
+            "none was found (Bai and Perron, 1998)."
         )
     if model.choice.evidence:
         sentences.append(

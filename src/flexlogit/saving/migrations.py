@@ -49,9 +49,10 @@ def _from_format_1(kind: str, old: Any) -> Any:
     family = model["response"]["family"]
     model["response"]["family"] = {"name": family, "link": _CANONICAL_LINKS[family], "scores": []}
     model |= {"raw_columns": [], "smoothing_variance": SYMMETRIC.encode(added)}
+    model |= {"smoothing_bias": SYMMETRIC.encode(np.zeros((0, 0))), "percentiles": {}}
     for curve in model.setdefault("curves", []):
         curve |= {"complexity": curve.pop("charge"), "design_effect": 1.0}
-    model["about"] |= {"sample": None, "serial_correlation": None}
+    model["about"] |= {"events": None, "sample": None, "serial_correlation": None}
     model["response"] |= {"weights": None, "mean_weight": 1.0, "std_errors": None}
     if kind != "cluster":
         model |= {"random_effects": [], "row_sd": []}

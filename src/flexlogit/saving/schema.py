@@ -7,6 +7,7 @@ from typing import Any
 from flexlogit.design.encoding import Block, Curve, Encoding, Variable
 from flexlogit.design.formula import Input
 from flexlogit.design.grouping import RandomColumns
+from flexlogit.design.percentiles import Percentiles
 from flexlogit.design.response import Response
 from flexlogit.engine.splines import Spline
 from flexlogit.families import Family
@@ -114,6 +115,7 @@ _MODEL: dict[str, Any] = {
         reading=optional(TEXT),
         rows=WHOLE,
         dropped=WHOLE,
+        events=optional(WHOLE),
         sample=optional(TEXT),
         serial_correlation=("correlation", optional(NUMBER)),
     ),
@@ -150,6 +152,8 @@ _MODEL: dict[str, Any] = {
         ),
     ),
     "smoothing_variance": SYMMETRIC,
+    "smoothing_bias": SYMMETRIC,
+    "percentiles": mapping(many(NUMBER, Percentiles._make, count=6)),
 }
 _REGRESSION = _MODEL | {"edf": NUMBER, "dispersion": NUMBER, "cov_type": TEXT, "firth": FLAG}
 _REGRESSION |= {"random_effects": ("random", many(_RANDOM)), "row_sd": many(NUMBER)}

@@ -59,6 +59,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     is_typed: bool = True  # The source can mark a value as missing, so that NA is only text.
     codes: dict[str, pd.Series] = field(default_factory=dict)  # Behind columns of value labels.
+    added: dict[str, pd.Series] = field(default_factory=dict)  # Each hides any of its name.
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -66,7 +67,12 @@ class Table:
     @cached_property
     def names(self) -> list[str]:
         columns = self.frame.columns  # A pandas index is slow to walk.
-        return list(map(str, columns.tolist() if isinstance(columns, pd.Index) else columns))
+        names = list(map(str, columns.tolist() if isinstance(columns, pd.Index) else columns))
+        return names + [name for name in self.added if name not in names]
+
+    def with_column(self, name: str, values: Any) -> Self:
+        codes = {key: each for key, each in self.codes.items() if key != name}
+        return replace(self, added=self.added | {name: pd.Series(values)}, codes=codes)
 
     @property
     def index(self) -> pd.Index:
@@ -85,6 +91,7 @@ class Table:
             frame=self.frame.iloc[rows] if is_pandas else self.frame[rows],
             row_numbers=self.row_names[rows].to_numpy(),
             codes={name: each.iloc[rows] for name, each in self.codes.items()},
+            added={name: each.iloc[rows] for name, each in self.added.items()},
         )
 
     def where(self, row: int) -> str:
@@ -111,6 +118,8 @@ class Table:
         return self.codes.get(self.names[self.position(name)]) if self.codes else None
 
     def series(self, name: str) -> pd.Series:
+        if name in self.added:
+            return self.added[name]
         position = self.position(name)
         if isinstance(self.frame, pd.DataFrame):
             is_plain = name in self.frame.columns and self.frame.columns.is_unique

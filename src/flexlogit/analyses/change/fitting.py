@@ -179,8 +179,8 @@ def _model(
     notes = [*problem.notes, *notes]
     fields = regression_fields(found.variance, problem.encoding, dataset, notes, options.level)
     fields["edf"] += len(found.sets)  # The locations.
-    if fields["smoothing_variance"].size:
-        fields["smoothing_variance"] = np.pad(fields["smoothing_variance"], (steps, 0))
+    for name in ("smoothing_variance", "smoothing_bias") * bool(fit.terms.spans):
+        fields[name] = np.pad(fields[name], (steps, 0))
     return ThresholdModel(
         **model_fields("threshold", options, dataset, fit),
         **fields,

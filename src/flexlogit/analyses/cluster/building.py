@@ -46,6 +46,10 @@ def built(
             appraisal = borrowed(appraisal, unknown, problem.encoding.has_intercept)
         estimates = estimated(appraisal)
         errors = estimates.std_errors(appraisal.proportion_slopes)
+    bias = np.zeros((0, 0))
+    if problem.encoding.curves and appraisal is not None:
+        prior = appraisal.covariance * appraisal.layout.penalty @ appraisal.covariance
+        bias = problem.in_coefficients(replace(estimates, covariance=prior), layout).covariance
     plain = ClusterModel(
         **fields,
         encoding=problem.encoding,
@@ -53,6 +57,7 @@ def built(
         loglik=choice.loglik,
         summaries=_curve_summaries(problem, choice),
         smoothing_variance=np.zeros((0, 0)),
+        smoothing_bias=bias,
         k=choice.k,
         mixture_k=choice.mixture_k,
         criterion=options.criterion,

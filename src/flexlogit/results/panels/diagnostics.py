@@ -21,7 +21,7 @@ def bins(values: np.ndarray, count: int, cuts: Sequence[float] = ()) -> np.ndarr
     return (np.cumsum(np.bincount(found) > 0) - 1)[found]
 
 
-def _binned(
+def binned(
     family: Family, outcome: Outcome, eta: np.ndarray, where: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     """In each bin: the fitted and observed means, and their difference's standard error."""
@@ -48,7 +48,7 @@ def _binned(
     return fitted, observed, np.sqrt(total(variance * outcome.weights)) / size
 
 
-def _axis_labels(label: str) -> tuple[str, str]:
+def axis_labels(label: str) -> tuple[str, str]:
     if label.startswith("Probability of "):
         label = label.replace("Probability", "probability", 1)
     return f"Fitted {label}", f"Observed {label}"
@@ -61,19 +61,19 @@ def calibration(
     if along:  # Rows with the same fit are told apart by the variable.
         key = eta + 1e-9 * np.ptp(eta) * (along[1] - along[1].min()) / np.ptp(along[1])
     where = bins(key, int(np.clip(len(eta) // 40, 10, 30)))
-    fitted, observed, _ = _binned(family, outcome, eta, where)
+    fitted, observed, _ = binned(family, outcome, eta, where)
     ends = np.array([min(fitted.min(), observed.min()), max(fitted.max(), observed.max())])
     layers = [
         Layer("line", ends, ends, "Perfect agreement", None, faint=True),
         Layer("points", fitted, observed, "Rows, binned by fit"),
     ]
-    return Panel("Calibration", *_axis_labels(label), layers)
+    return Panel("Calibration", *axis_labels(label), layers)
 
 
 def residuals(family: Family, outcome: Outcome, eta: np.ndarray, label: str, along: Along) -> Panel:
     where = bins(along[1] if along else eta, int(np.clip(np.sqrt(len(eta)), 5, 80)))
-    fitted, observed, error = _binned(family, outcome, eta, where)
-    x, name, x_label = fitted, "fit", _axis_labels(label)[0]
+    fitted, observed, error = binned(family, outcome, eta, where)
+    x, name, x_label = fitted, "fit", axis_labels(label)[0]
     if along:
         x = on_axis(np.bincount(where, along[1]) / np.bincount(where), along[0].is_date)
         name = x_label = along[0].source.label

@@ -1,67 +1,98 @@
 """The plot of a curve."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from flexlogit.design.frame import Frame
-from flexlogit.report.document import Layer, Panel
+from flexlogit.errors import check_choice
+from flexlogit.report.document import Layer, Panel, p_phrase
 from flexlogit.results import axes
-from flexlogit.results.axes import on_axis, thinned
+from flexlogit.results.axes import on_axis
+from flexlogit.results.paper.traces import Trace
 
-if TYPE_CHECKING:
-    from flexlogit.results.curves import CurvedModel, CurveTerm
+_BINS = 40
+_BANDS = {"both": ("ci", "band"), "pointwise": ("ci",), "simultaneous": ("band",), "none": ()}
 
 
-def curve(
-    model: CurvedModel, term: CurveTerm, reference: Any, scale: str, cluster: int | None
-) -> Panel:
-    table = model.curve(term.label, reference, scale=scale, cluster=cluster)
-    x = table.iloc[:, 0].to_numpy()
-    heights = table.iloc[:, 1:].to_numpy().T
-    is_ratio = scale == "ratio" and model.family.ratio_name is not None
-    if is_ratio:  # A separated curve would overflow the axis.
-        heights = np.clip(heights, 1e-12, 1e12)
-    estimate, interval, band = heights[0], heights[2:4], heights[4:6]
+def curve(trace: Trace, table: Any, band: Any, p_values: dict[str, float]) -> Panel:
+    band = {True: "both", False: "none", None: "none"}.get(band, band)
+    check_choice("band", band, _BANDS)
+    model, x = trace.lead, table.iloc[:, 0].to_numpy()
+    heights = table.iloc[:, 1:]
+    heights = heights.clip(1e-100, 1e100) if trace.is_ratio else heights  # Under separation.
     percent = f"{100 * model.about.level:g}%"
-    layers = [
-        Layer("line", x, estimate, "Estimate"),
-        Layer("band", x, interval, f"{percent} interval"),
-        Layer("band", x, band, f"{percent} for the whole curve", faint=True),
-    ]
-    if scale != "response":
-        layers.append(Layer("level", x, np.array([float(is_ratio)]), color=None, faint=True))
+    names = {"ci": f"{percent} interval", "band": f"{percent} for the whole curve"}
+    layers = [Layer("line", x, heights["estimate"].to_numpy(), "Estimate")]
+    for each in _BANDS[band]:
+        ends = heights[[f"{each}_low", f"{each}_high"]].to_numpy().T
+        layers.append(Layer("band", x, ends, names[each], faint=each == "band" and band == "both"))
+    levels = [float(trace.is_ratio)] * bool(trace.scale != "response" or trace.between)
+    limits = _limits(layers, levels, trace.is_ratio, model.training is not None)
+    layers += [Layer("level", x, np.array(levels), color=None, faint=True)] * len(levels)
     if model.training is not None:
-        layers.append(_rug(model.training, term))
-    y_label = _y_label(model, term, reference, scale)
-    title = term.label if cluster is None else f"{term.label} in cluster {cluster}"
-    return Panel(title, term.covariate.source.label, y_label, layers, log_y=is_ratio)
+        layers.append(_histogram(trace, axes.from_user(x[[0, -1]], trace.variable, "range")))
+    title = trace.terms[0].label
+    if trace.between:
+        factor, low, high = trace.between
+        title = f"{factor.source.label}: {factor.levels[high]} against {factor.levels[low]}"
+    return Panel(
+        title if trace.cluster is None else f"{title} in cluster {trace.cluster}",
+        trace.variable.source.label,
+        _y_label(trace),
+        layers,
+        log_y=trace.is_ratio,
+        x_limits=(x[0], x[-1]),
+        y_limits=limits,
+        caption="; ".join(f"{name} {p_phrase(p)}" for name, p in p_values.items() if p == p),
+    )
 
 
-def _rug(frame: Frame, term: CurveTerm) -> Layer:
-    values = term.covariate.read(frame)
+def _limits(
+    layers: list[Layer], levels: list[float], is_log: bool, has_histogram: bool
+) -> tuple[float, float] | None:
+    """The estimate and its bands, as far as those are no more than twice their usual width."""
+    estimate, *bands = (np.log(each.y) if is_log else each.y for each in layers)
+    shown = [estimate, np.log(levels) if is_log else levels]
+    for gaps in (np.nan_to_num(each - estimate) for each in bands):
+        most = 2 * np.quantile(np.abs(gaps), 0.6, axis=1, keepdims=True)
+        shown += list(estimate + np.clip(gaps, -most, most))
+    low, high = (each(np.concatenate(shown)) for each in (np.nanmin, np.nanmax))
+    if not 0 < high - low < np.inf:
+        return None
+    ends = np.array([low, high]) + (high - low) * np.array(
+        [-0.17 if has_histogram else -0.04, 0.12]
+    )
+    return tuple(np.exp(np.clip(ends, -200, 200)) if is_log else ends)
+
+
+def _histogram(trace: Trace, ends: np.ndarray) -> Layer:
+    model, term = trace.lead, trace.terms[0]
+    frame = model._frame(None, (), {})
+    values, shares = trace.variable.read(frame), model.response.shares(frame)
     if term.by and term.level is not None:
-        values = values[term.by.read(frame) == term.level]
-    sample = np.sort(values[thinned(values.size, 50_000)])
-    ticks = sample[thinned(sample.size, 400)]
-    return Layer("rug", on_axis(ticks, term.covariate.is_date), color=None)
+        shares = (term.by.read(frame) == term.level) * (1.0 if shares is None else shares)
+    # Rounded values need bins that each hold as many of them.
+    step = np.diff(np.unique(values[axes.thinned(values.size, 50_000)])).min(initial=np.ptp(ends))
+    width = step * np.ceil(np.ptp(ends) / _BINS / step)
+    edges = np.arange(ends[0] - step / 2, ends[1] + width, width)
+    counts = np.histogram(values, edges, weights=shares)[0] + 1e-300
+    return Layer("histogram", on_axis(edges, trace.variable.is_date), counts, "Distribution", None)
 
 
-def _y_label(model: CurvedModel, term: CurveTerm, reference: Any, scale: str) -> str:
-    if scale == "response":
-        return model.response.label
-    family, variable = model.family, term.covariate
-    if family.link_name == "identity":
-        label = f"difference in {model.response.label}"
-    elif scale == "ratio" and family.ratio_name:
-        label = family.ratio_name
+def _y_label(trace: Trace) -> str:
+    model, term, variable = trace.lead, trace.terms[0], trace.variable
+    family, outcome = model.family, model.response.label
+    if trace.scale == "response" and not trace.between:
+        return outcome
+    if trace.is_ratio:
+        label = str(family.ratio_name)
+    elif family.link_name == "identity" or trace.scale == "response":
+        label = f"difference in {outcome.replace('Probability', 'probability')}"
     else:
         label = f"difference in {family.scale_name}"
-    if term.by and term.is_coefficient:
+    if term.by and term.is_coefficient and not trace.between:
         label += f" {'for' if term.by.levels else 'per unit of'} {term.by.source.label}"
-    elif reference is not None or scale == "ratio":
-        anchor = variable.typical
-        if reference is not None:
-            anchor = axes.from_user(reference, variable, "reference")[0]
-        label += f" against {variable.source.label} = {axes.spelled(anchor, variable.is_date, 3)}"
+    if trace.anchor is not None:
+        place = axes.spelled(trace.anchor, variable.is_date, 3)
+        label += f" against {variable.source.label} = {place}"
     return label[0].upper() + label[1:]

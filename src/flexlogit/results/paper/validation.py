@@ -1,0 +1,274 @@
+"""Discrimination and calibration: on new rows, or by cross-validation."""
+
+import ast
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from flexlogit import progress
+from flexlogit.design.formula import Input, column_input
+from flexlogit.design.frame import Frame
+from flexlogit.design.grouping import group_codes
+from flexlogit.errors import DataError, FlexlogitError, FlexlogitWarning, check_whole
+from flexlogit.inference.concordance import concordance
+from flexlogit.options import SmoothOptions
+from flexlogit.report.document import Layer, Panel, Section, estimate_cell, section
+from flexlogit.results.base import Result
+from flexlogit.results.origin import analysed
+from flexlogit.results.panels import diagnostics
+from flexlogit.tables.files import open_table
+from flexlogit.tables.levels import places
+
+_FEWEST_CURVED = 10  # Distinct predictions.
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Validation(Result):
+    """`metrics` has each figure with its interval, and `curve` the observed against the predicted."""
+
+    metrics: pd.DataFrame
+    curve: pd.DataFrame
+    predictions: pd.Series  # For each row, from a fit that did not see it.
+    binned: np.ndarray  # Predicted and observed means, in tenths of the rows.
+    basis: str
+    label: str
+
+    @property
+    def auc(self) -> float:
+        """For an outcome of more than two values, the concordance."""
+        return float(self.metrics["estimate"].iloc[0])
+
+    @property
+    def brier(self) -> float:
+        """The mean squared error."""
+        return float(self.metrics["estimate"].iloc[1])
+
+    @property
+    def calibration_slope(self) -> float:
+        return float(self.metrics["estimate"].iloc[2])
+
+    @property
+    def calibration_intercept(self) -> float:
+        return float(self.metrics["estimate"].iloc[3])
+
+    @property
+    def title(self) -> str:
+        return "Validation"
+
+    def _finding(self) -> list[str]:
+        first, slope = (estimate_cell(self.metrics.iloc[row, [0, 2, 3]], False) for row in (0, 2))
+        name = self.metrics.index[0].replace("auc", "AUC")
+        return [
+            f"{self.basis}, the {name} is {first} and the calibration slope {slope or 'unknown'}."
+        ]
+
+    def _sections(self) -> list[Section]:
+        names = {"auc": "AUC", "brier": "Brier score"}
+        table = self.metrics.rename(index=lambda name: names.get(name, name.replace("_", " ")))
+        return [
+            section(f"Validation: {self.basis[0].lower()}{self.basis[1:]}", table, self.about.level)
+        ]
+
+    def _method(self) -> str:
+        return (
+            f"{self.basis}, discrimination was measured by the concordance statistic (DeLong, "
+            f"DeLong "
+            "and Clarke-Pearson, 1988), and calibration by regressing the outcome on the linear "
+            "predictor (Cox, 1958)."
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        return self._attributes("basis", "metrics")
+
+    def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
+        return {"calibration": self._calibration}
+
+    def _calibration(self) -> list[Panel]:
+        x, y, *band = self.curve.to_numpy().T
+        ends = np.array([min(x[0], self.binned.min()), max(x[-1], self.binned.max())])
+        layers = [
+            Layer("line", ends, ends, "Perfect agreement", None, faint=True),
+            Layer("band", x, np.array(band), f"{100 * self.about.level:g}% interval"),
+            Layer("line", x, y, "Smoothed"),
+            Layer("points", self.binned[0], self.binned[1], "Rows, in tenths", 1),
+        ]
+        return [Panel("Calibration, out of sample", *diagnostics.axis_labels(self.label), layers)]
+
+
+def _units(model: Any) -> list[Input]:
+    """The columns that name rows which must stay together: of random factors, the coarsest."""
+    if getattr(model, "random", ()):
+        return list(min(model.random, key=lambda each: len(each.fitted.names)).columns.factors)
+    settings = model.about.settings
+    names = ["strata", "psu"] if "psu" in settings else ["groups"]
+    found = [ast.literal_eval(settings[name]) for name in names if name in settings]
+    return list(filter(None, (column_input(str(each), "labels") for each in found)))
+
+
+def validate(model: Any, data: Any, folds: int, level: float) -> Validation:
+    response, units, notes = model.response, _units(model), []
+    if data is None:
+        frame = model._frame(None, (), {})
+        eta, basis = _cross_validated(model, frame, units, check_whole("folds", folds, 2, 1000))
+        if unscored := int(np.isnan(eta).sum()):
+            notes.append(f"{unscored:,} rows have a level that no other fold has, and no score.")
+    else:
+        optional = [*filter(None, [response.counts, response.weights]), *units]
+        table = open_table(data, model.wanted([*response.inputs, *optional]), {})
+        absent = [each for each in optional if not table.has(each.columns[0])]
+        notes += [
+            f"The new rows lack {each.label!r}, so it was not allowed for." for each in absent
+        ]
+        units = [] if set(absent) & set(units) else units
+        response = replace(
+            response, **{k: None for k in ("counts", "weights") if getattr(response, k) in absent}
+        )
+        more = [*response.inputs, *filter(None, [response.weights])]
+        inputs = [*(each.source for each in model._variables), *more, *units]
+        frame = Frame.of(table, inputs, model._factors | set(units), response.exposures)
+        frame = response.informative(frame)
+        notes += [f"{frame.incomplete:,} incomplete rows were left out."] * bool(frame.incomplete)
+        eta, basis = _links(model, table, frame), "On new rows"
+    scores = pd.Series(frame.spread(model.fitted_family().mean(eta)), frame.index, name="estimate")
+    frame, eta = frame.take(kept := np.flatnonzero(~np.isnan(eta))), eta[kept]
+    outcome = response.read(frame)
+    if not len(frame) or np.ptp(outcome.y / outcome.trials) == 0:
+        raise DataError("The outcome never varies in these rows, so there is nothing to validate.")
+    codes = group_codes(frame, *units) if units else None
+    metrics, curve = _calibration(model, outcome, eta, codes, level)
+    family = model.fitted_family()
+    tenths = diagnostics.binned(family, outcome, eta, diagnostics.bins(eta, 10))[:2]
+    events = round(outcome.counts @ outcome.y) if response.has_events else None
+    return Validation(
+        about=replace(
+            model.about, rows=round(outcome.counts.sum()), events=events, level=level, sample=None
+        ),
+        notes=notes,
+        metrics=pd.concat([_scores(family, outcome, eta, codes, level), metrics]).rename_axis(
+            "metric"
+        ),
+        curve=curve,
+        predictions=scores,
+        binned=np.array(tenths),
+        basis=basis,
+        label=response.label,
+    )
+
+
+def _links(model: Any, table: Any, frame: Frame) -> np.ndarray:
+    """Of the predicted means, which for new levels average over any random effects."""
+    rows = np.arange(len(frame)) if frame.kept is None else frame.kept
+    is_direct = not getattr(model, "random", ()) and model.about.verb != "cluster"
+    with warnings.catch_warnings(action="ignore", category=FlexlogitWarning):
+        found = model.predict(table.take(rows), "link" if is_direct else "response").to_numpy()
+    return found if is_direct else model.fitted_family().eta(found)
+
+
+def _cross_validated(
+    model: Any, frame: Frame, units: list[Input], folds: int
+) -> tuple[np.ndarray, str]:
+    origin, outcome = model.refittable("Cross-validation"), model.response.read(frame)
+    rng, table = np.random.default_rng(model.about.seed), origin.table()
+    codes = group_codes(frame, *units) if units else np.arange(len(frame))
+    count, where = int(codes.max()) + 1, f", by {units[-1].label}" if units else ""
+    folds = min(folds, count)
+    # Units are dealt out in the order of their outcomes, so that every fold gets its share.
+    means = np.bincount(codes, outcome.y / outcome.trials) / np.bincount(codes)
+    ranks = np.argsort(np.lexsort([rng.random(count), means]))
+    turns = rng.permuted(np.tile(np.arange(folds), (count // folds + 1, 1)), axis=1).ravel()
+    owners = turns[ranks][codes]
+    if model.serial_correlation is not None and not units:
+        owners = np.argsort(np.argsort(frame.numbers(origin.time))) * folds // count
+        where = ", in blocks of time"
+    eta = np.full(len(frame), np.nan)
+    for fold in range(folds):
+        progress.report("Cross-validating", fold, folds)
+        try:
+            refit = origin.refit(table=table, rows=model.positions[owners != fold])
+        except FlexlogitError as error:
+            raise type(error)(f"In a fold of the cross-validation: {error}") from None
+        is_scored = owners == fold
+        for each in (each for each in refit._variables if each.levels):
+            labels = frame.labels(each.source)
+            is_scored &= places(labels.levels, each.levels)[labels.codes] >= 0
+        rows = np.flatnonzero(is_scored)
+        found = _links(refit, table, frame.take(rows))
+        if refit.family.levels:  # Each fit has its own cut points.
+            found = model.fitted_family().eta(refit.fitted_family().mean(found))
+        eta[rows] = found
+    return eta, f"In {folds}-fold cross-validation{where}"
+
+
+def _scores(family: Any, outcome: Any, eta: np.ndarray, units: Any, level: float) -> pd.DataFrame:
+    y, mean, repeats = family.observed(outcome), family.mean(eta), outcome.counts
+    rows, is_binary = np.arange(eta.size), family.distribution.support == "successes"
+    if is_binary:  # Each row stands for its successes and its failures.
+        rows, sizes = np.tile(rows, 2), np.append(y, outcome.trials - y)
+        y = np.repeat([1.0, 0.0], eta.size)
+    else:
+        sizes = np.ones(eta.size)
+    weights = sizes * outcome.shares[rows]
+    agreement, pulls = concordance(y, eta[rows], weights)
+    squares = (y - mean[rows]) ** 2
+    error = np.average(squares, weights=weights)
+    cells: list[list[float]] = []
+    for value, influence in ((agreement, pulls), (error, (squares - error) / weights.sum())):
+        by_row = np.bincount(rows, influence * weights)
+        # Repeats of a row are independent, unless they share a group.
+        totals, counts = (
+            (by_row / repeats, repeats) if units is None else (np.bincount(units, by_row), 1.0)
+        )
+        count = np.sum(counts * np.ones(totals.size))
+        sd = np.sqrt(np.sum(counts * totals**2) * count / max(count - 1, 1))
+        margin = special.stdtrit(max(count - 1, 1), (1 + level) / 2) * sd * np.array([-1, 1])
+        if cells:
+            ends = value * np.exp(margin / (value + 1e-300))
+        else:
+            ends = special.expit(special.logit(value) + margin / (value * (1 - value) + 1e-300))
+        cells.append([value, sd, *ends])
+    names = ["auc", "brier"] if is_binary else ["concordance", "mean_squared_error"]
+    return pd.DataFrame(cells, names, ["estimate", "std_error", "ci_low", "ci_high"])
+
+
+def _calibration(
+    model: Any, outcome: Any, eta: np.ndarray, units: Any, level: float
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The slope is eta's coefficient, and the intercept is that with the slope held at 1."""
+    family, fitted = model.family, model.fitted_family()
+    # A row's exposure is no part of what was predicted for it.
+    data = pd.DataFrame({"y": family.observed(outcome), "eta": eta - outcome.offset, "all": eta})
+    data["rest"] = outcome.offset
+    given: dict[str, Any] = {"family": family.name, "link": family.link_name, "serial": False}
+    columns = {"trials": outcome.trials if model.response.trials else None, "groups": units}
+    columns |= {"freq_weights": outcome.counts if outcome.has_counts else None}
+    columns |= {"weights": outcome.weights if outcome.has_weights else None}
+    for name, values in columns.items():
+        if values is not None:
+            data[name], given[name] = values, name
+
+    def fit(terms: str) -> Any:
+        return analysed(SmoothOptions(f"y ~ {terms}", data, level=level, **given))
+
+    distinct = data["eta"].nunique()
+    shift, line = fit("1 + offset(all)"), fit("eta + offset(rest)") if distinct > 1 else None
+    if family.levels:  # The cut points are its intercept.
+        intercept = -shift.cut_points.iloc[0, [0, 1, 3, 2]] * [1, -1, 1, 1]
+    else:
+        intercept = shift.coefficients.iloc[0, :4]
+    slope = np.full(4, np.nan) if line is None else line.coefficients.loc["eta"].iloc[:4]
+    names = ["calibration_slope", "calibration_intercept"]
+    metrics = pd.DataFrame(
+        [np.array(slope), np.array(intercept)], names, shift.coefficients.columns[:4]
+    )
+    curved = fit("s(eta) + offset(rest)") if distinct >= _FEWEST_CURVED else line or shift
+    grid = np.linspace(data["eta"].quantile(0.01), data["eta"].quantile(0.99), 100)
+    middle = float(np.median(outcome.offset))
+    rows = pd.DataFrame({"eta": grid, "rest": middle, "all": grid + middle})
+    curve = curved.predict(rows, interval=True).drop(columns="std_error")
+    curve.insert(0, "predicted", fitted.mean(grid + middle))
+    return metrics, curve.rename(columns={"estimate": "observed"})
