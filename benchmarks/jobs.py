@@ -216,9 +216,8 @@ def dependent():
         formula = "y ~ x1 + x2 + x3" + "".join(f" + (1 | {each})" for each in factors)
         theirs = (
             f"m = gpboost.GPModel(group_data=d[{list(factors)}].to_numpy(), "
-            "likelihood='bernoulli_logit'); "
-            "m.fit(d.y.to_numpy(), d[['x1', 'x2', 'x3']].assign(one=1.0).to_numpy()); "
-            "m.get_coef(std_err=True)"
+            "likelihood='bernoulli_logit'); m.fit(d.y.to_numpy(), d[['x1', 'x2', "
+            "'x3']].assign(one=1.0).to_numpy()); m.get_coef(std_err=True)"
         )
         for rows in sizes:
             yield Job(name, getattr(workloads, name), rows, fitted(formula), {"GPBoost": theirs})
@@ -408,6 +407,29 @@ def afterwards():
         )
 
 
+def papers():
+    formula = f"y ~ {FIVE} + s(u1)"
+    yield Job(
+        "averaged effect",
+        workloads.smooth,
+        100_000,
+        lambda _, model: model.effect("u1", per=0.1),
+        {"marginaleffects": "avg_comparisons(m, variables=list(u1=0.1))"},
+        lambda d: fl.smooth(formula, d),
+        f"m <- bam({formula[:-1]}, bs='cr', k=20), binomial, d, discrete=TRUE)",
+    )
+
+    def study(_):
+        design = {"weights": "weight", "strata": "stratum", "psu": "psu"}
+        terms = "s(sleep) + age + sex + race + poverty + bmi"
+        return fl.smooth(f"depressed ~ {terms}", "example:nhanes", **design).report(
+            exposure="sleep", quantiles=4, reference="nadir", threshold=True,
+            subgroups="sex, race, age >= 60",
+        )  # fmt: skip
+
+    yield Job("the NHANES study, from file to report", workloads.smooth, 11_378, study)
+
+
 def explorations():
     for rows in (2_000, 100_000):
         yield Job(
@@ -439,6 +461,7 @@ def all_jobs():
         *clusters(),
         *thresholds(),
         *afterwards(),
+        *papers(),
         *explorations(),
     ]
 

@@ -137,6 +137,21 @@ def bands(rng, design, n):
     return found
 
 
+TURNS = {
+    "lopsided V": (lambda u: 6 * np.maximum(0.25 - u, 0) + 1.5 * np.maximum(u - 0.25, 0), 0.25),
+    "parabola": (lambda u: 4 * (u - 0.5) ** 2, 0.5),
+    "valley": (lambda u: _valley(u) - 1.2, 0.35),
+}
+
+
+def nadirs(rng, n):
+    found = {}
+    for name, (shape, truth) in TURNS.items():
+        _, fit, _ = sample(rng, "0/1", n, lambda d, shape=shape: shape(d.u) - 1)
+        found[name] = covers(fit("s(u)").nadir(), truth)
+    return found
+
+
 def other_verbs(rng, n):
     data, fit, mean = sample(
         rng, "0/1", n, lambda d: 0.6 * d.t + 8 * np.maximum(d.u - 0.5, 0) - 2 * d.u
@@ -196,15 +211,16 @@ def pooling(rng, share, imputations):
     data["x"] += 0.5 * data.v
     data["y"] = 0.5 * data.x + 0.4 * data.u + rng.normal(size=n)
     is_lost = rng.random(n) < share * 2 * expit(data.u)
+    powers = data[["u", "v"]].to_numpy()[:, :, None] ** np.arange(1, 5)
     known = np.column_stack(
-        [np.ones(n), data[["u", "v", "y"]], data.g == "b", data.g == "c"]
-    ).astype(float)
+        [np.ones(n), data.y, data.g == "b", data.g == "c", *powers.T.reshape(8, n)]
+    )
     seen, x = known[~is_lost], data.x[~is_lost]
     centre, (squares,) = np.linalg.lstsq(seen, x)[:2]
     root, models = np.linalg.cholesky(np.linalg.inv(seen.T @ seen)), []
     for _ in range(imputations):
-        sd = np.sqrt(squares / rng.chisquare(len(x) - 6))
-        drawn = known @ (centre + sd * root @ rng.normal(size=6)) + sd * rng.normal(size=n)
+        sd = np.sqrt(squares / rng.chisquare(len(x) - 12))
+        drawn = known @ (centre + sd * root @ rng.normal(size=12)) + sd * rng.normal(size=n)
         completed = data.assign(x=data.x.mask(is_lost, drawn))
         models.append(fl.smooth("y ~ x + g + s(u) + s(v)", completed, family="gaussian", n_jobs=1))
     pooled = fl.pool(models)
@@ -227,8 +243,7 @@ TABLES = [
         "Rejections (%) of true nulls at 5%, and coverage of 95% intervals. The factor has four "
         "levels of 10 to 40% of the rows. There are 40 sites, which in the survey are two PSUs in "
         "each of 20 strata; the factor of sites has three levels. With unequal variances, which "
-        "have "
-        "no ratio, that column has the difference in a model with an interaction.",
+        "have no ratio, that column has the difference in a model with an interaction.",
         terms_and_effects,
         [{"design": each, "n": n} for each in DESIGNS for n in (300, 1_500)],
         1_000,
@@ -263,6 +278,15 @@ TABLES = [
         + [{"design": each, "n": 1_000} for each in ("unequal variances", "over-dispersed")],
         500,
         bounds=[Bound(tuple(SHAPES), (93, 98))],
+    ),
+    Table(
+        "Nadirs",
+        "Coverage (%) for a 0/1 outcome. The V, whose sides have the slopes −6 and 1.5, is not "
+        "smooth.",
+        nadirs,
+        [{"n": 1_500}, {"n": 10_000}],
+        300,
+        bounds=[Bound(tuple(TURNS), COVERAGE)],
     ),
     Table(
         "Thresholds, mixtures and variances",

@@ -208,9 +208,7 @@ def regression_fields(
 ) -> dict[str, Any]:
     """Those that a single regression's result takes from its fit."""
     found = variance.fit
-    summaries, smoothing_variance, smoothing_bias = summarise_curves(
-        variance, dataset.totals.trials
-    )
+    summaries, smoothing_variance, correction = summarise_curves(variance, dataset.totals.trials)
     untested = [
         span.smooth.label
         for span, each in zip(found.terms.spans, summaries, strict=True)
@@ -226,7 +224,7 @@ def regression_fields(
         + sum(int(each.mask.sum()) for each in found.dependence.random),
         "summaries": tuple(summaries),
         "smoothing_variance": smoothing_variance,
-        "smoothing_bias": smoothing_bias,
+        "correction": correction,
         "dispersion": shown_dispersion(found),
         "cov_type": variance.cov_type,
         "firth": found.without_firth is not None,

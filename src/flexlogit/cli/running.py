@@ -214,8 +214,8 @@ def _check_targets(inputs: Sequence[str], targets: Sequence[Path | None]) -> Non
                 )
         if target.is_dir() or not os.access(target.resolve().parent, os.W_OK):
             raise OptionError(
-                f"Cannot write {str(target)!r}. "
-                "Name a file in a folder that exists and is writable."
+                f"Cannot write {str(target)!r}. Name a file in a folder that exists and is "
+                "writable."
             )
         taken.append(target)
 

@@ -21,7 +21,8 @@ _CREDITS = {
         "(whiteside), GPL-2 or GPL-3."
     ),
     "nhanes": (
-        "Diabetes in 11,378 examined adults of NHANES 2009-2012, with the survey's design. weight "
+        "Diabetes, self-reported depression and hours of sleep in 11,378 "
+        "examined adults of NHANES 2009-2012, with the survey's design. weight "
         "is half the examination weight. US National Center for Health Statistics; assembled by "
         "Randall Pruim. As distributed in the R package NHANES, GPL (>= 2)."
     ),

@@ -22,9 +22,9 @@ def alone(formula: Formula, column: str) -> Formula:
     return replace(formula, terms=((), *terms), smooths=smooths, random=random)
 
 
-def plain(formula: Formula, column: str) -> Formula:
-    """With the column itself in place of every curve and transform of it."""
-    own = Input.of(Name(column))
+def plain(formula: Formula, column: str, other: str | None = None) -> Formula:
+    """With the column itself, or an `other`, in place of every curve and transform of it."""
+    own = Input.of(Name(other or column))
 
     def changed(term: Term) -> Term:
         return tuple(dict.fromkeys(own if set(each.columns) == {column} else each for each in term))

@@ -1,9 +1,30 @@
-"""The multiplier that makes a band hold along a whole curve."""
+"""Bands that hold along a whole curve: their centre, their variance and their multiplier."""
+
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from scipy import special
 
 from flexlogit.inference.derived import Derived
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What removing the smoothing's bias adds to the estimates, and to their covariance."""
+
+    shift: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    variance: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+
+    @classmethod
+    def of(
+        cls, point: np.ndarray, covariance: np.ndarray, shrinkage: np.ndarray, bias: np.ndarray
+    ) -> Self:
+        """The penalty S pulls θ by −Aθ, with the `shrinkage` A = (H + S)⁻¹ S. Adding back A times
+        the estimate is Tukey's twicing. `bias` is the part of the covariance that allowed for it.
+        """
+        twice = np.eye(point.size) + shrinkage
+        return cls(shrinkage @ point, twice @ (covariance - bias) @ twice.T - covariance)
 
 
 def simultaneous_multiplier(path: Derived, level: float) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 
 from flexlogit.engine.algebra import eliminate, symmetric
 from flexlogit.fitting.reml import Spectrum
+from flexlogit.inference.bands import Correction
 from flexlogit.inference.dependent import hypotheses
 from flexlogit.inference.variance import Variance, sandwich
 
@@ -23,14 +24,14 @@ class CurveSummary:
 
 def summarise_curves(
     variance: Variance, trials: float
-) -> tuple[list[CurveSummary], np.ndarray, np.ndarray]:
+) -> tuple[list[CurveSummary], np.ndarray, Correction]:
     """The summaries; what estimating the smoothing adds to the coefficients' covariance; and the
-    part of that covariance which allows for the smoothing's bias.
+    correction for its bias.
     """
     fit = variance.fit
     added = np.zeros((fit.parameters.size,) * 2)
     if not fit.terms.spans:
-        return [], np.zeros((0, 0)), np.zeros((0, 0))
+        return [], np.zeros((0, 0)), Correction()
     testers = [hypotheses(variance)]
     if fit.without_firth is not None:  # Firth's pull is no evidence of a curve.
         testers.insert(0, hypotheses(Variance(fit.without_firth, variance.cov_type)))
@@ -52,10 +53,12 @@ def summarise_curves(
             through = adjust.T @ spectrum.vectors
             doubt = _smoothing_doubt(spectrum, testers[-1].scores @ through, penalty, scale)
             added += through @ doubt @ through.T
-    added, bias = (
-        symmetric(fit.likelihood.in_coefficients(each)) for each in (added, sandwich(fit, 0.0))
+    likelihood, shrinkage = fit.likelihood, fit.inverse * fit.penalty
+    fixed = Correction.of(fit.parameters, variance.in_parameters[0], shrinkage, sandwich(fit, 0.0))
+    added, excess = (
+        symmetric(likelihood.in_coefficients(each)) for each in (added, fixed.variance)
     )
-    return summaries, added, bias
+    return summaries, added, Correction(likelihood.coefficients(fixed.shift), excess)
 
 
 def _smoothing_doubt(spectrum: Spectrum, z: np.ndarray, penalty: float, scale: float) -> np.ndarray:

@@ -23,6 +23,8 @@ from flexlogit.inference.moderated import Variances, moderated_variances, satter
 from flexlogit.inference.units import UnitVariance
 
 _UNSEEN = 1e-6  # Of the model's variance: no more than an unfinished last step leaves.
+# With the residual degrees of freedom, and any that each coefficient has of its own.
+Covariance = tuple[np.ndarray, float, np.ndarray | None]
 
 
 def _extra_scores(at: Residuals, family: Family) -> np.ndarray:
@@ -161,6 +163,10 @@ class Variance:
 
     @cached_property
     def estimates(self) -> Estimates:
+        return as_estimates(self.fit, *self.in_parameters)
+
+    @cached_property
+    def in_parameters(self) -> Covariance:
         fit, design = self.fit, self.fit.dependence.design
         if fit.dependence.random:
             return self._mixed
@@ -173,7 +179,7 @@ class Variance:
             covariance = self.scale * fit.inverse
         else:
             covariance = sandwich(fit, self.meat) + fit.scale * self.blind @ self.blind.T
-        return as_estimates(fit, covariance, self.residual_df, self._row_df)
+        return covariance, self.residual_df, self._row_df
 
     @property
     def _row_df(self) -> np.ndarray | None:
@@ -185,7 +191,7 @@ class Variance:
         return np.append(df, np.full(self.fit.coefficients.size - df.size, rest))
 
     @property
-    def _by_unit(self) -> Estimates:
+    def _by_unit(self) -> Covariance:
         """A linear coefficient's variance allows for each unit's own leverage on it."""
         fit, (variances, df) = self.fit, self.units.coefficients()
         covariance, factors = sandwich(fit, self.meat), np.ones(fit.parameters.size)
@@ -195,16 +201,16 @@ class Variance:
         factors[own] = np.sqrt(wanted / np.maximum(np.diag(covariance)[own], wanted / 4))
         covariance *= factors * factors[:, None]
         covariance[own, own] = wanted
-        return as_estimates(fit, covariance, self.residual_df, self._padded(df, self.residual_df))
+        return covariance, self.residual_df, self._padded(df, self.residual_df)
 
     @property
-    def _replicated(self) -> Estimates:
+    def _replicated(self) -> Covariance:
         fit = self.fit
         covariance = surveys.replicated_covariance(self.unit_model) + sandwich(fit, 0.0)
-        return as_estimates(fit, covariance, self.residual_df, None)
+        return covariance, self.residual_df, None
 
     @property
-    def _serial(self) -> Estimates:
+    def _serial(self) -> Covariance:
         """The independent rows' meat, stretched as the correlation stretches the modelled one."""
         fit, serial = self.fit, self.fit.serial
         assert serial is not None
@@ -225,14 +231,14 @@ class Variance:
             )
             noise = noise + np.log((high + 1e-290) / (low + 1e-290)) ** 2 / 8
         df = np.minimum(1 / noise + 1, most)  # Var(log χ²) is about 2/(df − 1).
-        return as_estimates(fit, covariance, float(df[0]), self._padded(df, df[0]))
+        return covariance, float(df[0]), self._padded(df, df[0])
 
     @property
-    def _mixed(self) -> Estimates:
+    def _mixed(self) -> Covariance:
         fit, linear = self.fit, len(self.fit.terms.names)
         df = mixed.doubt(fit, lambda at: np.diag(mixed.inverse_under(fit, at))[:linear]).cautious_df
         covariance = fit.scale * fit.inverse + mixed.through_variances(fit)
-        return as_estimates(fit, covariance, float(df.min()), self._padded(df, df.min()))
+        return covariance, float(df.min()), self._padded(df, df.min())
 
 
 def sandwich(fit: Fit, meat: np.ndarray | float, roughness: np.ndarray | None = None) -> np.ndarray:

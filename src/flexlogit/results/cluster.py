@@ -358,8 +358,8 @@ class ClusterModel(MixtureModel):
             chosen += " Smooth terms were penalised B-splines, smoothed in each cluster by REML."
         return (
             f"We fitted finite mixtures (McLachlan and Peel, 2000) of {self.family.title} "
-            f"regressions with the "
-            f"{self.family.link_name} link by maximum likelihood, from many starting points."
+            f"regressions with the {self.family.link_name} link by maximum likelihood, from many "
+            "starting points."
             f"{chosen} Standard errors come from the mixture's observed information, given that "
             "number."
         )

@@ -17,8 +17,9 @@ from flexlogit.errors import (
     quoted,
     require,
 )
+from flexlogit.inference.bands import Correction
 from flexlogit.inference.curves import CurveSummary
-from flexlogit.inference.estimates import Estimates
+from flexlogit.inference.derived import Derived
 from flexlogit.report.document import Section, section
 from flexlogit.results import axes
 from flexlogit.results.model import Model
@@ -26,6 +27,9 @@ from flexlogit.results.model import Model
 _HEADER = pd.Index(["edf", "p_value", "p_nonlinear", "lam", "knots"])
 _DIFFERENCE = 1e-4  # Of the distance between knots.
 _NEAR = 0.1  # Of the distance between the 1st and 99th percentiles.
+# Whether a figure is corrected for the smoothing's bias, and how much of the doubt in the smoothing
+# is added to its variance. A corrected curve depends less on that: see docs/methods/curves.md.
+_KINDS = {"plain": (False, 0.0), "curve": (False, 1.0), "band": (True, 0.5), "test": (True, 0.0)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,15 +63,14 @@ class CurvedModel(Model):
     summaries: tuple[CurveSummary, ...]
     # What estimating the smoothing adds to the covariance; empty for nothing.
     smoothing_variance: np.ndarray
-    smoothing_bias: np.ndarray  # The part of the covariance that allows for the smoothing's bias.
+    correction: Correction  # Empty for none.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shapes = self.estimates.covariance.shape, (0, 0)
-        require(
-            {self.smoothing_variance.shape, self.smoothing_bias.shape} <= set(shapes),
-            "arrays differ in size",
-        )
+        shapes, size = {self.estimates.covariance.shape, (0, 0)}, self.correction.shift.size
+        is_square = self.correction.variance.shape == (size, size)
+        is_fitting = {self.smoothing_variance.shape, (size, size)} <= shapes
+        require(is_square and is_fitting, "arrays differ in size")
 
     @cached_property
     def smooths(self) -> pd.DataFrame:
@@ -80,20 +83,20 @@ class CurvedModel(Model):
         ]
         return pd.DataFrame(np.reshape(rows, (-1, 5)), index, _HEADER.view(), copy=False)
 
-    @cached_property
-    def widened(self) -> Estimates:
-        """For curves, whose intervals allow for the choice of smoothing."""
-        if not self.smoothing_variance.size:
-            return self.estimates
-        covariance = self.estimates.covariance + self.smoothing_variance
-        return replace(self.estimates, covariance=covariance)
-
-    @cached_property
-    def conditional(self) -> Estimates:
-        """For bands: without the allowance for bias, which their multiplier makes instead."""
-        if not self.smoothing_bias.size:
-            return self.widened
-        return replace(self.widened, covariance=self.widened.covariance - self.smoothing_bias)
+    def derived(self, values: np.ndarray, gradients: np.ndarray, kind: str) -> Derived:
+        """Figures of one of the `_KINDS`."""
+        is_corrected, doubt = _KINDS[kind]
+        covariance, correction = self.estimates.covariance, self.correction
+        if is_corrected and correction.shift.size:
+            values, covariance = (
+                values + gradients @ correction.shift,
+                covariance + correction.variance,
+            )
+        elif is_corrected:
+            doubt = 1.0
+        if doubt and self.smoothing_variance.size:
+            covariance = covariance + doubt * self.smoothing_variance
+        return Derived.of(replace(self.estimates, covariance=covariance), gradients, values)
 
     def curve_terms(self, name: str | None = None) -> list[CurveTerm]:
         """For plots: every smooth term, or the one that `name` means."""

@@ -75,6 +75,8 @@ class Origin:
             is_chosen[rows] = 1.0
             table = table.with_column(_CHOSEN, is_chosen)
             changes["subset"] = f"`{_CHOSEN}` == 1"
+        if self.time and not getattr(self.options, "by", None):  # Other terms might not find it.
+            changes["serial"] = self.time.column
         kind, text = VERBS[verb or self.verb], str(formula or self.formula)
         options = self.options.turned(kind, formula=text, data=table, **changes)
         return analysed(options)

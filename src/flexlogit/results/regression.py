@@ -91,13 +91,11 @@ class Regression(MixedModel):
         if self._terms:
             sentences.append(
                 "Smooth terms were penalised regression splines (O'Sullivan, 1986). Unless fixed "
-                "in "
-                "the formula, their smoothing parameters were chosen by restricted maximum "
+                "in the formula, their smoothing parameters were chosen by restricted maximum "
                 "likelihood (REML; Wood, 2011), and each was tested by a restricted likelihood "
-                "ratio "
-                "test (Crainiceanu and Ruppert, 2004). Pointwise intervals are Bayesian (Wahba, "
-                "1983), and simultaneous bands come from the volume-of-tubes formula (Krivobokova, "
-                "Kneib and Claeskens, 2010)."
+                "ratio test (Crainiceanu and Ruppert, 2004). Pointwise intervals are Bayesian "
+                "(Wahba, 1983), and simultaneous bands are bias-corrected, with the "
+                "volume-of-tubes formula (Sun and Loader, 1994)."
             )
         sentences += self._random_estimation()
         if self.firth:

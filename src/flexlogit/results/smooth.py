@@ -50,8 +50,7 @@ class SmoothModel(Regression):
             elif each.p_value < 0.05:
                 sentences.append(
                     f"{outcome} is associated with {name} ({p_phrase(each.p_value)}), and a "
-                    f"straight line "
-                    f"may be enough for it ({p_phrase(each.p_nonlinear)})."
+                    f"straight line may be enough for it ({p_phrase(each.p_nonlinear)})."
                 )
             else:
                 sentences.append(

@@ -49,7 +49,7 @@ def _from_format_1(kind: str, old: Any) -> Any:
     family = model["response"]["family"]
     model["response"]["family"] = {"name": family, "link": _CANONICAL_LINKS[family], "scores": []}
     model |= {"raw_columns": [], "smoothing_variance": SYMMETRIC.encode(added)}
-    model |= {"smoothing_bias": SYMMETRIC.encode(np.zeros((0, 0))), "percentiles": {}}
+    model |= {"correction": {"shift": [], "variance": ""}, "percentiles": {}}
     for curve in model.setdefault("curves", []):
         curve |= {"complexity": curve.pop("charge"), "design_effect": 1.0}
     model["about"] |= {"events": None, "sample": None, "serial_correlation": None}

@@ -11,6 +11,7 @@ from flexlogit.design.percentiles import Percentiles
 from flexlogit.design.response import Response
 from flexlogit.engine.splines import Spline
 from flexlogit.families import Family
+from flexlogit.inference.bands import Correction
 from flexlogit.inference.components import Component
 from flexlogit.inference.curves import CurveSummary
 from flexlogit.inference.estimates import Estimates
@@ -152,7 +153,7 @@ _MODEL: dict[str, Any] = {
         ),
     ),
     "smoothing_variance": SYMMETRIC,
-    "smoothing_bias": SYMMETRIC,
+    "correction": record(Correction, shift=VECTOR, variance=SYMMETRIC),
     "percentiles": mapping(many(NUMBER, Percentiles._make, count=6)),
 }
 _REGRESSION = _MODEL | {"edf": NUMBER, "dispersion": NUMBER, "cov_type": TEXT, "firth": FLAG}

@@ -12,6 +12,7 @@ from flexlogit.analyses.job import model_fields
 from flexlogit.analyses.regression import regression_fields
 from flexlogit.design.scenario import Scenario
 from flexlogit.errors import DataError, OptionError
+from flexlogit.inference.bands import Correction
 from flexlogit.inference.variance import Variance
 from flexlogit.methods.change import estimation
 from flexlogit.methods.change.counting import LEVEL, Counted, count_thresholds
@@ -179,8 +180,11 @@ def _model(
     notes = [*problem.notes, *notes]
     fields = regression_fields(found.variance, problem.encoding, dataset, notes, options.level)
     fields["edf"] += len(found.sets)  # The locations.
-    for name in ("smoothing_variance", "smoothing_bias") * bool(fit.terms.spans):
-        fields[name] = np.pad(fields[name], (steps, 0))
+    if fit.terms.spans:
+        own = fields["correction"]
+        parts = fields["smoothing_variance"], own.shift, own.variance
+        fields["smoothing_variance"], *padded = (np.pad(each, (steps, 0)) for each in parts)
+        fields["correction"] = Correction(*padded)
     return ThresholdModel(
         **model_fields("threshold", options, dataset, fit),
         **fields,

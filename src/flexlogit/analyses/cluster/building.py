@@ -11,7 +11,9 @@ from flexlogit.analyses.cluster.problem import MixtureProblem, frame_units
 from flexlogit.analyses.notes import separation_note
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
+from flexlogit.engine.algebra import symmetric
 from flexlogit.fitting.sample import Design
+from flexlogit.inference.bands import Correction
 from flexlogit.inference.curves import CurveSummary
 from flexlogit.inference.estimates import Estimates
 from flexlogit.methods.cluster import mixture, smoothing
@@ -46,10 +48,14 @@ def built(
             appraisal = borrowed(appraisal, unknown, problem.encoding.has_intercept)
         estimates = estimated(appraisal)
         errors = estimates.std_errors(appraisal.proportion_slopes)
-    bias = np.zeros((0, 0))
+    correction = Correction()
     if problem.encoding.curves and appraisal is not None:
-        prior = appraisal.covariance * appraisal.layout.penalty @ appraisal.covariance
-        bias = problem.in_coefficients(replace(estimates, covariance=prior), layout).covariance
+        shrinkage = appraisal.covariance * appraisal.layout.penalty
+        bias = shrinkage @ appraisal.covariance
+        own = Correction.of(estimates.values, estimates.covariance, shrinkage, bias)
+        moved = replace(estimates, values=own.shift, covariance=own.variance)
+        moved = problem.in_coefficients(moved, layout)
+        correction = Correction(moved.values, symmetric(moved.covariance))
     plain = ClusterModel(
         **fields,
         encoding=problem.encoding,
@@ -57,7 +63,7 @@ def built(
         loglik=choice.loglik,
         summaries=_curve_summaries(problem, choice),
         smoothing_variance=np.zeros((0, 0)),
-        smoothing_bias=bias,
+        correction=correction,
         k=choice.k,
         mixture_k=choice.mixture_k,
         criterion=options.criterion,

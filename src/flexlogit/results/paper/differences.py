@@ -1,9 +1,11 @@
 """The difference between two groups' curves, and its tests."""
 
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from flexlogit.design import editing
 from flexlogit.design.formula import Input
@@ -52,7 +54,7 @@ def p_values(trace: Trace) -> dict[str, float]:
 
 
 def _by_refitting(model: CurvedModel, trace: Trace, has_level: bool) -> tuple[float, float] | None:
-    """On the two groups' rows, the difference is a curve of its own, and has a curve's test."""
+    """With the two levels joined, their difference is a curve of its own, with a curve's test."""
     assert trace.between is not None
     factor, *codes = trace.between
     name, column = factor.source.columns[0], trace.variable.source.label
@@ -64,19 +66,23 @@ def _by_refitting(model: CurvedModel, trace: Trace, has_level: bool) -> tuple[fl
         return None
     if model.origin is None or model.about.settings.get("by") or model._parts > 1:
         return np.nan, np.nan
-    origin, flag = model.origin, Input.of(Name(name))
-    own, table = factor.read(model._frame(None, (), {})), origin.table()
-    values = np.zeros(len(table))
-    values[model.positions] = own == codes[1]
-    formula, smooths = editing.plain(origin.formula, name), {}
-    for each in formula.smooths:
-        is_split = each.by is not None and each.by.columns == [name]
-        for one in [replace(each, by=None), replace(each, by=flag)] if is_split else [each]:
-            smooths[one.label] = one
-    formula = replace(formula, smooths=tuple(smooths.values()))
+    origin, joined, flag = model.origin, Input.of(Name(name)), Input.of(Name("(second level)"))
+    own = np.full(len(table := origin.table()), -1)
+    own[model.positions] = factor.read(model._frame(None, (), {}))
+    merged = pd.Categorical.from_codes(np.where(own == codes[1], codes[0], own), factor.levels)
+    table = table.with_column(name, merged).with_column(flag.label, 1.0 * (own == codes[1]))
+    plain, kept = editing.plain(origin.formula, name), joined if len(factor.levels) > 2 else None
+    smooths = {
+        one.label: one
+        for each in plain.smooths
+        for by in ((kept, flag) if each.by and each.by.columns == [name] else (each.by,))
+        for one in [replace(each, by=by)]
+    }
+    formula = replace(plain, terms=(), smooths=tuple(smooths.values()))
+    for term, by in product(plain.terms, (kept, flag)):
+        formula = formula.with_term(tuple(filter(None, (by if v == joined else v for v in term))))
     formula = formula if has_level else formula.without_term((flag,))
-    rows = model.positions[np.isin(own, codes)]
-    refit = origin.refit(formula, table.with_column(name, values), rows, **model.choices)
+    refit = origin.refit(formula, table, model.positions, **model.choices)
     return next(
         (summary.edf, summary.p_value)
         for term, summary in zip(refit._terms, refit.summaries, strict=True)
@@ -88,7 +94,7 @@ def _by_wald(trace: Trace, has_level: bool) -> float:
     """Without a penalised curve, the difference has only a few directions."""
     grid = trace.grid(trace.variable.extent, 50)
     plain = replace(trace, scale="link", data=None, anchor=grid[0] if has_level else None)
-    (found,) = plain.derived(grid, "estimates")
+    (found,) = plain.derived(grid, "plain")
     directions, sizes, _ = np.linalg.svd(found.parts[0][0], full_matrices=False)
     if not (kept := sizes > max(1e-8 * sizes[0], 1e-10)).any():
         return np.nan

@@ -161,8 +161,10 @@ def contrasted(
     rows: tuple[Frame, np.ndarray],
     codes: np.ndarray | None = None,
     cluster: int | None = None,
-) -> Derived:
-    """Each comparison, in each group of the weighted rows in turn. Ratios are left as logarithms."""
+) -> list[Derived]:
+    """Each comparison, in each group of the weighted rows in turn: as it is to be shown, and as it
+    is to be tested against others. Ratios are left as logarithms.
+    """
     frame, shares = rows
     codes = np.zeros(len(frame), dtype=np.int64) if codes is None else codes
     shares, codes = shares * (codes >= 0), np.maximum(codes, 0)
@@ -180,13 +182,14 @@ def contrasted(
             raise OptionError("A ratio needs means above 0. Use scale='difference'.")
         gradients /= (means if scale == "ratio" else means * (1 - means))[..., None]
         means = np.log(means) if scale == "ratio" else special.logit(means)
+    values = (means[:, 1:] - means[:, :1]).ravel()
     columns = set(contrast.variable.source.columns)
     is_curved = any(columns & set(each.covariate.source.columns) for each in model._terms)
-    return Derived.of(
-        model.widened if is_curved else model.estimates,
-        np.concatenate(gradients[:, 1:] - gradients[:, :1]),
-        (means[:, 1:] - means[:, :1]).ravel(),
-    )
+    gradients = np.concatenate(gradients[:, 1:] - gradients[:, :1])
+    return [
+        model.derived(values, gradients, each if is_curved else "plain")
+        for each in ("curve", "test")
+    ]
 
 
 def effect(
@@ -218,7 +221,7 @@ def effect(
             groups = grouping.grouped(table, by, kept)
             levels = groups.categories if levels is None else levels
             codes = groups.set_categories(levels).codes[kept].astype(np.int64)
-        found.append(contrasted(model, contrast, scale, rows, codes, cluster))
+        found.append(contrasted(model, contrast, scale, rows, codes, cluster)[0])
     assert contrast is not None
     index = pd.Index(contrast.names, name=column)
     if levels is not None:

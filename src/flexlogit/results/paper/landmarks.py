@@ -1,12 +1,14 @@
 """Places on a curve: its lowest or highest point, and where it reaches a given value."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from flexlogit.errors import OptionError, check_between
+from flexlogit.design import editing
+from flexlogit.errors import DataError, FitError, OptionError, check_between
 from flexlogit.results import axes
 from flexlogit.results.paper.traces import Trace
 
@@ -18,9 +20,31 @@ def extreme(trace: Trace, sign: int, level: float) -> pd.Series:
     for each in trace.lead.bends(variable):  # At a threshold, it is no surer than that is.
         if np.isclose(each[0], place, rtol=0, atol=1e-6 * np.ptp(variable.extent)):
             low, high = min(low, each[1]), max(high, each[2])
+    if np.isfinite(draws).mean() > 0.5 and (kinks := _kinks(trace, sign)):
+        low, high = min(low, np.mean(kinks, axis=0)[0]), max(high, np.mean(kinks, axis=0)[1])
     ends = np.clip([place, min(low, place), max(high, place)], *variable.extent)
     cells = [*(axes.to_user(each, variable.is_date) for each in ends), np.isfinite(draws).mean()]
     return pd.Series(cells, ["estimate", "ci_low", "ci_high", "inside"], name=variable.source.label)
+
+
+def _kinks(trace: Trace, sign: int) -> list[np.ndarray]:
+    """For each model, the interval of a V-shaped threshold that the data do not rule out.
+
+    Smoothing moves the point of a lopsided V toward its flatter side, by more than the curve's own
+    interval allows.
+    """
+    found, name = [], trace.variable.source.column
+    for model, term in zip(trace.members, trace.terms, strict=True):
+        origin, is_spline = model.origin, any(t.label == term.label for t in model._terms)
+        if origin is None or origin.verb != "smooth" or term.by or not (name and is_spline):
+            continue
+        with suppress(DataError, FitError):  # Too few values for a threshold.
+            formula = editing.plain(origin.formula, name)
+            kink = origin.refit(formula, verb="threshold", at=name, breaks=1, draws=199)
+            below, above = sign * kink.effects["estimate"].iloc[:2]
+            if below < 0 < above and "threshold" in (kink.verdict, kink.rival):
+                found.append(np.array(kink.strongest.ends))
+    return found
 
 
 def crossings(trace: Trace, target: float, level: float) -> pd.DataFrame:

@@ -49,8 +49,9 @@ def subgroups(
     exposure, tables = exposure_of(lead, exposure), {}
     contrast = Contrast.usual(lead, exposure, values, per)
 
-    def rows(found: list[tuple[Derived, np.ndarray]], levels: Sequence[str]) -> pd.DataFrame:
-        effects, size = Derived.pooled([each for each, _ in found]), len(contrast.names)
+    def rows(found: list[tuple[list[Derived], np.ndarray]], levels: Sequence[str]) -> pd.DataFrame:
+        effects, tested = (Derived.pooled([each[kind] for each, _ in found]) for kind in (0, 1))
+        size = len(contrast.names)
         index = pd.MultiIndex.from_product([levels, contrast.names], names=["level", exposure])
         counts = np.repeat(np.mean([each for _, each in found], axis=0).round(), size, axis=1)
         table = pd.DataFrame({"n": counts[0], "events": counts[1]}, index).astype("Int64")
@@ -58,7 +59,7 @@ def subgroups(
             p_interaction=np.nan
         )
         if len(levels) > 1:
-            gaps = effects.mapped(np.kron(np.diff(np.eye(len(levels)), axis=0), np.eye(size)))
+            gaps = tested.mapped(np.kron(np.diff(np.eye(len(levels)), axis=0), np.eye(size)))
             table["p_interaction"] = gaps.joint_test(lead.is_sandwich).p_value
         return table
 
@@ -84,7 +85,7 @@ def subgroups(
 
 def _within(
     model: CurvedModel, contrast: Contrast, scale: str, codes: np.ndarray | None = None
-) -> tuple[Derived, np.ndarray]:
+) -> tuple[list[Derived], np.ndarray]:
     frame, _ = rows = model._weighted_frame(None)
     codes = np.zeros(len(frame), dtype=np.int64) if codes is None else codes
     counts = grouping.tallies(model, frame, codes, int(codes.max()) + 1)

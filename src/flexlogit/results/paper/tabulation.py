@@ -24,6 +24,7 @@ from flexlogit.results.paper.terms import pooled_test
 from flexlogit.tables.columns import label_of
 
 _TREND, _NONLINEAR = "p for trend", "p for non-linearity"
+_RECODED = "(recoded)"
 
 
 def table(
@@ -105,7 +106,7 @@ def _crude(model: Any, column: str) -> Any:
         formula = replace(editing.alone(origin.formula, column), terms=((),))
     else:
         formula = editing.alone(origin.formula, column)
-    changes = model.choices if is_own else {"verb": "smooth"}
+    changes = {} if is_own else {"verb": "smooth"}
     return origin.refit(formula, rows=model.positions, **changes)
 
 
@@ -129,13 +130,13 @@ def _edges(model: Any, column: str, given: Any) -> np.ndarray:
 
 
 def _recoded(model: Any, column: str, values: Any) -> Any:
-    """With the column's values replaced, in the model's rows, and entered as they are."""
+    """With these values, for the model's rows, in place of the column in every term."""
     table = (origin := model.origin).table()
     values = pd.Series(values, model.positions).reindex(range(len(table)))
     is_own = any(column in each.covariate.source.columns for each in model._own_terms)
     changes = {"verb": "smooth"} if is_own else model.choices
-    formula = editing.plain(origin.formula, column)
-    return origin.refit(formula, table.with_column(column, values), model.positions, **changes)
+    formula = editing.plain(origin.formula, column, _RECODED)
+    return origin.refit(formula, table.with_column(_RECODED, values), model.positions, **changes)
 
 
 def _rows(members: Members, contrast: Contrast, edges: Any, scale: str) -> pd.DataFrame:
@@ -155,7 +156,7 @@ def _rows(members: Members, contrast: Contrast, edges: Any, scale: str) -> pd.Da
             _recoded(m, column, pd.Categorical.from_codes(each, names))
             for m, each in zip(members, codes, strict=True)
         ]
-        contrast = Contrast.usual(members[0], column)
+        contrast = Contrast.usual(members[0], _RECODED)
     elif len(variable.levels) > 2 and _is_ordered(lead, column):
         order = lead.refittable("table").table().series(column).cat.categories.map(str)
         scores = [
@@ -170,7 +171,7 @@ def _rows(members: Members, contrast: Contrast, edges: Any, scale: str) -> pd.Da
         last[_NONLINEAR] = pooled_test(*tests.T).p_value
     if scores:
         lines = [_recoded(m, column, each) for m, each in scores]
-        step = Contrast.of(lines[0], column, lines[0].training, per=1.0)
+        step = Contrast.of(lines[0], _RECODED, lines[0].training, per=1.0)
         last[_TREND] = _effects(lines, step, "model").p_values[0]
     found = _effects(members, contrast, scale)
     is_log = effects.is_logarithmic(lead, scale)
@@ -190,7 +191,7 @@ def _is_ordered(model: Any, column: str) -> bool:
 
 def _effects(members: Members, contrast: Contrast, scale: str) -> Derived:
     return Derived.pooled(
-        [effects.contrasted(m, contrast, scale, m._weighted_frame(None)) for m in members]
+        [effects.contrasted(m, contrast, scale, m._weighted_frame(None))[0] for m in members]
     )
 
 

@@ -19,6 +19,7 @@ from flexlogit.results.paper.effects import Members
 
 Figures = tuple[np.ndarray, np.ndarray]  # Values, and their gradients in the estimates.
 _SEARCHED, _DRAWS = 200, 2_000
+_SIDES = np.array([[-1.0], [1.0]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,35 +136,29 @@ class Trace:
     def derived(self, grid: np.ndarray, *kinds: str) -> list[Derived]:
         """Under each of these of the models' covariances."""
         pairs = zip(self.members, self.terms, strict=True)
-        found = [(model, *self._figures(model, term, grid)) for model, term in pairs]
-        return [
-            Derived.pooled(
-                [Derived.of(getattr(m, kind), rows, values) for m, values, rows in found]
-            )
-            for kind in kinds
-        ]
+        found = [(model, self._figures(model, term, grid)) for model, term in pairs]
+        return [Derived.pooled([m.derived(*own, kind) for m, own in found]) for kind in kinds]
 
     def pointwise(self, grid: np.ndarray, level: float) -> dict[str, np.ndarray]:
         (found,) = self.derived(grid, self._kind)
-        return self._columns(grid, found, {"ci": self._margins(found, level)})
+        return self._columns(grid, found, {"ci": self._interval(found, level)})
 
     @property
     def _kind(self) -> str:
         """Adjusted values are predictions, and have the same intervals."""
-        return "estimates" if self._is_linked else "widened"
+        return "plain" if self._is_linked else "curve"
 
     @staticmethod
-    def _margins(found: Derived, level: float) -> np.ndarray:
-        if len(found.sources) > 1:
-            return found.margins(level)
-        return found.sources[0].multiplier(level) * found.std_errors
+    def _interval(found: Derived, level: float) -> np.ndarray:
+        margins = found.sources[0].multiplier(level) * found.std_errors
+        return found.values + _SIDES * (found.margins(level) if len(found.sources) > 1 else margins)
 
     def _columns(
-        self, grid: np.ndarray, found: Derived, margins: dict[str, np.ndarray]
+        self, grid: np.ndarray, found: Derived, ends: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
         columns = {"estimate": found.values, "std_error": found.std_errors}
-        for name, each in margins.items():
-            columns |= {f"{name}_low": found.values - each, f"{name}_high": found.values + each}
+        for name, (low, high) in ends.items():
+            columns |= {f"{name}_low": low, f"{name}_high": high}
         if not self._is_linked:
             return columns
         families = [
@@ -208,12 +203,13 @@ class Trace:
         # The band must hold between the reported points too, and most of all between close knots.
         places = np.linspace(0, knots.size - 1, min(6 * knots.size, 1200))
         path = np.unique(np.clip(np.interp(places, np.arange(knots.size), knots), *ends))
-        (along,) = replace(self, data=None).derived(path, "widened")
+        (along,) = replace(self, data=None).derived(path, "band")
         multiplier = simultaneous_multiplier(along, level)
-        found, conditional = self.derived(grid, self._kind, "conditional")
-        margins = {"ci": self._margins(found, level)}
-        margins["band"] = np.maximum(multiplier * conditional.std_errors, margins["ci"])
-        table = pd.DataFrame(self._columns(grid, found, margins))
+        found, corrected = self.derived(grid, self._kind, "band")
+        interval = self._interval(found, level)
+        band = corrected.values + _SIDES * multiplier * corrected.std_errors
+        band = _SIDES * np.maximum(_SIDES * band, _SIDES * interval)
+        table = pd.DataFrame(self._columns(grid, found, {"ci": interval, "band": band}))
         table = exponentiated(table) if self.is_ratio else table
         x = axes.on_axis(grid, variable.is_date)
         table.insert(0, variable.source.label, x, allow_duplicates=True)
@@ -223,9 +219,7 @@ class Trace:
     def _searched(self) -> tuple[np.ndarray, Derived]:
         """A thin tail may dip lowest by chance, so the search keeps to the range that is drawn."""
         grid = self.grid(self.lead.shown_range(self.variable), _SEARCHED)
-        return grid, Trace(self.members, self.name, "link", self.cluster).derived(grid, "widened")[
-            0
-        ]
+        return grid, Trace(self.members, self.name, "link", self.cluster).derived(grid, "curve")[0]
 
     def lowest(self, sign: int) -> float:
         """Where `sign` times the curve is least."""
@@ -234,7 +228,7 @@ class Trace:
         if best in (0, grid.size - 1):
             return float(grid[best])
         fine = np.union1d(np.linspace(grid[best - 1], grid[best + 1], 101), grid[best])
-        return float(fine[np.argmin(sign * trace.derived(fine, "widened")[0].values)])
+        return float(fine[np.argmin(sign * trace.derived(fine, "curve")[0].values)])
 
     def drawn_lowest(self, sign: int) -> np.ndarray:
         """The same for fixed draws from the curve's posterior, with infinity for an end."""

@@ -29,7 +29,7 @@ _FEWEST_CURVED = 10  # Distinct predictions.
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Validation(Result):
-    """`metrics` has each figure with its interval, and `curve` the observed against the predicted."""
+    """`metrics` has each figure's interval, and `curve` the observed against the predicted."""
 
     metrics: pd.DataFrame
     curve: pd.DataFrame
@@ -77,9 +77,8 @@ class Validation(Result):
     def _method(self) -> str:
         return (
             f"{self.basis}, discrimination was measured by the concordance statistic (DeLong, "
-            f"DeLong "
-            "and Clarke-Pearson, 1988), and calibration by regressing the outcome on the linear "
-            "predictor (Cox, 1958)."
+            "DeLong and Clarke-Pearson, 1988), and calibration by regressing the outcome on the "
+            "linear predictor (Cox, 1958)."
         )
 
     def _fields(self) -> dict[str, Any]:
