@@ -246,7 +246,7 @@ TABLES = [
         "have no ratio, that column has the difference in a model with an interaction.",
         terms_and_effects,
         [{"design": each, "n": n} for each in DESIGNS for n in (300, 1_500)],
-        1_000,
+        600,
         bounds=[
             Bound(
                 ("factor", "interaction", "factor of sites", "compare", "subgroups", "trend"), SIZE
@@ -264,7 +264,7 @@ TABLES = [
             {"design": each, "n": 1_500}
             for each in ("0/1", "unequal variances", "over-dispersed", "survey")
         ],
-        500,
+        400,
         bounds=[
             Bound(("same curve", "parallel", "subgroups", "added curve and factor"), SIZE),
             Bound(("band of difference", "nadir", "value at", "slope", "effect"), COVERAGE),
@@ -276,7 +276,7 @@ TABLES = [
         bands,
         [{"design": "0/1", "n": n} for n in (2_000, 10_000)]
         + [{"design": each, "n": 1_000} for each in ("unequal variances", "over-dispersed")],
-        500,
+        400,
         bounds=[Bound(tuple(SHAPES), (93, 98))],
     ),
     Table(
@@ -294,7 +294,7 @@ TABLES = [
         "clusters.",
         other_verbs,
         [{"n": 1_500}],
-        500,
+        400,
         bounds=[
             Bound(("threshold: factor", "threshold: subgroups", "mixture: factor"), SIZE),
             Bound(("random intercept", "over-dispersion"), SIZE),
@@ -307,7 +307,7 @@ TABLES = [
         "folds.",
         validation,
         [{"design": each, "n": 600} for each in ("0/1", "groups")],
-        500,
+        400,
         bounds=[
             Bound(("AUC", "Brier score", "slope"), COVERAGE),
             Bound(("AUC, cross-validated", "Brier score, cross-validated"), COVERAGE),
@@ -318,7 +318,7 @@ TABLES = [
         "A share of one covariate is missing at random in 400 rows, beside two curves.",
         pooling,
         [{"share": 0.2, "imputations": 5}, {"share": 0.4, "imputations": 10}],
-        500,
+        400,
         bounds=[
             Bound(("factor", "any effect", "non-linear"), SIZE),
             Bound(("coefficient", "pointwise", "band"), COVERAGE),

@@ -1,8 +1,8 @@
 """What a model needs to be fitted again: with other terms, or on some of its rows."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Self
 
@@ -35,6 +35,7 @@ class Origin:
     wanted: Wanted
     time: Input | None  # Of any series.
     stamp: tuple[int, int] | None
+    opened: list[Table] = field(default_factory=list)  # The last one, to spare reading it again.
 
     @classmethod
     def of(cls, verb: str, options: Options, dataset: Dataset) -> Self:
@@ -47,15 +48,17 @@ class Origin:
         """A pickle must not carry off columns that the model never used."""
         return type(None), ()
 
-    def table(self, more: Iterable[str] = ()) -> Table:
+    def table(self, more: Sequence[str] = ()) -> Table:
         data = self.options.data
         if (isinstance(data, str) and data == "-") or _stamp(data) != self.stamp:
             raise DataError(
                 "This needs the model's data again, but the file has changed or gone since the "
                 "fit. Fit the model again."
             )
-        wanted = replace(self.wanted, names=(*self.wanted.names, *more))
-        return open_table(data, wanted, self.options.reading)
+        if not self.opened or not all(map(self.opened[0].has, more)):
+            wanted = replace(self.wanted, names=(*self.wanted.names, *more))
+            self.opened[:] = [open_table(data, wanted, self.options.reading)]
+        return replace(self.opened[0], notes=list(self.opened[0].notes))
 
     def refit(
         self,

@@ -61,6 +61,7 @@ def clusters(model: ClusterModel, x: str | None = None) -> list[Panel]:
         own = grid
         if variable is not None and not variable.levels:
             own = np.linspace(*model.own_range(cluster, variable), grid.size)
+            own = np.unique(own.clip(*model.shown_range(variable)))
         eta, error = model.link_along(variable, own, errors=True, part=cluster)
         assert error is not None
         family, along = model.family_along(variable, own, cluster), on_axis(own, is_date)
@@ -92,7 +93,9 @@ def _data_layers(model: ClusterModel, frame: Frame, variable: Variable | None) -
     y = model.family.observed(outcome) / model.family.sizes(outcome)
     if model.family.link_name == "identity":
         y = y - outcome.offset
-    rows = thinned(len(frame))
+    low, high = model.shown_range(variable) if variable else (0, 0)
+    rows = np.flatnonzero((low <= x) & (x <= high))
+    rows = rows[thinned(rows.size)]
     labels, where = np.where(np.isnan(chances[rows, 0]), -1, chances[rows].argmax(axis=1)), x[rows]
     if variable is None or variable.levels:
         where = where + np.random.default_rng(0).uniform(-0.2, 0.2, rows.size)

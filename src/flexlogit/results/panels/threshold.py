@@ -1,5 +1,6 @@
 """The plots of a threshold model."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -63,7 +64,8 @@ def _fit(model: ThresholdModel, level: int | None) -> Panel:
     variable, family = model.variable, model.fitted_family()
     breaks = [each for each in model.found if each.group in (None, level)]
     cuts = np.array([each.location for each in breaks])
-    grid = np.union1d(np.linspace(*variable.extent, 200), [cuts, np.nextafter(cuts, np.inf)])
+    ends = [*model.shown_range(variable), *cuts]
+    grid = np.union1d(np.linspace(min(ends), max(ends), 200), [cuts, np.nextafter(cuts, np.inf)])
     rows = _rows(model, level, grid)
     eta, error = model._linear(rows.values, np.zeros(grid.size), "response", None)
     assert error is not None
@@ -78,7 +80,9 @@ def _fit(model: ThresholdModel, level: int | None) -> Panel:
         frame = model.training
         if level is not None:
             frame = frame.take(np.flatnonzero(model.axis.partners[0].read(frame) == level))
-        layers.insert(0, _data_layer(model, frame, level, cuts))
+        data = _data_layer(model, frame, level, cuts)
+        is_shown = (x[0] <= data.x) & (data.x <= x[-1])
+        layers.insert(0, replace(data, x=data.x[is_shown], y=data.y[is_shown]))
     title = CHANGES[model.shape].capitalize() if len(breaks) == 1 else f"{len(breaks)} thresholds"
     if level is not None:
         title = model.axis.partners[0].names(True)[level]
