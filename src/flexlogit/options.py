@@ -472,6 +472,7 @@ class StudyOptions(_Declared):
     )
     quantiles: int | None = option(None, "Tabulate it in so many groups, with p for trend.", PAPER)
     per: float | str | None = option(None, "Its unit: a number, sd or iqr.", PAPER)
+    horizon: float | None = option(None, "For a time to event: give risks by this time.", PAPER)
     value_at: float | None = option(None, "Find where this risk or mean is reached.", PAPER)
     threshold: bool = option(False, "Look for a threshold in it, under the same adjustment.", PAPER)
     subgroups: str | Sequence[str] | None = option(

@@ -17,7 +17,7 @@ from flexlogit.engine.chunks import Chunks
 from flexlogit.errors import FormulaError, OptionError
 from flexlogit.families import Family
 from flexlogit.fitting.fit import Fit
-from flexlogit.options import Options
+from flexlogit.options import ClusterOptions, Options
 from flexlogit.results.base import About
 from flexlogit.results.origin import Origin
 from flexlogit.tables.files import is_partitioned, open_table
@@ -41,9 +41,15 @@ def request_of(options: Options) -> Request:
     if plan.groups in read_formula(options.formula).random_factors:  # The formula says it already.
         plan = replace(plan, groups=None)
     named = tuple(filter(None, (getattr(options, name, None) for name in ("at", "effect_of"))))
+    formula, is_mixture = read_formula(options.formula), isinstance(options, ClusterOptions)
+    if (formula.times or formula.strata) and (is_mixture or getattr(options, "dispersion", None)):
+        what = "A mixture has no form" if is_mixture else "There is no dispersion"
+        raise OptionError(f"{what} for Surv() or strata().")
+    is_free = not any(getattr(options, name, None) is not None for name in ("firth", "dispersion"))
     return Request(
-        options.formula, family, *columns, options.event, plan, serial, options.std_errors, named
-    )
+        options.formula, family, *columns, options.event, plan, serial, options.std_errors, named,
+        is_free and not is_mixture,
+    )  # fmt: skip
 
 
 @contextmanager
@@ -112,6 +118,9 @@ def model_fields(
         "response": dataset.response,
         "raw": dataset.raw,
         "training": dataset.frames.items[0] if is_local else None,
+        "sampling": (dataset.plan, dataset.dependence.design)
+        if dataset.family.is_relative
+        else None,
         "origin": Origin.of(verb, options, dataset) if is_local else None,
         "percentiles": {} if is_local else _percentiles(dataset),
     }

@@ -221,6 +221,7 @@ def regression_fields(
         "encoding": encoding,
         "loglik": found.loglik_and_deviance[0],
         "edf": float(found.freedom.sum())
+        - found.family.is_relative
         + sum(int(each.mask.sum()) for each in found.dependence.random),
         "summaries": tuple(summaries),
         "smoothing_variance": smoothing_variance,

@@ -1,5 +1,6 @@
 """`smooth`, from checked data to result."""
 
+from flexlogit.analyses.baseline import with_baseline
 from flexlogit.analyses.job import loaded, model_fields
 from flexlogit.analyses.regression import fit_regression, regression_fields
 from flexlogit.design.dataset import Dataset
@@ -17,9 +18,10 @@ def smooth_model(options: SmoothOptions, dataset: Dataset) -> SmoothModel:
     dataset = dataset.along([each.covariate for each in dataset.formula.smooths])
     encoding, fit, notes = fit_regression(dataset, dataset.formula, options.dispersion)
     variance = Variance.of(fit.finite(options.firth), options.cov_type)
-    return SmoothModel(
+    model = SmoothModel(
         **model_fields("smooth", options, dataset, variance.fit),
         **regression_fields(variance, encoding, dataset, [*dataset.notes, *notes], options.level),
         estimates=variance.estimates,
         deviance=fit.loglik_and_deviance[1],
     )
+    return with_baseline(model, dataset)

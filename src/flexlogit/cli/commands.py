@@ -48,6 +48,7 @@ def predict(
     scale: Literal["response", "link"] = "response",
     level: float | None = None,
     population: Flag = False,
+    horizon: float | None = None,
     output: Path | None = None,
     json: Flag = False,
     **reading: Any,
@@ -64,12 +65,16 @@ def predict(
         Of the confidence intervals; by default the model's.
     population
         Average over any random effects, even for levels that the model knows.
+    horizon
+        For a time to event: the risk by this time, instead of the relative hazard.
     output
         Write the rows and their predictions here, instead of to standard output.
     json
         Print the predictions alone, as JSON.
     """
-    running.predict(model, data, output, json, reading, population, scale=scale, level=level)
+    running.predict(
+        model, data, output, json, reading, population, horizon, scale=scale, level=level
+    )
 
 
 app.command(with_options(predict, reading_options()), sort_key=5)

@@ -28,6 +28,7 @@ from flexlogit.results.cluster import ClusterModel
 from flexlogit.results.exploration import Exploration
 from flexlogit.results.mixed import MixedModel
 from flexlogit.results.model import Model
+from flexlogit.results.survival import SurvivalModel
 from flexlogit.saving.storage import load
 from flexlogit.tables.columns import as_labels
 from flexlogit.tables.files import Piped, example_path, is_partitioned, open_table
@@ -133,12 +134,17 @@ def predict(
     as_json: bool,
     reading: Any,
     population: bool,
+    horizon: float | None,
     **options: Any,
 ) -> None:
     _check_targets([str(model_path), data], [output])
     _check_tables(output)
     with _stopping_at_once():
         model, source = load(model_path), _source(data)
+        if horizon is not None:
+            if not isinstance(model, SurvivalModel):
+                raise OptionError("--horizon is for a model of a time to event.")
+            model = model.at_horizon(horizon)
         options |= {"population": True} if population and isinstance(model, MixedModel) else {}
         added = _scores(model, source, reading, **options)
         table = _beside_input(added, model, source, reading)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from flexlogit.design import learning, timing
+from flexlogit.design import learning, strata, timing
 from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.formula import (
     Formula,
@@ -43,6 +43,7 @@ class Totals(NamedTuple):
 
 Carry = Callable[[Frame], np.ndarray]  # What each row is to carry beside its columns.
 _MANY_REPEATS = 500
+_ROWS_IN_SETS = 2**18
 _FEW_SERIES = 10  # With more, their own scores show any correlation within them.
 
 
@@ -63,6 +64,7 @@ class Dataset:
     named: dict[str, Input]  # What the request's further names turned out to mean.
     random: tuple[RandomColumns, ...] = ()
     time: tuple[Input, float] | None = None  # Of the series, with its step.
+    constant: frozenset[Input] = frozenset()  # Within every stratum or matched set.
     wanted: Wanted = Wanted(())  # noqa: RUF009
 
     @property
@@ -77,7 +79,7 @@ class Dataset:
     def is_single(self) -> bool:
         """Whether each row is one draw of a 0/1 or ordered outcome, which cannot vary in excess."""
         is_binary = self.family.distribution.support == "successes" and not self.totals.counted
-        return is_binary or bool(self.family.levels)
+        return is_binary or bool(self.family.levels) or self.family.is_relative
 
     def along(self, candidates: Sequence[Input]) -> Self:
         """As a series along the column named as time, or the first candidate that forms one."""
@@ -110,11 +112,13 @@ class Dataset:
         return min((count for count, varying in found if not varying), default=np.inf)
 
     def sample(self, frame: Frame) -> Sample:
-        return _sample(frame, self.plan, self.random, self.time)
+        return _sample(frame, self.response, self.plan, self.random, self.time)
 
     def encoding(self, formula: Formula, centered: bool = True) -> Encoding:
         variables = [self.variables[each] for each in formula.inputs]
-        return learning.learn_encoding(self.frames, variables, formula.terms, centered)
+        return learning.learn_encoding(
+            self.frames, variables, formula.terms, centered, self.constant
+        )
 
     def rows(self, encoding: Encoding, carry: Carry | None = None) -> Chunks[Rows]:
         sampling = self.plan, self.random, self.time
@@ -131,6 +135,8 @@ def prepare(
         raise OptionError(
             "serial needs the rows in one machine's memory. For many series, groups= is enough."
         )
+    if response.family.is_relative and not tables.is_local:
+        raise OptionError("Surv() and strata() need the rows in one machine's memory, not on Dask.")
     extra = [each.with_pi(names_of_pi(first)) for each in extra]
     named = {text: named_input(text, first) for text in request.named}
     terms = list(dict.fromkeys([*formula.inputs, *extra, *named.values()]))
@@ -141,7 +147,9 @@ def prepare(
         for each in (*inputs, *plan.required, *filter(None, [plan.subset])):
             for column in each.columns:
                 first.position(column)
-    identifiers = [each.column for each in (*factors, plan.psu) if each and each.column]
+    identifiers = [
+        each.column for each in (*factors, *formula.strata, plan.psu) if each and each.column
+    ]
     frames = tables.derive(_complete_rows, inputs, response, plan, identifiers)
     parts = list(frames.map(summary, response, terms + raw))
     notes, dropped = dropping_notes(parts, plan)
@@ -184,6 +192,15 @@ def prepare(
             "wrong: name it in weights= instead."
         )
     plan, design, joined = learn_design(plan, frames)
+    frame, constant = frames.items[0] if frames.is_local else None, frozenset[Input]()
+    if request.may_condition and not serial:
+        formula, response, more = strata.absorbing(
+            formula, response, plan, variables, frame, totals.trials
+        )
+        joined += more
+    if frame is not None:
+        constant, more = strata.examined(frame, formula, response, plan, variables)
+        joined += more
     may_be_series = not (formula.random or plan.is_survey) and tables.is_local
     is_sought = request.serial is None and may_be_series and totals.observations == totals.rows
     if serial and totals.observations > totals.rows:
@@ -191,7 +208,7 @@ def prepare(
     dataset = Dataset(
         formula, response, plan, frames, variables, described, totals, dropped, first.reading,
         (*notes, *joined), Dependence(design, is_weighted=bool(plan.weights)), serial or is_sought,
-        named,
+        named, constant=constant,
     )  # fmt: skip
     return _with_random_effects(dataset) if formula.random else dataset
 
@@ -285,11 +302,13 @@ def _outcome_extent(frame: Frame, response: Response) -> tuple[float, float, Tot
 def _check_outcome(frames: Chunks[Frame], response: Response) -> Totals:
     lows, highs, parts = zip(*frames.map(_outcome_extent, response), strict=True)
     low, high = min(lows), max(highs)
+    if response.times and not high:
+        raise DataError(f"There are no events: {response.outcome.label!r} is 0 in every row.")
     # An equal count over unequal exposures, or an equal proportion, still says something.
     informative = (response.offsets and response.family.distribution.means[1] > 1 and low) or (
         response.trials and 0 < low < 1
     )
-    if low == high and not informative:
+    if low == high and not (informative or response.times):
         raise DataError(
             f"The outcome {response.outcome.label!r} never varies (it is always {low:g}"
             f"{' of the trials' if response.trials else ''}), so there is nothing to model."
@@ -303,8 +322,14 @@ def _constancy(frame: Frame, source: Input, factors: list[Input]) -> tuple[int, 
 
 
 def _sample(
-    frame: Frame, plan: Plan, random: Sequence[RandomColumns], time: tuple[Input, float] | None
+    frame: Frame,
+    response: Response,
+    plan: Plan,
+    random: Sequence[RandomColumns],
+    time: tuple[Input, float] | None,
 ) -> Sample:
+    if response.family.is_relative:
+        return strata.with_risk_sets(plan.sample(frame), frame, response)
     return replace(
         plan.sample(frame),
         time=time and frame.numbers(time[0]) / time[1],
@@ -315,10 +340,14 @@ def _sample(
 def _encode(
     frame: Frame, encoding: Encoding, response: Response, sampling: Any, carry: Carry | None
 ) -> list[Rows]:
-    values, outcome, sample = encoding.read(frame), response.read(frame), _sample(frame, *sampling)
+    values, outcome = encoding.read(frame), response.read(frame)
+    sample = _sample(frame, response, *sampling)
     parts: Sequence[slice | np.ndarray] = spans(len(frame))
     carried = carry(frame) if carry else None
-    if sample.time is not None or len(sample.groupings) > 1:
+    if sample.sets is not None:  # Each chunk adds a table by cell, and scores by unit need one.
+        is_plain = response.times and not sampling[0].required and sample.units is None
+        parts = spans(len(frame), _ROWS_IN_SETS) if is_plain else [slice(None)]
+    elif sample.time is not None or len(sample.groupings) > 1:
         parts = [slice(None)]
     elif (codes := sample.groupings[0].codes if sample.groupings else sample.units) is not None:
         parts = whole_groups(codes)

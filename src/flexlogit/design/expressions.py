@@ -51,7 +51,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "||": np.logical_or,
 }
 _MIRRORED = str.maketrans("<>", "><")
-WHOLE_TERMS = ("C", "factor", "center", "scale", "poly", "offset", "s")
+WHOLE_TERMS = ("C", "factor", "center", "scale", "poly", "offset", "s", "strata", "Surv")
 
 
 def check_expression(node: Node) -> None:

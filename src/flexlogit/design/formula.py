@@ -15,6 +15,8 @@ from flexlogit.tables.columns import label_of
 from flexlogit.tables.dates import looks_like_date
 from flexlogit.tables.table import Wanted
 
+_SPECIAL = "s", "offset", "strata"
+
 
 @dataclass(frozen=True)
 class Input:
@@ -138,6 +140,9 @@ class Formula:
     smooths: tuple[SmoothRequest, ...] = ()
     offsets: tuple[Input, ...] = ()
     random: tuple[RandomRequest, ...] = ()
+    times: tuple[Input, ...] = ()  # Any start, and the stop. The response is then the event.
+    strata: tuple[Input, ...] = ()
+    absorbed: tuple[Input, ...] = ()  # A factor that was written as a term, and is conditioned on.
 
     @property
     def random_factors(self) -> list[Input]:
@@ -155,9 +160,11 @@ class Formula:
         parts = [":".join(each.spelling for each in term) for term in self.terms if term]
         parts += map(str, self.smooths)
         parts += [f"offset({each.spelling})" for each in self.offsets]
-        parts += map(str, self.random)
+        parts += [*map(str, self.random), *(each.spelling for each in self.absorbed)]
+        parts += [f"strata({each.spelling})" for each in self.strata]
         right = " + ".join(parts if () in self.terms else ["0", *parts]) or "1"
-        return f"{self.response.spelling if self.response else ''} ~ {right}"
+        left = ", ".join(each.spelling for each in (*self.times, self.response) if each)
+        return f"Surv({left}) ~ {right}" if self.times else f"{left} ~ {right}"
 
     def with_pi(self, names: Container[str]) -> Formula:
         smooths = (
@@ -168,12 +175,13 @@ class Formula:
         def filled(terms: tuple[Term, ...]) -> tuple[Term, ...]:
             return tuple(tuple(each.with_pi(names) for each in term) for term in terms)
 
-        return Formula(
-            self.response and self.response.with_pi(names),
-            filled(self.terms),
-            tuple(smooths),
-            tuple(each.with_pi(names) for each in self.offsets),
-            tuple(replace(each, terms=filled(each.terms)) for each in self.random),
+        return replace(
+            self,
+            response=self.response and self.response.with_pi(names),
+            terms=filled(self.terms),
+            smooths=tuple(smooths),
+            offsets=tuple(each.with_pi(names) for each in self.offsets),
+            random=tuple(replace(each, terms=filled(each.terms)) for each in self.random),
         )
 
     def with_term(self, term: Term) -> Formula:
@@ -201,15 +209,21 @@ def read_formula(text: str, others: Sequence[str] = ()) -> Formula:
 def _read(text: str, others: tuple[str, ...]) -> Formula:
     left, right = syntax.parse_sides(text)
     products = _Algebra(others).summed(right, [()])
-    terms, smooths, offsets, random = [], [], [], []
+    terms, smooths, offsets, random, strata = [], [], [], [], list[Input]()
     for product in products:
-        special = [n for n in product if isinstance(n, Call) and n.function in ("s", "offset")]
+        special = [n for n in product if isinstance(n, Call) and n.function in _SPECIAL]
         if bars := [n for n in product if _is_bar(n)]:
             if len(product) > 1:
                 raise FormulaError(f"({bars[0]}) cannot be part of an interaction.")
             random += _random(bars[0])
         elif not special:
             terms.append(tuple(map(_input, product)))
+        elif special[0].function == "strata":
+            if len(product) > 1 or special[0].keywords or not special[0].arguments:
+                raise FormulaError(
+                    "Write strata(g) as a term, and x:g for an effect in each stratum."
+                )
+            strata += map(_grouping, special[0].arguments)
         elif len(product) > 1:
             raise FormulaError(
                 f"{special[0]} cannot be part of an interaction. For a curve per group, or one "
@@ -222,8 +236,23 @@ def _read(text: str, others: tuple[str, ...]) -> Formula:
     labels = [smooth.label for smooth in smooths]
     for repeated in {each for each in labels if labels.count(each) > 1}:
         raise FormulaError(f"{repeated} appears twice. Keep one of them.")
-    response = None if left is None else Input.of(left)
-    return Formula(response, _ordered(terms), tuple(smooths), tuple(offsets), tuple(random))
+    times, response = _outcome(left)
+    return Formula(
+        response, _ordered(terms), tuple(smooths), tuple(offsets), tuple(random), times,
+        tuple(dict.fromkeys(strata)),
+    )  # fmt: skip
+
+
+def _outcome(left: Node | None) -> tuple[tuple[Input, ...], Input | None]:
+    if not (isinstance(left, Call) and left.function == "Surv"):
+        return (), None if left is None else Input.of(left)
+    named = dict(left.keywords)
+    given = [*left.arguments, *(named.pop(k) for k in ("time", "time2", "event") if k in named)]
+    if named or len(given) not in (2, 3):
+        raise FormulaError(
+            f"Cannot read {left}. Write Surv(time, event) or Surv(start, stop, event)."
+        )
+    return tuple(Input.of(each, "numbers") for each in given[:-1]), Input.of(given[-1])
 
 
 def _is_bar(node: Node) -> bool:

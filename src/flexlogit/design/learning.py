@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
@@ -105,8 +105,11 @@ def learn_encoding(
     variables: Sequence[Variable],
     terms: Sequence[Term],
     centered: bool = True,
+    constant: Container[Input] = (),
 ) -> Encoding:
-    """The linear part. Columns are centred only if an intercept can absorb the shift."""
+    """The linear part. Columns are centred only if an intercept can absorb the shift, and those
+    made only of inputs that are `constant` in every stratum are left out.
+    """
     for variable in variables:
         if len(variable.levels) == 1:
             raise DataError(
@@ -114,7 +117,8 @@ def learn_encoding(
                 "Leave it out of the formula."
             )
     nothing = np.zeros(0)
-    encoding = Encoding(tuple(variables), _blocks(variables, terms), (), nothing, nothing)
+    blocks = _blocks(variables, terms, constant)
+    encoding = Encoding(tuple(variables), blocks, (), nothing, nothing)
     if not encoding.blocks:
         raise FormulaError("The formula has no terms. For an intercept alone, write ~ 1.")
     if len(set(encoding.names)) < len(encoding.names):
@@ -139,7 +143,9 @@ def _sample(frame: Frame, encoding: Encoding) -> np.ndarray:
     return np.array(columns, dtype=float).reshape(len(columns), count)
 
 
-def _blocks(variables: Sequence[Variable], terms: Sequence[Term]) -> tuple[Block, ...]:
+def _blocks(
+    variables: Sequence[Variable], terms: Sequence[Term], constant: Container[Input]
+) -> tuple[Block, ...]:
     """Code each term so that it adds just the directions that earlier terms do not span."""
     place = {variable.source: i for i, variable in enumerate(variables)}
     spanned: set[frozenset[int]] = set()
@@ -154,8 +160,10 @@ def _blocks(variables: Sequence[Variable], terms: Sequence[Term]) -> tuple[Block
         codings: list[dict[int, bool]] = []
         for size in range(len(factors) + 1):
             for subset in combinations(factors, size):
-                if numeric | set(subset) not in spanned:
-                    spanned.add(numeric | set(subset))
+                own = numeric | set(subset)
+                is_absorbed = own and all(variables[i].source in constant for i in own)
+                if own not in spanned and not is_absorbed:
+                    spanned.add(own)
                     _absorb(codings, dict.fromkeys(subset, False))
         for coding in codings:
             used = tuple(i for i in members if i in numeric or i in coding)

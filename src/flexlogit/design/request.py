@@ -35,6 +35,7 @@ class Request:
     serial: str | bool | None = None
     std_errors: str | None = None
     named: tuple[str, ...] = ()  # Further columns or expressions that a verb reads.
+    may_condition: bool = False  # On a factor with many small levels.
 
     def __post_init__(self) -> None:
         distribution = self.family.distribution
@@ -74,9 +75,27 @@ class Request:
             raise OptionError(
                 "Without psu=, each row is a sampling unit, so freq_weights cannot repeat it."
             )
+        if formula.times or formula.strata:
+            self._check_risk_sets(formula)
         if formula.response is None:
             raise FormulaError(
                 f"{self.formula[:60]!r} has no outcome. Write it as 'outcome ~ terms'."
+            )
+
+    def _check_risk_sets(self, formula: Formula) -> None:
+        what = "Surv()" if formula.times else "strata()"
+        if self.family != Family.of("binomial"):
+            raise OptionError(
+                f"{what} has a likelihood of its own, for a 0/1 event. Leave out family and link"
+                + ("." if formula.times else "; or for another outcome, use C() or (1 | set).")
+            )
+        if formula.random:
+            raise FormulaError(f"{what} cannot have random effects. Use groups= or strata().")
+        if () not in formula.terms:
+            raise FormulaError(f"With {what} the baseline is the intercept. Remove the 0 or -1.")
+        if self.time or (formula.times and self.trials):
+            raise OptionError(
+                f"{what} cannot be combined with {'serial' if self.time else 'trials'}."
             )
 
     @property
@@ -120,6 +139,8 @@ class Request:
             outcome,
             *formula.inputs,
             *formula.offsets,
+            *formula.times,
+            *formula.strata,
             *extra,
             *roles,
             *(each for each in self._sampling if "*" not in each.label),
@@ -152,6 +173,9 @@ class Request:
         response = Response(
             self.family, outcome, trials, counts, offsets, weights=self.plan.weights, errors=errors
         )
+        if formula.times or formula.strata:
+            family = Family("cox" if formula.times else "conditional_logistic", "log")
+            response = replace(response, family=family, times=formula.times, strata=formula.strata)
         if has_dot(self.formula):
             taken = [column for each in response.inputs for column in each.columns]
             taken += [c for smooth in formula.smooths for c in smooth.covariate.columns]

@@ -17,6 +17,7 @@ _EVENT_WORDS = {
     *("1", "true", "t", "yes", "y", "ja", "oui", "si", "sí", "positive", "pos", "present"),
     *("case", "event", "success", "dead", "died", "death", "disease", "default"),
 }
+_CENSORED_WORDS = {"0", "false", "f", "no", "n", "censored", "censor", "alive", "living"}
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,15 @@ class Response:
     weights: Input | None = None
     mean_weight: float = 1.0
     errors: Input | None = None  # Known standard errors, which make precisions the weights.
+    times: tuple[Input, ...] = ()  # Any start, and the stop.
+    strata: tuple[Input, ...] = ()
+    horizon: float | None = None  # If the outcome is an event by this time.
 
     @property
     def inputs(self) -> list[Input]:
         """Those that a row needs to be complete. A missing weight is an error instead."""
         given = self.outcome, self.trials, self.counts, self.errors, *self.offsets
+        given += *self.times, *self.strata
         return [each for each in given if each]
 
     @property
@@ -62,6 +67,9 @@ class Response:
     def label(self) -> str:
         """What the mean of the outcome is, for an axis."""
         name = self.outcome.label
+        if self.family.is_relative or self.horizon is not None:
+            is_ratio = self.horizon is None
+            return f"Relative {self.family.mean_name}" if is_ratio else f"Risk by {self.horizon:g}"
         if self._support != "successes":
             return f"Mean level of {name}" if self.levels else name
         return f"Probability of {name}" + (f" = {self.event}" if self.levels else "")
@@ -72,6 +80,13 @@ class Response:
         is_usual = family.link_name == family.distribution.default_link
         title = family.title.capitalize()
         ending = "." if is_usual else f"; {family.link_name} link."
+        if self.strata:
+            names = ", ".join(each.label for each in self.strata)
+            ending = f"; {'strata' if self.times else 'sets'} of {names}."
+        if self.times:
+            span = " to ".join(each.label for each in self.times)
+            event = name if self.outcome.column is None else f"{name} = {self.event}"
+            return f"Time to event, in {span}; the event is {event}{ending}"
         if self.trials:
             return f"{title}: {name} out of {self.trials.label}{ending}"
         if family.levels:
@@ -106,6 +121,8 @@ class Response:
 
     def with_levels(self, levels: tuple[str, ...], event: object) -> Self:
         name = self.outcome.label
+        if self.times and len(levels) < 3:
+            return self._with_statuses(levels, event)
         if len(levels) == 1:
             raise DataError(
                 f"The outcome {name!r} is always {levels[0]!r}, so there is nothing to model."
@@ -127,6 +144,24 @@ class Response:
                 raise OptionError(f"event {event!r} is not a level of {name!r}: {quoted(levels)}.")
         return replace(self, levels=(levels[1 - position], levels[position]))
 
+    def _with_statuses(self, levels: tuple[str, ...], event: object) -> Self:
+        """Reading them the wrong way round would give plausible nonsense, so nothing is guessed."""
+        words = [each.casefold() for each in levels]
+        found = {place for place, each in enumerate(words) if each in _EVENT_WORDS - {"1"}}
+        found |= {1 - place for place, each in enumerate(words) if each in _CENSORED_WORDS}
+        if event is not None:
+            found = {int(places([label_of(event)], levels)[0])}
+        if len(found) != 1:
+            raise DataError(
+                f"{self.outcome.label!r} has the codes {quoted(levels)}, and either could be the "
+                "event. Name it in event=."
+            )
+        if (place := found.pop()) not in range(len(levels)):
+            raise DataError(
+                f"There are no events: {self.outcome.label!r} is only {quoted(levels)}."
+            )
+        return replace(self, levels=((*levels, "")[1 - place], levels[place]))
+
     def informative(self, frame: Frame) -> Frame:
         """Without rows that occur no times, or have no trials or no exposure."""
         keep = np.ones(len(frame), dtype=bool)
@@ -140,6 +175,8 @@ class Response:
         if self.trials:
             some = (frame.numbers(self.trials) > 0.5) | (frame.numbers(self.outcome) == 0)
             frame.require(some, self.outcome, f"where {self.trials.label!r} is 0. Correct either.")
+        if self.times:
+            self._check_times(frame)
         for source in self.exposures:
             exposed = frame.numbers(source) > -np.inf
             possible = exposed | ~keep | (frame.numbers(self.outcome) == 0)
@@ -147,6 +184,17 @@ class Response:
             frame.require(possible, self.outcome, problem)
             keep &= exposed
         return frame if keep.all() else frame.take(np.flatnonzero(keep))
+
+    def _check_times(self, frame: Frame) -> None:
+        *starts, stop = self.times
+        are_dates = {getattr(frame.columns[each], "is_date", False) for each in self.times}
+        if are_dates != {False} and (not starts or len(are_dates) > 1) and len(frame):
+            raise DataError("A date is no length of time. Write Surv(stop - start, event).")
+        for each in self.times if are_dates == {False} else ():
+            frame.require(frame.numbers(each) >= 0, each, "but a time cannot be negative.")
+        for each in starts:
+            problem = f"which is not after its start in {each.label!r}. Correct either."
+            frame.require(frame.numbers(stop) > frame.numbers(each), stop, problem)
 
     def offset(self, frame: Frame) -> np.ndarray | None:
         return (
@@ -164,6 +212,8 @@ class Response:
             frame.require(errors > 1e-50, self.errors, "but a standard error must be above 0.")
             weights = errors**-2.0
         y, offset = self._y(frame, trials), self.offset(frame)
+        if self.horizon is not None:
+            y = y * (frame.numbers(self.times[-1]) <= self.horizon)
         return Outcome.of(y, trials=trials, counts=counts, offset=offset, weights=weights)
 
     def shares(self, frame: Frame) -> np.ndarray | None:
@@ -187,6 +237,13 @@ class Response:
             )
             frame.require(_is_count(y), self.outcome, problem)
             return np.rint(y)
+        if self.times:
+            problem = (
+                "but an event is 1, and censoring 0. Other codes could be read in two ways, so "
+                f"name the event, as in Surv(..., {self.outcome.spelling} == 2)."
+            )
+            frame.require((y == 0) | (y == 1), self.outcome, problem)
+            return y
         if trials is None:
             frame.require(
                 (y == 0) | (y == 1),

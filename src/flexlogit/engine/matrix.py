@@ -1,7 +1,7 @@
 """A model matrix that never spells out its zeros, and the products that fitting needs."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -46,6 +46,12 @@ class Matrix:
         columns, rows = dense.shape
         empty = np.zeros((0, rows))
         return cls(packed(dense), empty.astype(np.int32), empty, empty, Pieces.none(columns))
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        names = ("dense", "cells", "positions", "factors")
+        arrays: Any = {name: np.hstack([getattr(each, name) for each in parts]) for name in names}
+        return replace(parts[0], **arrays)
 
     def __len__(self) -> int:
         return self.dense.shape[1]

@@ -5,7 +5,7 @@ in σ, so that no over-dispersion at all is an ordinary maximum, at 0.
 """
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy import special
@@ -134,6 +134,7 @@ def _poisson(
 
 
 class Poisson(Distribution):
+    support: ClassVar[Any]
     overdispersed: ClassVar[str | None]
     canonical_rows: ClassVar[Routine | None]
     variance: ClassVar[Belief]

@@ -152,7 +152,9 @@ class Distribution:
     extra_name: ClassVar[str | None] = None  # As users know it; see `shown`.
     overdispersed: ClassVar[str | None] = None  # What adds over-dispersion, or heavy tails, to it.
     needs_trials: ClassVar[bool] = False
-    is_offered: ClassVar[bool] = True  # As a `family`. If not, only a mixture uses it.
+    is_offered: ClassVar[bool] = True  # As a `family`. If not, a mixture or a formula brings it.
+    # If rows are only compared with each other: at each of their "times", or in matched "sets".
+    compared: ClassVar[Literal["times", "sets"] | None] = None
     has_expected_weights: ClassVar[bool] = True  # If not, covariances use the observed ones.
 
     def __init_subclass__(cls) -> None:

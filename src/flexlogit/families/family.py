@@ -79,7 +79,12 @@ class Family:
 
     @property
     def title(self) -> str:
-        return self.name.replace("beta_", "beta-").replace("_", " ")
+        return self.name.replace("beta_", "beta-").replace("_", " ").replace("cox", "Cox")
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether a baseline takes the intercept's place, so that the mean is only a ratio."""
+        return self.distribution.compared is not None
 
     @cached_property
     def has_scale(self) -> bool:

@@ -9,6 +9,8 @@ from flexlogit.engine.chunks import Chunks
 from flexlogit.errors import DataError, FitError
 from flexlogit.families import Family
 from flexlogit.fitting import dependent
+from flexlogit.fitting.conditional.cox import Cox
+from flexlogit.fitting.conditional.matched import Matched
 from flexlogit.fitting.dispersion import Dispersion
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.likelihood import Likelihood
@@ -19,6 +21,7 @@ from flexlogit.fitting.smoothing import Smoother
 from flexlogit.fitting.terms import Smooth, Terms
 
 _LEAST_EFFICIENCY = 2 / 3  # Below it, over-dispersed rows are weighted by their fitted variance.
+LIKELIHOODS = {None: Likelihood, "times": Cox, "sets": Matched}
 
 
 def _flat_sums(rows: Rows, family: Family) -> tuple[np.ndarray, np.ndarray]:
@@ -45,6 +48,8 @@ def _flat_start(
     chunks: Chunks[Rows], family: Family, names: Sequence[str], width: int
 ) -> tuple[np.ndarray, bool]:
     """Zeros, but for the intercept and the extra parameters; and whether all rows share an eta."""
+    if family.is_relative:
+        return np.zeros(width), False
     (y, size, offset, count, has_offset), tallies = chunks.total(_flat_sums, family)
     low, high = family.link.means
     if not family.levels and not low < y / size < high:
@@ -78,7 +83,8 @@ def fit(
         return refit(_refined(coarser, chunks, smooths))
     width, extras = len(names) + sum(each.spline.size for each in smooths), family.estimated
     flat, is_level = _flat_start(chunks, family, names, width)
-    first = Likelihood(chunks, family.expected).sweep(flat)
+    kind = LIKELIHOODS[family.distribution.compared]
+    first = kind(chunks, family.expected).sweep(flat)
     # At a level start all trials have the same weight, so the first pass gives X′X for nothing.
     if not smooths or (is_level and family.distribution.has_expected_weights):
         totals = _block_totals(first.information, len(names), smooths)
@@ -98,7 +104,7 @@ def fit(
     ):
         raise FitError("There are no more rows than coefficients. Use fewer terms.")
     flat = np.append(flat[: terms.size - extras], flat[width:])
-    likelihood = Likelihood(chunks, family, terms.basis)
+    likelihood = kind(chunks, family, terms.basis)
     likelihood.remember(flat, first, information)
     penalty = terms.moderate_penalty(information)
     # Splines only approach an exact relation, so what they leave of one is not noise to be fitted.

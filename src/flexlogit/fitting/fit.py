@@ -10,6 +10,7 @@ from flexlogit.engine.algebra import first_dependent, invert
 from flexlogit.engine.chunks import Chunks
 from flexlogit.families import Family
 from flexlogit.fitting import separation
+from flexlogit.fitting.conditional.likelihood import Conditioned
 from flexlogit.fitting.correlation import Serial
 from flexlogit.fitting.dispersion import Dispersion, estimate_dispersion
 from flexlogit.fitting.likelihood import Likelihood, Sweep
@@ -17,6 +18,8 @@ from flexlogit.fitting.rows import Residuals, Rows
 from flexlogit.fitting.sample import Dependence
 from flexlogit.fitting.smoothing import stiff_penalty
 from flexlogit.fitting.terms import Span, Terms
+
+_MOST_CENTRED = 5e6  # Entries of the model matrix.
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +73,8 @@ class Fit:
         is_free = self.penalty == 0
         if self.without_firth or not separation.is_possible(self.family, self.sweep, is_free):
             return np.zeros((self.parameters.size, 0))
+        if isinstance(self.likelihood, Conditioned):
+            return self.likelihood.diverging(self.parameters, is_free)
         return separation.diverging(self.likelihood, self.parameters, is_free)
 
     @cached_property
@@ -91,10 +96,19 @@ class Fit:
         """With any random effects in their offsets."""
         return self.likelihood.conditional(self.coefficients)
 
+    @property
+    def centred(self) -> Chunks[Rows]:
+        """Rows in risk sets are measured from those sets, unless they are too many for any one to
+        matter.
+        """
+        is_few = self.observations * self.parameters.size < _MOST_CENTRED
+        is_centred = self.family.is_relative and is_few
+        return self.likelihood.linearised(self.coefficients) if is_centred else self.rows
+
     @cached_property
     def residuals(self) -> Chunks[Residuals]:
         inverse = self.likelihood.in_coefficients(self.inverse)
-        return self.rows.derive(Residuals.of, self.family, self.coefficients, inverse)
+        return self.centred.derive(Residuals.of, self.family, self.coefficients, inverse)
 
     @cached_property
     def dispersion(self) -> Dispersion | None:

@@ -140,6 +140,10 @@ class Likelihood:
         """The rows, with any random effects in their offsets."""
         return self.chunks
 
+    def linearised(self, coefficients: np.ndarray) -> Chunks[Rows]:
+        """Rows whose own terms sum to the score, and may be taken to be independent."""
+        return self.chunks
+
     def coefficients(self, parameters: np.ndarray) -> np.ndarray:
         return parameters if self.basis is None else self.basis.matrix @ parameters
 
@@ -273,7 +277,7 @@ class Likelihood:
                 information = information.copy()
                 information.flat[:: start.size + 1] += penalty
             if firth:
-                prior, slope, bend = self._jeffreys(point, penalty == 0)
+                prior, slope, bend = self.jeffreys(point, penalty == 0)
                 value, gradient = value + prior, gradient + slope
                 information = information + bend
             metric = information
@@ -310,7 +314,7 @@ class Likelihood:
         is_useful = 1e-10 < np.abs(step).max() < 1e-2 and not self.family.is_bounded
         return point + step if is_useful else point
 
-    def _jeffreys(
+    def jeffreys(
         self, parameters: np.ndarray, is_free: np.ndarray
     ) -> tuple[float, np.ndarray, np.ndarray]:
         """The log of the prior, its gradient, and minus its curvature."""

@@ -23,6 +23,7 @@ class Rows:
     sample: Sample = Sample()  # noqa: RUF009
     # (values, rows), from which a search makes further columns.
     carried: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    rest: np.ndarray | None = None  # (columns, rows): each score's part beyond x × its residual.
 
     def __len__(self) -> int:
         return len(self.outcome)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 
 def sorting(codes: np.ndarray) -> np.ndarray:
@@ -49,6 +50,48 @@ class Grouping:
 
 
 @dataclass(frozen=True)
+class RiskSets:
+    """Each stratum has a cell for the time before its first event, and then one for each time of
+    an event. A row is at risk in the cells after its entry, up to its exit. A matched set is a
+    stratum of one cell.
+    """
+
+    exits: np.ndarray
+    entries: np.ndarray | None  # None if all rows are there from the start.
+    owners: np.ndarray  # Each cell's stratum.
+    times: np.ndarray  # Each cell's.
+
+    @classmethod
+    def matched(cls, sets: np.ndarray) -> Self:
+        owners = np.arange(sets.max(initial=-1) + 1)
+        return cls(sets, None, owners, np.zeros(owners.size))
+
+    @classmethod
+    def timed(cls, times: list[np.ndarray], is_event: np.ndarray, strata: np.ndarray) -> Self:
+        """`times` are any starts, and then the stops."""
+        codes, distinct = pd.factorize(np.concatenate(times))
+        order = np.argsort(distinct)
+        # Times that differ by rounding alone are tied, whatever their units.
+        is_new = np.diff(distinct[order], prepend=-np.inf) > 1e-12 * np.abs(distinct).max()
+        ranks, distinct = np.empty(order.size, dtype=np.int64), distinct[order][is_new]
+        ranks[order], span = np.cumsum(is_new), distinct.size + 1
+        keys = ranks.take(codes).reshape(len(times), -1)
+        count = int(strata.max(initial=0)) + 1
+        keys = keys + span * strata if count > 1 else keys
+        cells = np.union1d(pd.unique(keys[-1][is_event]), span * np.arange(count))
+        if span * count <= keys.size:  # A table is quicker than a search for each row.
+            found = (cells.searchsorted(np.arange(span * count), "right") - 1).take(keys)
+        else:
+            found = cells.searchsorted(keys, "right") - 1
+        when = np.append(-np.inf, distinct)[cells % span]
+        return cls(found[-1], found[0] if len(found) > 1 else None, cells // span, when)
+
+    def take(self, rows: np.ndarray | slice) -> Self:
+        entries = None if self.entries is None else self.entries[rows]
+        return replace(self, exits=self.exits[rows], entries=entries)
+
+
+@dataclass(frozen=True)
 class Sample:
     """A chunk's part. No unit, and no level of the first grouping, spans two chunks."""
 
@@ -57,6 +100,7 @@ class Sample:
     replicates: np.ndarray | None = None  # (replicates, rows), each over the weight.
     time: np.ndarray | None = None  # In steps. Each unit is then a series.
     groupings: tuple[Grouping, ...] = ()
+    sets: RiskSets | None = None
 
     def take(self, rows: np.ndarray | slice) -> Self:
         def part(values: np.ndarray | None) -> np.ndarray | None:
@@ -69,6 +113,7 @@ class Sample:
             replicates=part(self.replicates),
             time=part(self.time),
             groupings=tuple(each.take(rows) for each in self.groupings),
+            sets=self.sets and self.sets.take(rows),
         )
 
 

@@ -9,7 +9,7 @@ from within it. In the working model each row has noise of its own and each unit
 from copy import copy
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -52,13 +52,9 @@ class UnitSums:
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
-        def join(sources: list[object], name: str) -> np.ndarray:
-            return np.concatenate([getattr(each, name) for each in sources], axis=-1)
-
-        names, matrices = ("dense", "cells", "positions", "factors"), [each.means for each in parts]
-        joined: dict[str, Any] = {name: join([*matrices], name) for name in names}
-        means = replace(matrices[0], **joined)
-        return cls(means, *(join([*parts], each.name) for each in fields(cls)[1:]))
+        arrays = ([getattr(part, each.name) for part in parts] for each in fields(cls)[1:])
+        means = Matrix.joined([each.means for each in parts])
+        return cls(means, *(np.concatenate(each, axis=-1) for each in arrays))
 
     def scores(self, between: np.ndarray, within: np.ndarray | float = 1.0) -> Matrix:
         """x̄ × `between`, plus a multiple of the part within."""
@@ -91,6 +87,7 @@ def row_terms(
         scores, across, _ = here.extra_rows(eta, rows.outcome, rows.outcome.counts)
         columns = across / weight * bool(family.levels)  # Over-dispersion counts as orthogonal.
         matrix, rest = matrix.prepended(list(columns)), scores - columns * residual
+    rest = rest if rows.rest is None else rows.rest
     if shift is not None:
         residual = residual - weight * matrix.times(np.roll(shift, family.estimated))
     return matrix, residual, weight, rest
@@ -123,7 +120,7 @@ def _summed(
     moments = np.zeros(9)
     moments[: len(parts)] = [rows.counted(each).sum() for each in parts]
     replicated = [
-        matrix.sums(change * residual) + np.pad(rest @ change, (0, rows.matrix.pieces.width))
+        matrix.sums(change * residual) + np.pad(rest @ change, (0, matrix.pieces.width - len(rest)))
         for change in (() if sample.replicates is None else rows.counted(sample.replicates - 1))
     ]
     if by_row or sample.units is None:
@@ -251,12 +248,14 @@ class UnitModel:
             self.inverse = bounded_inverse(fit.information + np.diag(fit.penalty), directions)
         shift = None if move is None else likelihood.coefficients(move)
         arguments = fit.coefficients, shift, self.in_columns(self.inverse), fit.dependence.is_series
-        chunks = likelihood.chunks.derive(_summed, fit.family, *arguments).kept()
+        rows = likelihood.linearised(fit.coefficients)
+        chunks = rows.derive(_summed, fit.family, *arguments).kept()
         by_stratum, moments, self.replicated, (units, is_grouped, chunk_count, dense) = (
             chunks.total(_extent, design.sizes.size)
         )
         self.chunks: Chunks[UnitSums] = chunks.derive(_units)
         self.dense = int(dense // chunk_count) - fit.family.estimated
+        self.dense = min(self.dense, len(fit.terms.names))
         if units <= _FEW_UNITS:
             self.chunks = Chunks([UnitSums.joined(list(chunks.map(_units)))])
         counts, residuals, weights, leverages = by_stratum

@@ -97,9 +97,11 @@ class Derived:
         with np.errstate(divide="ignore", invalid="ignore"):
             return 2 * special.stdtr(self.df, -np.abs(self.values / self.std_errors))
 
-    def joint_test(self, is_sandwich: bool) -> JointTest:
+    def joint_test(self, is_sandwich: bool, beside: JointTest | None = None) -> JointTest:
         """That all are zero. A sandwich's correlations rest on its R residual df, and so as in
         Hotelling's T², F and its denominator's df are both multiplied by (R − q + 1)/R.
+
+        If these figures were adjusted for others, `beside` is those others' test (Rao, 1946).
         """
         size, count, covariance = self.values.size, len(self.sources), self.covariance
         is_usable = np.isfinite(covariance).all() and not self.is_unbounded.any()
@@ -107,10 +109,11 @@ class Derived:
             return JointTest(np.nan, size, np.nan, np.nan)
         df = float(size / np.sum(1 / self._complete_df))
         units = min(self.sources[0].residual_df, _MOST_DF)
-        kept = (units - size + 1) / units if is_sandwich else 1.0
-        if kept <= 0:
+        square, more = beside[:2] if beside else (0.0, 0)
+        kept = (units - size - more + 1) / units if is_sandwich else 1.0
+        if not kept > 0:
             return JointTest(np.nan, size, np.nan, np.nan)
-        df *= kept
+        df, kept = df * kept, kept / (1 + square / units if is_sandwich else 1.0)
         if (
             count > 1
         ):  # D1 of Li, Raghunathan and Rubin (1991): few imputations cannot show B whole.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from flexlogit.engine.algebra import symmetric
 from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import require
 from flexlogit.fitting import separation
@@ -33,6 +34,15 @@ class Estimates:
         if self.own_df is not None:
             require(self.own_df.shape == (size,), "arrays differ in size")
             require((self.own_df > 0).all(), "impossible degrees of freedom")
+
+    def mapped(self, change: np.ndarray, shift: np.ndarray, variance: np.ndarray) -> Estimates:
+        """Of change @ values + shift, with an independent `variance` added."""
+        own_df = self.own_df
+        if own_df is not None:
+            own_df = np.minimum(self.df(change), max(self.residual_df, own_df.max()))
+        covariance = symmetric(change @ self.covariance @ change.T + variance)
+        values, diverging = change @ self.values + shift, change @ self.diverging
+        return Estimates(values, covariance, diverging, self.residual_df, own_df)
 
     def df(self, contrasts: np.ndarray) -> np.ndarray | float:
         """Of each contrast: the harmonic mean of its values' own, by their share of variance."""

@@ -92,7 +92,7 @@ class Hypotheses:
         else:
             arguments = fit.family.expected, fit.coefficients
             inverse = fit.likelihood.in_coefficients(fit.inverse)
-            surprising = fit.likelihood.chunks.derive(_surprising, *arguments, fit.scale)
+            surprising = fit.centred.derive(_surprising, *arguments, fit.scale)
             parts = surprising.derive(Residuals.of, *arguments, inverse).total(_outliers, fit.scale)
         rows = _Influential(*map(np.concatenate, zip(*parts, strict=True)))
         top = np.argsort(-rows.influence)[:_MOST_INFLUENTIAL]

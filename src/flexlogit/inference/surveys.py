@@ -30,7 +30,7 @@ def linearised_meat(model: UnitModel) -> np.ndarray:
 def _replicate(rows: Rows, number: int) -> Rows:
     assert rows.sample.replicates is not None
     weights = rows.outcome.weights * rows.sample.replicates[number]
-    return Rows(rows.matrix, replace(rows.outcome, weights=weights))
+    return replace(rows, outcome=replace(rows.outcome, weights=weights))
 
 
 def replicated_covariance(model: UnitModel) -> np.ndarray:
@@ -43,7 +43,7 @@ def replicated_covariance(model: UnitModel) -> np.ndarray:
     if fit.without_firth is None and not fit.diverging.size:
         for number, move in enumerate(moves):
             rows = likelihood.chunks.derive(_replicate, number)
-            move[:] = _refitted(fit, Likelihood(rows, fit.family, likelihood.basis), move)
+            move[:] = _refitted(fit, likelihood.on(rows, fit.family, likelihood.basis), move)
     return moves.T * scales @ moves
 
 

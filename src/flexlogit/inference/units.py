@@ -326,7 +326,7 @@ class UnitVariance:
 
 
 def _of_coefficients(units: Moderated, directions: np.ndarray, extras: int) -> Loadings:
-    inner = units.sums.inner[extras:]
+    inner = units.sums.inner[extras:][: len(directions)]
     return Loadings.of(units, directions)._replace(inner=inner if len(inner) else None)
 
 

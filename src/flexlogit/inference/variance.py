@@ -8,13 +8,14 @@ from scipy import linalg
 
 from flexlogit.engine.algebra import symmetric
 from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.matrix import Matrix
 from flexlogit.errors import OptionError
 from flexlogit.families import Family
 from flexlogit.fitting import separation
 from flexlogit.fitting.correlation import Correlation
 from flexlogit.fitting.dispersion import Dispersion
 from flexlogit.fitting.fit import Fit
-from flexlogit.fitting.rows import Residuals
+from flexlogit.fitting.rows import Residuals, Rows
 from flexlogit.fitting.serial import SerialModel
 from flexlogit.fitting.units import UnitModel, unit_model
 from flexlogit.inference import mixed, surveys
@@ -40,6 +41,21 @@ def _squared_scores(at: Residuals, family: Family, is_jackknife: bool) -> np.nda
         return meat
     scores = _extra_scores(at, family) / rest
     return at.rows.bordered(meat, scores * residual, at.rows.counted(scores) @ scores.T)
+
+
+def _squared_set_scores(rows: Rows, fit: Fit, is_jackknife: bool) -> np.ndarray:
+    """The same in risk sets. A matched set's rows have one score between them."""
+    at = Residuals.of(
+        rows, fit.family, fit.coefficients, fit.likelihood.in_coefficients(fit.inverse)
+    )
+    scores = rows.matrix.dense * at.residual + (0.0 if rows.rest is None else rows.rest)
+    matrix = Matrix.of(scores / (1 - np.minimum(at.leverage, 0.5)) if is_jackknife else scores)
+    if fit.family.distribution.compared == "times":
+        return matrix.gram(rows.outcome.counts)
+    assert rows.sample.sets is not None
+    sums = matrix.sums_by(rows.sample.sets.exits, rows.sample.sets.owners.size, rows.outcome.counts)
+    events, mean = at.total(at.weight), rows.matrix.sums(rows.counted(at.weight))
+    return sums.T @ sums + np.outer(mean, mean) / events  # For the intercept, which has no score.
 
 
 def _modelled(at: Residuals, family: Family, dispersion: Dispersion) -> np.ndarray:
@@ -126,7 +142,11 @@ class Variance:
             meat *= (fit.observations - 1) / max(fit.residual_df, 1.0) if is_cluster else 1.0
         else:
             is_jackknife = self.cov_type in ("robust", "HC3")
-            meat = in_parameters(fit.residuals.total(_squared_scores, family, is_jackknife))
+            if family.is_relative:
+                rows = fit.likelihood.linearised(fit.coefficients)
+                meat = in_parameters(rows.total(_squared_set_scores, fit, is_jackknife))
+            else:
+                meat = in_parameters(fit.residuals.total(_squared_scores, family, is_jackknife))
             meat *= fit.observations / max(fit.residual_df, 1.0) if self.cov_type == "HC1" else 1.0
         # An exact fit's residuals are rounding error, not evidence.
         return meat + fit.scale * fit.information if fit.is_exact else meat

@@ -118,6 +118,8 @@ class Result:
         `range`, `band` and `p_values`; a "forest" takes `subgroups`; and "clusters" takes `x`.
         """
         plots = self._plots()
+        if not plots:
+            raise OptionError("This result has nothing to plot.")
         kind = kind or next(iter(plots))
         check_choice("kind", kind, plots)
         known = inspect.signature(plots[kind], annotation_format=Format.STRING).parameters

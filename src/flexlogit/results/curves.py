@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ import pandas as pd
 from flexlogit.design.encoding import Variable
 from flexlogit.design.frame import Frame
 from flexlogit.design.scenario import Scenario
+from flexlogit.engine.algebra import symmetric
 from flexlogit.errors import (
     FlexlogitWarning,
     OptionError,
@@ -82,6 +83,19 @@ class CurvedModel(Model):
             for each, term in zip(self.summaries, terms, strict=True)
         ]
         return pd.DataFrame(np.reshape(rows, (-1, 5)), index, _HEADER.view(), copy=False)
+
+    def mapped(
+        self, change: np.ndarray, shift: np.ndarray, variance: np.ndarray, **fields: Any
+    ) -> Self:
+        """With other estimates: see `Estimates.mapped`."""
+        if self.smoothing_variance.size:
+            doubt, excess = (
+                symmetric(change @ each @ change.T)
+                for each in (self.smoothing_variance, self.correction.variance)
+            )
+            fields["smoothing_variance"] = doubt
+            fields["correction"] = Correction(change @ self.correction.shift, excess)
+        return replace(self, estimates=self.estimates.mapped(change, shift, variance), **fields)
 
     def derived(self, values: np.ndarray, gradients: np.ndarray, kind: str) -> Derived:
         """Figures of one of the `_KINDS`."""

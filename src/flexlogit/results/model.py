@@ -18,6 +18,7 @@ from flexlogit.design.frame import Frame
 from flexlogit.design.percentiles import Percentiles
 from flexlogit.design.response import Response
 from flexlogit.design.scenario import Scenario, as_series
+from flexlogit.design.survey import Plan
 from flexlogit.design.syntax import parse_expression
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import add_up, spans
@@ -31,6 +32,7 @@ from flexlogit.errors import (
     suggestion,
 )
 from flexlogit.families import Family
+from flexlogit.fitting.sample import Design
 from flexlogit.inference.estimates import Estimates
 from flexlogit.report.document import Panel, Section, listed, section
 from flexlogit.results import axes
@@ -66,10 +68,13 @@ class Model(Result):
     # For per-row results and plots. Absent from a loaded model, and from a fit on Dask.
     training: Frame | None = None
     origin: Origin | None = None
+    sampling: tuple[Plan, Design | None] | None = None  # Of rows in risk sets.
     percentiles: dict[str, Percentiles]  # By a variable's source. Found from the rows when needed.
 
     def __post_init__(self) -> None:
-        family = Family.of(self.family.name, self.family.link_name)
+        family = self.family
+        family = family if family.is_relative else Family.of(family.name, family.link_name)
+        require(family.link_name == "log" or not family.is_relative, "the link is impossible")
         levels = len(self.response.levels) * (family.distribution.support == "levels")
         require(
             len(self.family.levels) == levels, "the outcome's levels and scores differ in number"
@@ -144,9 +149,13 @@ class Model(Result):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, for `flexlogit.load`. No row of the data goes into it."""
+        self.complete()
+        import_module("flexlogit.saving.storage").write(self, path)  # Which knows every model.
+
+    def complete(self) -> None:
+        """Find now all that is otherwise found from the rows when it is needed."""
         for each in (*self._variables, *self.raw):
             self.bulk(each)
-        import_module("flexlogit.saving.storage").write(self, path)  # Which knows every model.
 
     def rehearse(self) -> None:
         """Summarise and predict once, so that a damaged model fails on opening, not in use."""
@@ -268,6 +277,7 @@ class Model(Result):
     @property
     def _factors(self) -> set[Input]:
         factors = {each.source for each in self._variables + self.raw if each.levels}
+        factors |= set(self.response.strata)
         return factors | {self.response.outcome} if self.response.levels else factors
 
     def _frame(self, data: Any, more: Iterable[Input], reading: ReadOptions) -> Frame:
@@ -446,7 +456,7 @@ class Model(Result):
 
     def _coefficient_contrasts(self) -> tuple[np.ndarray, pd.Index]:
         """To the user's terms, in their order. An ordinal intercept is in the cut points."""
-        order = self.encoding.display_order[bool(self.family.levels) :]
+        order = self.encoding.display_order[bool(self.family.levels or self.family.is_relative) :]
         change = self.encoding.to_user_units()[order]
         contrasts = np.zeros((self._parts, len(order), self.estimates.values.size))
         for part, own in enumerate(contrasts):
@@ -479,6 +489,11 @@ class Model(Result):
         return {"link": self.family.link_name} | self._attributes(*names)
 
     def _described(self) -> str:
+        if self.response.times:
+            strata = " stratified" * bool(self.response.strata)
+            return f"a{strata} Cox (1972) model, with Efron's (1977) rule for ties"
+        if self.response.strata:
+            return "a conditional logistic regression, by the exact conditional likelihood"
         article = "an" if self.family.title[0] in "aeiou" else "a"
         return f"{article} {self.family.title} regression with the {self.family.link_name} link"
 
@@ -487,7 +502,7 @@ class Model(Result):
         `along` a variable, where a bad fit would hide among equal fitted values.
         """
         frame = self.training
-        if frame is None:
+        if frame is None or self.family.is_relative or self.response.times:
             return {}
 
         def panels(make: Callable[..., Panel]) -> list[Panel]:

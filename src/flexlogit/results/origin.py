@@ -35,6 +35,7 @@ class Origin:
     wanted: Wanted
     time: Input | None  # Of any series.
     stamp: tuple[int, int] | None
+    horizon: float | None = None
     opened: list[Table] = field(default_factory=list)  # The last one, to spare reading it again.
 
     @classmethod
@@ -82,7 +83,8 @@ class Origin:
             changes["serial"] = self.time.column
         kind, text = VERBS[verb or self.verb], str(formula or self.formula)
         options = self.options.turned(kind, formula=text, data=table, **changes)
-        return analysed(options)
+        model = analysed(options)
+        return model if self.horizon is None else model.at_horizon(self.horizon)
 
 
 def analysed(options: Options) -> Any:

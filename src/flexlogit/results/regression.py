@@ -8,7 +8,7 @@ import pandas as pd
 
 from flexlogit.errors import require
 from flexlogit.report.document import Section, number
-from flexlogit.results.mixed import MixedModel
+from flexlogit.results.survival import SurvivalModel
 
 # Each one's name in a table, and in a sentence.
 _COVARIANCES = {
@@ -30,7 +30,7 @@ _COVARIANCES = {
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Regression(MixedModel):
+class Regression(SurvivalModel):
     edf: float  # Of the whole model.
     dispersion: float  # The variance if gaussian; 1 for counts that vary as their family says.
     cov_type: str
@@ -47,7 +47,8 @@ class Regression(MixedModel):
 
     @property
     def bic(self) -> float:
-        return -2 * self.loglik + float(np.log(self.n_rows)) * (self.edf + self.family.has_scale)
+        size = self.n_events if self.response.times else self.n_rows  # Volinsky and Raftery (2000).
+        return -2 * self.loglik + float(np.log(size or 1)) * (self.edf + self.family.has_scale)
 
     @property
     def is_sandwich(self) -> bool:
@@ -73,6 +74,10 @@ class Regression(MixedModel):
         cells = {"log-likelihood": f"{self.loglik:.2f}", **first, "edf": number(self.edf)}
         cells |= {name: number(value) for name, value in self.family_parameters.items()}
         cells |= {scale: number(self.dispersion), "covariance": self._covariance[0]}
+        if self.response.times or self.response.strata:
+            cells |= {scale: "", "deviance": ""}
+        if self.family.is_relative:
+            cells["concordance"] = number(self.concordance["estimate"])
         shown = {name: cell for name, cell in cells.items() if cell}
         return Section("Fit", list(shown), [list(shown.values())], labels=0)
 
@@ -83,6 +88,7 @@ class Regression(MixedModel):
             | self._attributes("family_parameters", "smooths")
             | self._model_fields()
             | self._random_fields()
+            | self._survival_fields()
         )
 
     def _estimation(self) -> str:

@@ -45,7 +45,7 @@ class Reported(Result):
     def effect(
         self,
         column: str,
-        scale: str = "difference",
+        scale: str | None = None,
         values: Any = None,
         by: str | None = None,
         data: Any = None,
@@ -63,7 +63,8 @@ class Reported(Result):
         ----------
         scale
             The "difference", "ratio" or "odds_ratio" of the two averages. "model" gives the model's
-            own adjusted ratio or difference, as in its coefficients.
+            own adjusted ratio or difference, as in its coefficients. The default is the difference,
+            if the model has risks or means.
         values
             Values or levels, each to be set against the first.
         by
@@ -76,6 +77,7 @@ class Reported(Result):
             In a mixture, the cluster whose effect it is; by default the whole population's.
         """
         level = self._lead._level(level)
+        scale = scale or ("model" if self._lead.family.is_relative else "difference")
         return effects.effect(self._members, column, scale, values, per, by, data, level, cluster)
 
     def subgroups(

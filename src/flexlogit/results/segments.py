@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -57,6 +58,16 @@ class SegmentedModel(Regression):
     @property
     def variable(self) -> Variable:
         return self.axis.variable
+
+    def mapped(
+        self, change: np.ndarray, shift: np.ndarray, variance: np.ndarray, **fields: Any
+    ) -> Self:
+        own = slice(len(self.moved), None)
+        arguments = change[own, own], shift[own], variance[own, own]
+        rivals = (
+            replace(each, estimates=each.estimates.mapped(*arguments)) for each in self.rivals
+        )
+        return super().mapped(change, shift, variance, rivals=tuple(rivals), **fields)
 
     @property
     def _shape(self) -> Shape:

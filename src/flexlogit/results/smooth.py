@@ -18,6 +18,8 @@ class SmoothModel(Regression):
 
     @property
     def title(self) -> str:
+        if self.response.times or self.response.strata:
+            return "Cox regression" if self.response.times else "Conditional logistic regression"
         if self._terms:
             return "Smooth regression"
         family = self.family
@@ -29,8 +31,11 @@ class SmoothModel(Regression):
     def _finding(self) -> list[str]:
         if not self._terms:
             kind = "mixed model" if self.random else "regression"
-            return [f"With no s() term, this is the ordinary {kind}."]
-        sentences, outcome = [], self.response.outcome.label
+            return [f"With no s() term, this is the ordinary {kind}.", *self._hazard_caveats()]
+        sentences, outcome = (
+            [],
+            "The hazard" if self.response.times else self.response.outcome.label,
+        )
         for term, each in zip(self._terms, self.summaries, strict=True):
             name = term.covariate.source.label
             if term.by and term.level is not None:
@@ -56,12 +61,12 @@ class SmoothModel(Regression):
                 sentences.append(
                     f"There is no clear association with {name} ({p_phrase(each.p_value)})."
                 )
-        return sentences + self._curve_caveats()
+        return sentences + self._curve_caveats() + self._hazard_caveats()
 
     def _sections(self) -> list[Section]:
         closing = self._fit_section(deviance=number(self.deviance, 5))
         fixed = [*self._curve_sections(), *self._coefficient_sections(), *self._test_sections()]
-        return [*fixed, *self._random_sections(), closing]
+        return [*fixed, *self._random_sections(), *self._survival_sections(), closing]
 
     def _method(self) -> str:
         return f"We fitted {self._described()}.{self._estimation()}"
@@ -70,4 +75,10 @@ class SmoothModel(Regression):
         return self._attributes("deviance", "tests") | self._fit_fields()
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
-        return self._curve_plots() | self._random_plots() | self._checks() | self._forest_plots()
+        return (
+            self._curve_plots()
+            | self._random_plots()
+            | self._survival_plots()
+            | self._checks()
+            | self._forest_plots()
+        )

@@ -184,7 +184,7 @@ class ThresholdModel(SegmentedModel):
         return "Threshold model"
 
     def _finding(self) -> list[str]:
-        return threshold_text.finding(self)
+        return threshold_text.finding(self) + self._hazard_caveats()
 
     def _sections(self) -> list[Section]:
         return [
@@ -193,6 +193,7 @@ class ThresholdModel(SegmentedModel):
             *self._coefficient_sections(),
             *self._test_sections(),
             *self._random_sections(),
+            *self._survival_sections(),
             self._fit_section(),
         ]
 
@@ -216,5 +217,6 @@ class ThresholdModel(SegmentedModel):
             **self._curve_plots(),
             **self._forest_plots(),
             **self._random_plots(),
+            **self._survival_plots(),
             **self._checks(self.variable),
         }

@@ -54,8 +54,9 @@ def _from_format_1(kind: str, old: Any) -> Any:
         curve |= {"complexity": curve.pop("charge"), "design_effect": 1.0}
     model["about"] |= {"events": None, "sample": None, "serial_correlation": None}
     model["response"] |= {"weights": None, "mean_weight": 1.0, "std_errors": None}
+    model["response"] |= {"times": [], "strata": [], "horizon": None}
     if kind != "cluster":
-        model |= {"random_effects": [], "row_sd": []}
+        model |= {"random_effects": [], "row_sd": [], "hazards": [], "concordance": []}
     else:  # Its starts were not independent, so they do not show that its search had settled.
         model["selection"]["settled"] = [float(k == 1) for k in model["selection"]["k"]]
         model |= {

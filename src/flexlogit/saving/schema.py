@@ -15,6 +15,7 @@ from flexlogit.inference.bands import Correction
 from flexlogit.inference.components import Component
 from flexlogit.inference.curves import CurveSummary
 from flexlogit.inference.estimates import Estimates
+from flexlogit.inference.hazards import Baseline
 from flexlogit.methods.change.estimation import Rival
 from flexlogit.methods.change.evidence import Evidence
 from flexlogit.methods.cluster.layout import Spread
@@ -24,6 +25,7 @@ from flexlogit.results.change import Calibration
 from flexlogit.results.cluster import ClusterModel
 from flexlogit.results.random import RandomFactor
 from flexlogit.results.smooth import SmoothModel
+from flexlogit.results.survival import Hazards
 from flexlogit.results.threshold import ThresholdModel
 from flexlogit.saving.codec import (
     FLAG,
@@ -133,6 +135,9 @@ _MODEL: dict[str, Any] = {
         weights=optional(_INPUT),
         mean_weight=NUMBER,
         std_errors=("errors", optional(_INPUT)),
+        times=many(_INPUT),
+        strata=many(_INPUT),
+        horizon=optional(NUMBER),
     ),
     "encoding": _ENCODING,
     "raw_columns": ("raw", many(_VARIABLE)),
@@ -158,6 +163,16 @@ _MODEL: dict[str, Any] = {
 }
 _REGRESSION = _MODEL | {"edf": NUMBER, "dispersion": NUMBER, "cov_type": TEXT, "firth": FLAG}
 _REGRESSION |= {"random_effects": ("random", many(_RANDOM)), "row_sd": many(NUMBER)}
+_HAZARDS = record(
+    Hazards,
+    baseline=record(Baseline, table=MATRIX, places=VECTOR, slopes=MATRIX),
+    factors=many(_VARIABLE),
+    combinations=many(WHOLE),
+    follow_up=_RANGE,
+    checks=mapping(many(NUMBER, count=3)),
+)
+_REGRESSION["hazards"] = "known_hazards", many(_HAZARDS, list)
+_REGRESSION["concordance"] = "known_concordance", many(many(NUMBER, count=4), list)
 
 MODELS = {
     "smooth": record(SmoothModel, **_REGRESSION, deviance=NUMBER),

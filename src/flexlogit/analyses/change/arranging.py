@@ -60,7 +60,11 @@ class _Reader:
         for group in range(len(self.axis.by.levels)) if self.axis.by else [None]:
             rows = slice(None) if group is None else np.flatnonzero(partner[0] == group)
             own = outcome.take(rows)
-            sizes = own.counts if self.by_rows or not _is_counted(family) else family.sizes(own)
+            sizes = (
+                own.counts
+                if self.by_rows or family.is_relative or not _is_counted(family)
+                else family.sizes(own)
+            )
             if own.has_counts and sizes is not own.counts:
                 sizes = sizes * own.counts
             found.append((Tally(values[rows], sizes), _information(family, own)))
@@ -75,7 +79,7 @@ def _information(family: Family, outcome: Outcome) -> np.ndarray:
     if not _is_counted(family):
         return np.full(2, outcome.counts.sum() if outcome.has_counts else len(outcome))
     events = np.sum(outcome.counts * outcome.y)
-    if family.distribution.support == "counts":
+    if family.distribution.support == "counts" or family.distribution.compared == "times":
         return np.full(2, events)
     return np.array([events, np.sum(outcome.counts * outcome.trials) - events])
 
@@ -134,7 +138,9 @@ def arranged(
         matrix = encoding.matrix(columns, order[part], len(frame))
         return Rows(matrix, outcome.take(part), carried=carried[:, part])
 
-    if dataset.dependence or dataset.time:  # Dependent rows stay in one chunk.
+    if (
+        dataset.dependence or dataset.time or family.is_relative
+    ):  # Dependent rows stay in one chunk.
         chunks = Chunks([replace(rows(slice(None)), sample=dataset.sample(frame).take(order))])
     elif len(order) * encoding.width < _WORTH_THREADS:
         chunks = Chunks([rows(slice(None))])

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import special
 
 from flexlogit import limits
+from flexlogit.analyses.baseline import with_baseline
 from flexlogit.analyses.change.problem import ChangeProblem, loaded_problem
 from flexlogit.analyses.job import model_fields
 from flexlogit.analyses.regression import regression_fields
@@ -185,7 +186,7 @@ def _model(
         parts = fields["smoothing_variance"], own.shift, own.variance
         fields["smoothing_variance"], *padded = (np.pad(each, (steps, 0)) for each in parts)
         fields["correction"] = Correction(*padded)
-    return ThresholdModel(
+    model = ThresholdModel(
         **model_fields("threshold", options, dataset, fit),
         **fields,
         estimates=found.estimates,
@@ -200,6 +201,7 @@ def _model(
         rivals=tuple(found.rivals),
         line=_single_line(options, problem),
     )
+    return with_baseline(model, dataset)
 
 
 def _single_line(options: ThresholdOptions, problem: ChangeProblem) -> tuple[float, ...]:

@@ -8,6 +8,7 @@ from flexlogit.errors import OptionError
 from flexlogit.families import Family
 from flexlogit.fitting.rows import Rows
 from flexlogit.methods.change import two_means
+from flexlogit.methods.change.counting import LEVEL
 from flexlogit.methods.change.resampling import Verdict
 from flexlogit.options import ChangeTestOptions
 from flexlogit.results.change import ChangeTest
@@ -78,7 +79,7 @@ def _side_sums(rows: Rows, family: Family, location: float) -> np.ndarray:
 
 def _trend_notes(problem: ChangeProblem, verdict: Verdict) -> list[str]:
     at, columns = problem.options.at, set(problem.variable.source.columns)
-    if verdict.p_value > 0.05 or any(
+    if verdict.p_value > LEVEL or any(
         columns & set(each.columns) for each in problem.formula.inputs
     ):
         return []

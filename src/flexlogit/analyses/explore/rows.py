@@ -8,6 +8,9 @@ from flexlogit.analyses.smooth import smooth_model
 from flexlogit.design.dataset import Dataset
 from flexlogit.design.formula import Formula
 from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.matrix import Matrix
+from flexlogit.fitting.estimation import LIKELIHOODS
+from flexlogit.fitting.rows import Rows
 from flexlogit.options import ExploreOptions, SmoothOptions
 from flexlogit.results.model import Model
 from flexlogit.tables.columns import Numbers
@@ -23,8 +26,15 @@ def link(model: Model, dataset: Dataset) -> np.ndarray:
 
 
 def _terms(model: Model, dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    outcome = dataset.response.read(dataset.frames.items[0])
-    return model.fitted_family().expected.rows(link(model, dataset), outcome)[1:]
+    frame, eta, family = dataset.frames.items[0], link(model, dataset), dataset.family
+    outcome = dataset.response.read(frame)
+    if not family.is_relative:
+        return model.fitted_family().expected.rows(eta, outcome)[1:]
+    rows = Rows(
+        Matrix.of(np.ones((1, eta.size))), replace(outcome, offset=eta), dataset.sample(frame)
+    )
+    likelihood = LIKELIHOODS[family.distribution.compared](Chunks([rows]), family)
+    return likelihood.conditional(np.zeros(1)).items[0].terms(family, np.zeros(1))[1:]
 
 
 def suspect(model: Model, base: Model, dataset: Dataset) -> int | None:
@@ -53,6 +63,8 @@ def named(dataset: Dataset, row: int) -> str:
 
 def influential(plain: Model, dataset: Dataset) -> tuple[int, float] | None:
     """Cook's (1977) distance is above 1 if a row moves the estimates out of their 50% region."""
+    if dataset.family.is_relative:
+        return None
     frame, (residual, weight) = dataset.frames.items[0], _terms(plain, dataset)
     matrix, counts = plain.encoding.encode(frame), dataset.response.read(frame).counts
     leverage = weight * matrix.variances(np.linalg.pinv(matrix.gram(weight * counts)))

@@ -50,7 +50,7 @@ class Explorer:
         # Bonferroni's correction, which holds however the tests depend on each other.
         count = sum(len(shapes.shapes_of(dataset, each)) for each in self.sources)
         self.looks_for_hidden = hidden.is_identified(dataset) and not (
-            self.is_exact or options.std_errors
+            self.is_exact or options.std_errors or dataset.family.is_relative
         )
         shares = [_HIDDEN_SHARE * self.looks_for_hidden, _INTERACTION_SHARE * bool(self.pairs)]
         total = 1.0 if count else sum(shares) or 1.0
@@ -81,6 +81,8 @@ class Explorer:
         """Once the rows too have been examined."""
         if self.looks_for_hidden:
             self._examine_rows()
+        elif self.dataset.family.is_relative:
+            self.notes.append("Clusters were not examined, since rows are compared in risk sets.")
         elif self.dataset.random:
             self.notes.append("Clusters were not examined, since the model has random effects.")
         elif self.options.std_errors:

@@ -77,10 +77,11 @@ def _without_the_few(null: Null, anchor: Anchor, count: int, ratio: float) -> fl
     """
     fit, gain = anchor.fit, anchor.value - null.loglik
     before = np.append(np.zeros(count), null.fit.coefficients)
-    parts = fit.likelihood.chunks.map(_gains, fit.family, before, fit.coefficients, count)
+    rows = fit.likelihood.linearised(before) if fit.family.is_relative else fit.likelihood.chunks
+    parts = rows.map(_gains, fit.family, before, fit.coefficients, count)
     largest, sums = zip(*parts, strict=True)
     (total, squares), few = np.sum(sums, axis=0), np.sort(np.concatenate(largest))[-count:]
-    if not null.fit.dependence.random:  # Then a row's gain is not its own.
+    if not null.is_tied:  # Then a row's gain is not its own.
         ratio *= max(1 - few.clip(0).sum() / max(gain, 1e-290), 0.0)
     is_grouped = squares > 0 and not null.fit.dependence.is_series
     return min(ratio, total**2 / squares) if is_grouped else ratio

@@ -39,7 +39,7 @@ class Contrasts:
         self.stop_of = np.tile(np.arange(count), len(kinds))
         self.sums, *self._by_weight = self._products(null.by_chunk)
         inverse = null.fit.inverse
-        if null.fit.dependence.random:  # Only to tell which columns are informative.
+        if null.is_tied:  # Only to tell which columns are informative.
             inverse = invert(self._by_weight[2] + np.diag(null.fit.penalty))
         self.projection = self._by_weight[1] @ inverse
 

@@ -25,7 +25,7 @@ from flexlogit.methods.change.mixed import adjusted, with_candidates
 from flexlogit.methods.change.null import Null
 from flexlogit.methods.change.resampling import Sampling, Verdict
 from flexlogit.methods.change.scores import ScoreTest, independent_test
-from flexlogit.methods.change.shapes import Shape
+from flexlogit.methods.change.shapes import Change, Shape
 
 _BLOCK_UNITS = 4_096
 _SHARE_OF_LEVEL = 0.1
@@ -45,11 +45,13 @@ def ratio_test(fit: Fit, model: Linearised) -> RatioTest:
 def score_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:
     """For one more threshold, at any of the null's candidates."""
     fit = null.fit
-    if not fit.dependence.random and fit.dependence.design is None and fit.serial is None:
+    if not null.is_tied and fit.dependence.design is None and fit.serial is None:
         return independent_test(null, shape, sampling)
     test = _DependentTest(null, shape, sampling, None if fit.serial else MOST_KINKS)
     if not test.is_possible:
         return test.untestable()
+    if fit.family.is_relative:
+        return test.in_risk_sets()
     if fit.dependence.random:
         return test.beside_random_effects()
     if fit.serial is None:
@@ -173,6 +175,33 @@ class _DependentTest(ScoreTest):
         sizes = series.below * (series.observations - series.below)
         heights = series.cumulative(residual) ** 2 / sizes, np.diff(residual)[series.ends - 1] ** 2
         return series.candidates.stops[np.argmax(heights, axis=1)]
+
+    def in_risk_sets(self) -> Verdict:
+        """Few events on one side make a score skewed. So the largest is scaled to the root of its
+        likelihood ratio, which is far nearer normal.
+        """
+        contrasts, null, count = self.contrasts, self.null, self.contrasts.a.size
+        fit = with_candidates(null, contrasts.shape, contrasts.stops, contrasts.shape)
+        _, scores, information = adjusted(fit, fit.likelihood, count)
+        is_added = np.arange(fit.parameters.size) < count
+        contrasts.informative &= (
+            np.diag(information) > 1e-9 * np.diag(fit.information)[:count] + 1e-7
+        )
+        if not contrasts.informative.any():
+            return self.untestable()
+        if fit.dependence.design is not None:
+            loadings = eliminate(fit.information, np.eye(is_added.size), is_added, fit.penalty)[1]
+            units = UnitVariance(UnitModel(fit, None, is_added))
+            covariance, df, alone = units.added(loadings, scores)
+            covariance = covariance + loadings * fit.roughness @ loadings.T
+            sd = np.sqrt(np.diag(covariance))
+            t = bounded(scores / sd, alone / sd[:, None])
+            return self._from_normal_scores("units", as_normal(t, df), covariance)
+        process = np.abs(self.observed(scores, information).process)
+        change = Change(float(contrasts.stops[np.argmax(process)]), contrasts.grid.group)
+        ratio = 2 * max(null.fit_at(contrasts.shape, [change]).value - null.loglik, 0.0)
+        factor = np.sqrt(ratio) / (process.max() + 1e-290)
+        return self.normal(self.observed(scores * factor, information))
 
     def beside_random_effects(self) -> Verdict:
         """With the variances of the null."""

@@ -53,7 +53,7 @@ def p_differ(
     null = maxima[0].null
     low, high = min(each.regions[0, 0] for each in sets), max(each.regions[-1, 1] for each in sets)
     bounds = np.array([[low], [high]]) + np.array([[-0.5], [0.5]]) * (high - low + 1e-9)
-    most = _WRITTEN_STOPS if null.fit.dependence.random else _STOPS
+    most = _WRITTEN_STOPS if null.is_tied else _STOPS
     grids = [
         each.null.series.candidates.between(bounds[0], bounds[1], most).stops for each in maxima
     ]

@@ -1,6 +1,6 @@
-"""A threshold beside random effects, which tie the rows together and so defeat running sums.
+"""A threshold beside random effects or in risk sets, which tie the rows together.
 
-One pass gives the marginal score and information of many candidates' columns at once.
+One pass gives the score and information of many candidates' columns at once.
 """
 
 from dataclasses import replace

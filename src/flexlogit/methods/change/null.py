@@ -138,7 +138,9 @@ class Null:
     def is_level(self) -> bool:
         """Whether every row has the same mean per trial."""
         has_terms = self.fit.terms.names != ("Intercept",) or self.fit.terms.spans
-        return not has_terms and not self.series.chunks.total(_has_offset)
+        return not (has_terms or self.family.is_relative) and not self.series.chunks.total(
+            _has_offset
+        )
 
     @property
     def is_constant(self) -> bool:
@@ -155,6 +157,11 @@ class Null:
         return is_tested or (family.is_least_squares and not self.series.outcome.has_weights)
 
     @property
+    def is_tied(self) -> bool:
+        """Whether random effects or risk sets tie the rows together, which defeats running sums."""
+        return not self.fit.likelihood.is_by_row
+
+    @property
     def is_perfect(self) -> bool:
         """Whether it is separated, or leaves no residuals."""
         return bool(self.fit.diverging.size) or self.fit.is_exact
@@ -165,7 +172,8 @@ class Null:
 
     @cached_property
     def by_chunk(self) -> Chunks[tuple[Rows, RowTerms]]:
-        return self.series.chunks.derive(_with_terms, self.family.expected, self.fit.coefficients)
+        rows = self.fit.rows if self.family.is_relative else self.series.chunks
+        return rows.derive(_with_terms, self.family.expected, self.fit.coefficients)
 
     @cached_property
     def terms(self) -> RowTerms:

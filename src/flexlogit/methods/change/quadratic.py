@@ -41,7 +41,7 @@ class Quadratic:
     ) -> Self:
         """Kinks' columns are there if the shape or `bends` asks for them."""
         kinds, fit, group = 1 + (shape.bends or bends), null.fit, null.series.candidates.group
-        if fit.dependence.random:
+        if null.is_tied:
             return cls._marginal(null, shape, stops, anchor, kinds)
         changes = anchor.changes if anchor else ()
         size, likelihood = len(changes) * shape.changes, fit.likelihood
@@ -71,7 +71,7 @@ class Quadratic:
     def _marginal(
         cls, null: Null, shape: Shape, stops: np.ndarray, anchor: Anchor | None, kinds: int
     ) -> Self:
-        """Random effects tie the rows together, so the columns are written out."""
+        """The rows are tied together, so the columns are written out."""
         fit = mixed.with_candidates(null, BOTH if kinds == 2 else STEP, stops, shape, anchor)
         count, dropped = kinds * stops.size, len(anchor.changes) * shape.changes if anchor else 0
         value, scores, information = mixed.adjusted(fit, fit.likelihood, count, dropped)

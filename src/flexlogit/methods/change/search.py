@@ -19,7 +19,7 @@ from flexlogit.methods.change.shapes import Change, Shape
 from flexlogit.methods.change.subsets import Subset, Subsets
 
 _ALL_STOPS, _FIRST_STOPS, _ADDED_STOPS = 1_024, 400, 4_096
-_WRITTEN_STOPS = 36  # With random effects each stop is a column, so they are few.
+_WRITTEN_STOPS = 36  # Where rows are tied each stop is a column, so they are few.
 _LITTLE_WEIGHT = 40  # For each threshold. With less, the likelihood is far from a quadratic.
 _FEW_CANDIDATES = 300  # Then a step from one to the next may pass a local maximum by.
 _MOST_ROUNDS = 12
@@ -45,7 +45,7 @@ class Maximum:
 
 def first_grid(null: Null, shape: Shape) -> Candidates:
     candidates = null.series.candidates
-    if null.fit.dependence.random:
+    if null.is_tied:
         return candidates.thinned(_WRITTEN_STOPS, 4)
     if len(candidates) > _ALL_STOPS:
         return candidates.thinned(_FIRST_STOPS, 48)
@@ -78,10 +78,10 @@ def search(null: Null, shape: Shape, count: int, fewer: Maximum | None = None) -
 class _Search:
     def __init__(self, null: Null, shape: Shape, count: int, fewer: Maximum | None) -> None:
         self.null, self.shape, self.count, fit = null, shape, count, null.fit
-        self.is_mixed, self.is_quadratic = bool(fit.dependence.random), fit.family.is_least_squares
+        self.is_tied, self.is_quadratic = null.is_tied, fit.family.is_least_squares
         self.fewer = tuple(each.location for each in fewer.profiles) if fewer else ()
         # A least-squares model is exact wherever it was taken, and is already fine around those.
-        is_kept = fewer and fewer.null is null and self.is_quadratic and not self.is_mixed
+        is_kept = fewer and fewer.null is null and self.is_quadratic and not self.is_tied
         self.start = fewer.subsets if fewer and is_kept else None
         self.grid = self.start.grid if self.start else first_grid(null, shape)
         for each in fewer.profiles if fewer and not self.start else ():
@@ -93,7 +93,7 @@ class _Search:
 
     def run(self) -> Maximum:
         null, shape = self.null, self.shape
-        is_scanned = not (self.is_quadratic or self.is_mixed)
+        is_scanned = not (self.is_quadratic or self.is_tied)
         is_scanned &= self.count == 1 or shape.jumps or self.is_rough
         if is_scanned and self.count == 1 and self.grid.is_whole.all():
             profile = ScannedProfile(null, shape, self.grid, None)
@@ -168,7 +168,7 @@ class _Search:
                 best = anchor = other
                 if is_close and not self._open_cells(subsets, other.locations).size:
                     break
-            elif not is_finer or (self.is_mixed and number > 5):
+            elif not is_finer or (self.is_tied and number > 5):
                 break
         return anchor or self._fit(best.locations, None), subsets
 
@@ -202,9 +202,9 @@ class _Search:
     def _refine(self, subsets: Subsets, locations: tuple[float, ...]) -> bool:
         grid, budget = (
             self.grid,
-            _WRITTEN_STOPS // 2 * self.count if self.is_mixed else _ADDED_STOPS,
+            _WRITTEN_STOPS // 2 * self.count if self.is_tied else _ADDED_STOPS,
         )
-        budget = budget if self.shape.jumps or self.is_mixed else budget // 4
+        budget = budget if self.shape.jumps or self.is_tied else budget // 4
         cells = np.sort(self._open_cells(subsets, locations)[: budget // 6])
         if cells.size:
             ranges = grid.values[cells], grid.values[cells + 1]

@@ -76,7 +76,7 @@ def _fit(model: ThresholdModel, level: int | None) -> Panel:
         Layer("line", x, mean(eta), "Fit"),
         *_marks(model, breaks),
     ]
-    if model.training is not None:
+    if model.training is not None and not (model.response.times or family.is_relative):
         frame = model.training
         if level is not None:
             frame = frame.take(np.flatnonzero(model.axis.partners[0].read(frame) == level))
@@ -91,6 +91,7 @@ def _fit(model: ThresholdModel, level: int | None) -> Panel:
     # Rates that differ many times over would hide their bend along the axis.
     is_rate = family.link_name == "log" or (family.link_name == "logit" and eta.max() < -1)
     is_steep = is_rate and not family.levels and 3 < np.ptp(eta) < 12
+    is_steep |= family.is_relative
     return Panel(title, variable.source.label, model.response.label, layers, log_y=is_steep)
 
 

@@ -39,7 +39,14 @@ def named(models: Any) -> dict[str, Any]:
 
 def _sample(model: Any) -> tuple[Any, ...]:
     response, settings = model.response, model.about.settings
-    return response.outcome.source, response.trials, response.event, *map(settings.get, _SAMPLE)
+    sets = response.times, [each.source for each in response.strata]
+    return (
+        response.outcome.source,
+        response.trials,
+        response.event,
+        sets,
+        *map(settings.get, _SAMPLE),
+    )
 
 
 def _share_data(first: Any, second: Any) -> bool:
@@ -116,7 +123,8 @@ def _criteria(members: Sequence[Any]) -> dict[str, float]:
     model = members[0]
     used = model.aic / 2 + model.loglik
     found = {"n": model.n_rows, "parameters": used, "loglik": model.loglik}
-    if len(members) > 1 or model.serial_correlation is not None:
+    is_sampled = model.sampling is not None and not _is_independent(model)
+    if len(members) > 1 or model.serial_correlation is not None or is_sampled:
         return found | {"loglik": np.nan, "aic": np.nan, "bic": np.nan}
     is_quasi = not model.family.has_scale and getattr(model, "dispersion", 1) != 1
     if _is_independent(model) and not is_quasi:

@@ -139,6 +139,11 @@ def _with_all_levels(model: CurvedModel, variable: Variable, frame: Frame) -> Va
 
 def is_logarithmic(model: CurvedModel, scale: str) -> bool:
     check_choice("scale", scale, SCALES)
+    if model.family.is_relative and scale != "model":
+        cure = ", or for risks at_horizon() first" * bool(model.response.times)
+        raise OptionError(
+            f"This model has only {model.family.ratio_name}s. Use scale='model'{cure}."
+        )
     if scale == "odds_ratio" and (model.family.distribution.means != (0, 1) or model.family.levels):
         raise OptionError("Only a probability has odds. Use scale='ratio', or 'model'.")
     return scale.endswith("ratio") or (scale == "model" and model.family.ratio_name is not None)

@@ -65,8 +65,17 @@ class Study(Result):
         contrast = effects.Contrast.usual(lead, exposure, per=options.per)
         given = {"per": options.per} if contrast.is_step else {"values": contrast.user_values}
         scales = ["difference", *["ratio"] * (lead.family.distribution.means[0] == 0)]
+        risks = model
+        if options.horizon is not None:
+            if not lead.response.times:
+                raise OptionError("horizon is for a model of a time to event.")
+            risks = model._remade([each.at_horizon(options.horizon) for each in model._members])
+        scales = ["model"] if risks._lead.family.is_relative else scales
         parts["effects"] = pd.concat(
-            {effects.scale_name(lead, s): model.effect(exposure, s, **given) for s in scales},
+            {
+                effects.scale_name(risks._lead, s): risks.effect(exposure, s, **given)
+                for s in scales
+            },
             names=["scale"],
         )
         own = [t for t in lead.curve_terms() if t.covariate.source.columns == [exposure]]
@@ -75,7 +84,7 @@ class Study(Result):
                 if (found := getattr(model, name)(exposure))["inside"] >= _TURNING:
                     parts[name] = found
         if options.value_at is not None:
-            parts["value_at"] = model.value_at(options.value_at, exposure)
+            parts["value_at"] = risks.value_at(options.value_at, exposure)
         if options.threshold:
             if self.about.verb != "smooth":
                 raise OptionError("threshold is for a model fitted by smooth.")
@@ -87,7 +96,7 @@ class Study(Result):
                 options.subgroup_columns, exposure, per=options.per
             )
         if options.validate or options.validation_data is not None:
-            parts["validation"] = model.validate(options.validation_data)
+            parts["validation"] = risks.validate(options.validation_data)
             self.notes.extend(parts["validation"].notes)
 
     @property
@@ -113,9 +122,10 @@ class Study(Result):
 
     def _sections(self) -> list[Section]:
         parts, level, flat = self.parts, self.about.level, flattened(self.parts["table"])
+        when = "" if self.options.horizon is None else f": risk by {self.options.horizon:g}"
         sections = [
             Section("Crude and adjusted", list(flat.columns), flat.to_numpy().tolist(), labels=2),
-            section("Averaged over the rows", parts["effects"], level),
+            section(f"Averaged over the rows{when}", parts["effects"], level),
         ]
         if "value_at" in parts:
             found = parts["value_at"]
@@ -181,7 +191,7 @@ class Study(Result):
         if "subgroups" in parts:
             arguments = parts["subgroups"], *self._words, self.about.level
             own["subgroups"] = lambda: forest.subgroups(*arguments)
-        if "validation" in parts:
+        if "validation" in parts and parts["validation"].plot_kinds:
             own["validation"] = parts["validation"]._calibration
         first = {kind: plots[kind] for kind in plots if kind in ("curve", "fit", "clusters")}
         return first | own | {kind: each for kind, each in plots.items() if kind not in first}

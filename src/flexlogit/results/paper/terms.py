@@ -50,7 +50,7 @@ def tests(members: Members) -> pd.DataFrame:
             places, higher = (
                 np.flatnonzero(np.isin(terms, names) & (parts == part)) for names in ([term], above)
             )
-            test = _given(found, places, higher[is_known[higher]]).joint_test(lead.is_sandwich)
+            test = _given(found, places, higher[is_known[higher]], lead.is_sandwich)
             if not is_known[places].all():
                 test = JointTest(np.nan, places.size, np.nan, np.nan)
             elif places.size == 1 and not above and len(members) == 1:
@@ -69,9 +69,10 @@ def tests(members: Members) -> pd.DataFrame:
     return pd.DataFrame(rows, lead._index(labels), JointTest._fields, dtype=float)
 
 
-def _given(found: Derived, places: np.ndarray, higher: np.ndarray) -> Derived:
+def _given(found: Derived, places: np.ndarray, higher: np.ndarray, is_sandwich: bool) -> JointTest:
     if not higher.size:
-        return found[places]
+        return found[places].joint_test(is_sandwich)
     both = found[np.append(places, higher)]
     across, own = np.split(both.covariance[:, places.size :], [places.size])
-    return both.mapped(np.hstack([np.eye(places.size), -across @ invert(own)]))
+    adjusted = both.mapped(np.hstack([np.eye(places.size), -across @ invert(own)]))
+    return adjusted.joint_test(is_sandwich, found[higher].joint_test(False))

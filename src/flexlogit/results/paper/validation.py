@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from flexlogit import progress
 from flexlogit.design.formula import Input, column_input
 from flexlogit.design.frame import Frame
 from flexlogit.design.grouping import group_codes
-from flexlogit.errors import DataError, FlexlogitError, FlexlogitWarning, check_whole
-from flexlogit.inference.concordance import concordance
+from flexlogit.design.strata import stratum_codes
+from flexlogit.errors import DataError, FlexlogitError, FlexlogitWarning, OptionError, check_whole
+from flexlogit.inference.concordance import concordance, in_risk_sets, with_interval
 from flexlogit.options import SmoothOptions
 from flexlogit.report.document import Layer, Panel, Section, estimate_cell, section
 from flexlogit.results.base import Result
@@ -46,22 +46,29 @@ class Validation(Result):
     @property
     def brier(self) -> float:
         """The mean squared error."""
-        return float(self.metrics["estimate"].iloc[1])
+        return self._figure("brier", "mean_squared_error")
 
     @property
     def calibration_slope(self) -> float:
-        return float(self.metrics["estimate"].iloc[2])
+        return self._figure("calibration_slope")
 
     @property
     def calibration_intercept(self) -> float:
-        return float(self.metrics["estimate"].iloc[3])
+        return self._figure("calibration_intercept")
+
+    def _figure(self, *names: str) -> float:
+        """NaN for one that a model of ratios alone does not have."""
+        return float(self.metrics["estimate"].reindex(names).max())
 
     @property
     def title(self) -> str:
         return "Validation"
 
     def _finding(self) -> list[str]:
-        first, slope = (estimate_cell(self.metrics.iloc[row, [0, 2, 3]], False) for row in (0, 2))
+        cells = self.metrics[["estimate", "ci_low", "ci_high"]]
+        first, slope = (
+            estimate_cell(cells.loc[row], False) for row in (cells.index[0], "calibration_slope")
+        )
         name = self.metrics.index[0].replace("auc", "AUC")
         return [
             f"{self.basis}, the {name} is {first} and the calibration slope {slope or 'unknown'}."
@@ -85,7 +92,7 @@ class Validation(Result):
         return self._attributes("basis", "metrics")
 
     def _plots(self) -> dict[str, Callable[..., list[Panel]]]:
-        return {"calibration": self._calibration}
+        return {"calibration": self._calibration} if self.binned.size else {}
 
     def _calibration(self) -> list[Panel]:
         x, y, *band = self.curve.to_numpy().T
@@ -104,6 +111,12 @@ def _units(model: Any) -> list[Input]:
     if getattr(model, "random", ()):
         return list(min(model.random, key=lambda each: len(each.fitted.names)).columns.factors)
     settings = model.about.settings
+    if (
+        model.response.strata
+        and not model.response.times
+        and not settings.keys() & {"psu", "groups"}
+    ):
+        return list(model.response.strata)
     names = ["strata", "psu"] if "psu" in settings else ["groups"]
     found = [ast.literal_eval(settings[name]) for name in names if name in settings]
     return list(filter(None, (column_input(str(each), "labels") for each in found)))
@@ -135,10 +148,21 @@ def validate(model: Any, data: Any, folds: int, level: float) -> Validation:
         eta, basis = _links(model, table, frame), "On new rows"
     scores = pd.Series(frame.spread(model.fitted_family().mean(eta)), frame.index, name="estimate")
     frame, eta = frame.take(kept := np.flatnonzero(~np.isnan(eta))), eta[kept]
-    outcome = response.read(frame)
+    outcome, codes = response.read(frame), group_codes(frame, *units) if units else None
+    if model.family.is_relative:
+        about = replace(model.about, rows=round(outcome.counts.sum()), level=level, sample=None)
+        return Validation(
+            about=replace(about, events=round(outcome.counts @ outcome.y)),
+            notes=notes,
+            metrics=_in_risk_sets(model, frame, outcome, eta, codes, level),
+            curve=pd.DataFrame(), predictions=scores, binned=np.zeros(0), basis=basis, label="",
+        )  # fmt: skip
+    if response.horizon is not None:
+        known, weights = _uncensored(response, frame)
+        outcome = replace(outcome, weights=outcome.weights * weights).take(known)
+        eta, codes = eta[known], None if codes is None else codes[known]
     if not len(frame) or np.ptp(outcome.y / outcome.trials) == 0:
         raise DataError("The outcome never varies in these rows, so there is nothing to validate.")
-    codes = group_codes(frame, *units) if units else None
     metrics, curve = _calibration(model, outcome, eta, codes, level)
     family = model.fitted_family()
     tenths = diagnostics.binned(family, outcome, eta, diagnostics.bins(eta, 10))[:2]
@@ -157,6 +181,67 @@ def validate(model: Any, data: Any, folds: int, level: float) -> Validation:
         basis=basis,
         label=response.label,
     )
+
+
+def _uncensored(response: Any, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose state at the horizon is known, and every row's weight: one over its
+    Kaplan–Meier chance of staying uncensored so long (Graf and others, 1999).
+    """
+    if len(response.times) > 1:
+        raise OptionError("With late entry, validate the model itself and not its risks.")
+    time, whole = frame.numbers(response.times[0]), replace(response, horizon=None).read(frame)
+    times, ranks = np.unique(time, return_inverse=True)
+    leaving, lost = (np.bincount(ranks, whole.shares * each) for each in (1.0, 1 - whole.y))
+    staying = np.cumsum(leaving[::-1])[::-1] - leaving + lost  # An event comes before a tied loss.
+    chances = np.append(1.0, np.cumprod(1 - lost / np.maximum(staying, 1e-300)))
+    places = times.searchsorted(np.minimum(time, response.horizon))
+    return np.flatnonzero((whole.y > 0) | (time >= response.horizon)), 1 / np.maximum(
+        chances[places], 1e-6
+    )
+
+
+def _in_risk_sets(
+    model: Any, frame: Frame, outcome: Any, eta: np.ndarray, units: Any, level: float
+) -> pd.DataFrame:
+    """With no baseline there are no risks to score, so only two figures remain."""
+    times, codes = (
+        [frame.numbers(each) for each in model.response.times],
+        stratum_codes(frame, model.response),
+    )
+    agreement = with_interval(
+        *in_risk_sets(outcome, eta, times, codes), outcome.counts, units, level
+    )
+    data, given = _as_data(model, outcome, eta, units)
+    names = ["start", "stop"][-len(times) :] if times else []
+    data = data.assign(sets=codes, **dict(zip(names, times, strict=True)))
+    left = f"Surv({', '.join(names)}, y)" if times else "y"
+    options = SmoothOptions(
+        f"{left} ~ eta + offset(rest) + strata(sets)", data, level=level, **given
+    )
+    slope = analysed(options).coefficients.reindex(["eta"]).iloc[0, :4]
+    return pd.DataFrame(
+        [agreement, slope.to_numpy()],
+        pd.Index(["concordance", "calibration_slope"], name="metric"),
+        slope.index,
+    )
+
+
+def _as_data(
+    model: Any, outcome: Any, eta: np.ndarray, units: Any
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The rows for a regression on their predictions, and its options."""
+    # A row's exposure is no part of what was predicted for it.
+    data = pd.DataFrame(
+        {"y": model.family.observed(outcome), "eta": eta - outcome.offset, "all": eta}
+    )
+    data["rest"], given = outcome.offset, dict[str, Any](serial=False)
+    columns = {"trials": outcome.trials if model.response.trials else None, "groups": units}
+    columns |= {"freq_weights": outcome.counts if outcome.has_counts else None}
+    columns |= {"weights": outcome.weights if outcome.has_weights else None}
+    for name, values in columns.items():
+        if values is not None:
+            data[name], given[name] = values, name
+    return data, given
 
 
 def _links(model: Any, table: Any, frame: Frame) -> np.ndarray:
@@ -215,21 +300,13 @@ def _scores(family: Any, outcome: Any, eta: np.ndarray, units: Any, level: float
     agreement, pulls = concordance(y, eta[rows], weights)
     squares = (y - mean[rows]) ** 2
     error = np.average(squares, weights=weights)
-    cells: list[list[float]] = []
-    for value, influence in ((agreement, pulls), (error, (squares - error) / weights.sum())):
-        by_row = np.bincount(rows, influence * weights)
-        # Repeats of a row are independent, unless they share a group.
-        totals, counts = (
-            (by_row / repeats, repeats) if units is None else (np.bincount(units, by_row), 1.0)
-        )
-        count = np.sum(counts * np.ones(totals.size))
-        sd = np.sqrt(np.sum(counts * totals**2) * count / max(count - 1, 1))
-        margin = special.stdtrit(max(count - 1, 1), (1 + level) / 2) * sd * np.array([-1, 1])
-        if cells:
-            ends = value * np.exp(margin / (value + 1e-300))
-        else:
-            ends = special.expit(special.logit(value) + margin / (value * (1 - value) + 1e-300))
-        cells.append([value, sd, *ends])
+    pulls, errors = (
+        np.bincount(rows, e * weights) for e in (pulls, (squares - error) / weights.sum())
+    )
+    cells = [
+        with_interval(agreement, pulls, repeats, units, level),
+        with_interval(error, errors, repeats, units, level, is_share=False),
+    ]
     names = ["auc", "brier"] if is_binary else ["concordance", "mean_squared_error"]
     return pd.DataFrame(cells, names, ["estimate", "std_error", "ci_low", "ci_high"])
 
@@ -239,16 +316,8 @@ def _calibration(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The slope is eta's coefficient, and the intercept is that with the slope held at 1."""
     family, fitted = model.family, model.fitted_family()
-    # A row's exposure is no part of what was predicted for it.
-    data = pd.DataFrame({"y": family.observed(outcome), "eta": eta - outcome.offset, "all": eta})
-    data["rest"] = outcome.offset
-    given: dict[str, Any] = {"family": family.name, "link": family.link_name, "serial": False}
-    columns = {"trials": outcome.trials if model.response.trials else None, "groups": units}
-    columns |= {"freq_weights": outcome.counts if outcome.has_counts else None}
-    columns |= {"weights": outcome.weights if outcome.has_weights else None}
-    for name, values in columns.items():
-        if values is not None:
-            data[name], given[name] = values, name
+    data, given = _as_data(model, outcome, eta, units)
+    given |= {"family": family.name, "link": family.link_name}
 
     def fit(terms: str) -> Any:
         return analysed(SmoothOptions(f"y ~ {terms}", data, level=level, **given))

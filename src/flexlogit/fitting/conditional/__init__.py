@@ -1,0 +1,1 @@
+"""Likelihoods that compare rows within risk sets, and so leave their baseline unspecified."""
