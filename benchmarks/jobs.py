@@ -407,6 +407,31 @@ def afterwards():
         )
 
 
+def risk_sets():
+    """coxph has a fixed spline, and also works out its concordance."""
+    left = f"Surv(time, event) ~ {FIVE}"
+
+    def fitted(formula):
+        def ours(d, **more):
+            model = fl.smooth(formula, d, **more)
+            return model.coefficients, model.smooths
+
+        return ours
+
+    for rows in (1_000, 100_000, 1_000_000):
+        theirs = {"coxph": f"coxph({left} + splines::ns(u1, 5), d)"}
+        yield Job("survival", workloads.survival, rows, fitted(f"{left} + s(u1)"), theirs)
+    formula = "y ~ x1 + x2 + x3 + strata(set)"
+    for rows in (1_000, 100_000):
+        yield Job(
+            "matched sets",
+            workloads.matched,
+            rows,
+            fitted(formula),
+            {"clogit": f"clogit({formula}, d)"},
+        )
+
+
 def papers():
     formula = f"y ~ {FIVE} + s(u1)"
     yield Job(
@@ -462,6 +487,7 @@ def all_jobs():
         *thresholds(),
         *afterwards(),
         *papers(),
+        *risk_sets(),
         *explorations(),
     ]
 

@@ -6,7 +6,15 @@ import sys
 from pathlib import Path
 
 HOME = Path(__file__).with_name(".peers")
-R_PACKAGES = ["mgcv", "flexmix", "segmented", "maxstat", "data.table", "marginaleffects"]
+R_PACKAGES = [
+    "mgcv",
+    "flexmix",
+    "segmented",
+    "maxstat",
+    "data.table",
+    "marginaleffects",
+    "survival",
+]
 _PYTHON_PACKAGES = ["pygam", "mgcv-rust", "gpboost", "svy", "ruptures", "pandas", "pyarrow"]
 IN_PYTHON = "pyGAM", "mgcv-rust", "GPBoost", "svy", "ruptures"
 

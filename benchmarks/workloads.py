@@ -143,3 +143,20 @@ def survey(rng, n):
     ]
     columns = {f"b{j + 1}": each for j, each in enumerate(powers)}
     return table.assign(**columns, y=rng.binomial(1, expit(eta - 1)))
+
+
+def survival(rng, n):
+    """Times are in whole days, and about a third of the rows have an event."""
+    table = pd.DataFrame(rng.normal(size=(n, 5)), columns=[f"x{j}" for j in range(1, 6)])
+    table["u1"] = rng.uniform(size=n)
+    hazard = np.exp(0.5 * table.x1 - 0.5 * table.x2 + np.sin(2 * np.pi * table.u1)) / 5000
+    death, leaving = rng.exponential(1 / hazard), rng.uniform(0, 3650, n)
+    return table.assign(time=np.ceil(np.minimum(death, leaving)), event=1 * (death <= leaving))
+
+
+def matched(rng, n):
+    """Sets of five, with two cases each."""
+    table = pd.DataFrame(rng.normal(size=(n, 3)), columns=["x1", "x2", "x3"])
+    table["set"] = np.arange(n) // 5
+    ranks = (0.5 * table.x1 + rng.logistic(size=n)).groupby(table["set"]).rank()
+    return table.assign(y=1 * (ranks > 3))

@@ -17,6 +17,7 @@ from studies import (
     reporting,
     smooth,
     spread,
+    survival,
     variances,
 )
 from studies.page import page, shown, tally
@@ -34,6 +35,7 @@ STUDIES = {
     "variances": variances,
     "dependence": dependence,
     "reporting": reporting,
+    "survival": survival,
 }
 
 

@@ -11,6 +11,7 @@ from trust.features import Family
 
 # A panel or a series gives several problems, since there are few of them.
 COUNTS = {"independent": 310, "panel": 3 * len(sources.PANELS), "series": 4 * len(sources.SERIES)}
+COUNTS["risk"] = len(sources.RISK_SETS)
 KINDS = list(COUNTS)
 
 
@@ -36,6 +37,8 @@ def pick(rng: np.random.Generator, items):
 def draw(seed: int, kind: str, index: int) -> Problem:
     """It depends on these three alone, so that any problem can be drawn again by itself."""
     rng = np.random.default_rng([seed, KINDS.index(kind), index])
+    if kind == "risk":
+        return _in_risk_sets(list(sources.RISK_SETS)[index], rng)
     names = {"panel": list(sources.PANELS), "series": list(sources.SERIES)}.get(kind)
     names = names or sources.tables(seed)
     # An unusable table gives way to one that no other problem takes.
@@ -47,6 +50,14 @@ def draw(seed: int, kind: str, index: int) -> Problem:
             if problem := _attempt(kind, source, data, rng):
                 return _with_design(problem, index, rng)
     raise LookupError(f"No {kind} data suit any of the families.")
+
+
+def _in_risk_sets(source: str, rng: np.random.Generator) -> Problem:
+    outcome, strata, covariates = sources.RISK_SETS[source]
+    focus, *numbers = covariates.split()
+    factors = [f"strata({strata})"] * bool(strata)
+    data = sources.load(source, rng)
+    return Problem("risk", source, data, outcome, features.FAMILIES[0], focus, numbers, factors, {})
 
 
 def _with_design(problem: Problem, index: int, rng: np.random.Generator) -> Problem:

@@ -72,6 +72,27 @@ SERIES = {
     "wooldridge/traffic2": ("fatacc", "totacc"),
 }
 
+# Times to an event, and matched sets. Each has its outcome, any strata, and covariates: the first
+# has enough values for a curve.
+RISK_SETS = {
+    "KMsurv/bmt": ("Surv(t2, d3)", "group", "z1 z2 z8"),
+    "KMsurv/channing": ("Surv(ageentry, age + 0.5, death)", "", "obs gender"),
+    "KMsurv/kidtran": ("Surv(time, delta)", "race", "age gender"),
+    "KMsurv/larynx": ("Surv(time, delta)", "", "age stage"),
+    "KMsurv/pneumon": ("Surv(agepn, hospital)", "region", "mthage smoke nsibs"),
+    "MASS/Melanoma": ("Surv(time, status == 1)", "", "thickness age ulcer"),
+    "asaur/pharmacoSmoking": ("Surv(ttr, relapse)", "grp", "age yearsSmoking"),
+    "datasets/infert": ("case", "stratum", "spontaneous induced"),
+    "survival/flchain": ("Surv(futime, death)", "sex", "age kappa"),
+    "survival/gbsg": ("Surv(rfstime, status)", "", "nodes age pgr hormon"),
+    "survival/heart": ("Surv(start, stop, event)", "surgery", "age transplant"),
+    "survival/lung": ("Surv(time, status == 2)", "sex", "age ph_ecog"),
+    "survival/nwtco": ("Surv(edrel, rel)", "", "age histol stage"),
+    "survival/pbc": ("Surv(time, status == 2)", "", "bili age albumin"),
+    "survival/veteran": ("Surv(time, status)", "celltype", "karno age trt"),
+    "mlmRev/Contraception": ("use", "district", "age urban"),
+}
+
 
 @cache
 def tables(seed: int) -> list[str]:

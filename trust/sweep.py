@@ -28,7 +28,9 @@ class Tier:
 
 FULL = Tier(4, problems.COUNTS)
 # A part of the full tier, so that the same marks serve. Its limit only ends a call that hangs.
-QUICK = Tier(120, {"independent": 60, "panel": 20, "series": 12}, most_rows=250, most_draws=2)
+QUICK = Tier(
+    120, {"independent": 60, "panel": 20, "series": 12, "risk": 8}, most_rows=250, most_draws=2
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Sweep:
         for kind, count in self.tier.problems.items():
             for index in range(count):
                 tasks = [t for t in jobs.TASKS if _TURNS.get(t, index % 3) == index % 3]
+                if kind == "risk":  # The other checks rest on a mean for each row.
+                    tasks = [each for each in tasks if each.startswith("placebo")]
                 batch = [Job(self.seed, kind, index, task) for task in tasks]
                 batches.append(list(filter(self.wanted, batch)))
         return list(filter(None, batches))

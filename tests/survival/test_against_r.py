@@ -30,9 +30,13 @@ def test_fits(case):
         assert model.concordance["estimate"] == pytest.approx(case["concordance"][0])
         assert model.concordance["std_error"] == pytest.approx(case["concordance"][1], rel=0.01)
         row = data.iloc[[case["row"]]]
-        np.testing.assert_allclose(model.survival(times=case["horizon"], data=row).iloc[0], case["survival"], 1e-3)
+        np.testing.assert_allclose(
+            model.survival(times=case["horizon"], data=row).iloc[0], case["survival"], 1e-3
+        )
         risk = model.at_horizon(case["horizon"]).predict(row, interval=True).iloc[0]
-        np.testing.assert_allclose(1 - risk.iloc[[0, 3, 2]], np.take(case["survival"], [0, 2, 3]), 1e-3)
+        np.testing.assert_allclose(
+            1 - risk.iloc[[0, 3, 2]], np.take(case["survival"], [0, 2, 3]), 1e-3
+        )
 
 
 @pytest.mark.parametrize("case", EXPECTED["curves"], ids=lambda case: case["formula"])

@@ -27,7 +27,7 @@ from flexlogit.engine.chunks import Chunks, spans
 from flexlogit.errors import DataError, FormulaError, OptionError
 from flexlogit.families import Family
 from flexlogit.fitting.rows import Rows
-from flexlogit.fitting.sample import Dependence, RandomTerm, Sample, varies_within
+from flexlogit.fitting.sample import Dependence, RandomTerm, Sample, sorting, varies_within
 from flexlogit.tables.columns import as_labels, label_of
 from flexlogit.tables.levels import Census, learn_levels
 from flexlogit.tables.table import Table, Wanted
@@ -43,7 +43,7 @@ class Totals(NamedTuple):
 
 Carry = Callable[[Frame], np.ndarray]  # What each row is to carry beside its columns.
 _MANY_REPEATS = 500
-_ROWS_IN_SETS = 2**18
+_ROWS_IN_SETS = 2**16
 _FEW_SERIES = 10  # With more, their own scores show any correlation within them.
 
 
@@ -344,9 +344,11 @@ def _encode(
     sample = _sample(frame, response, *sampling)
     parts: Sequence[slice | np.ndarray] = spans(len(frame))
     carried = carry(frame) if carry else None
-    if sample.sets is not None:  # Each chunk adds a table by cell, and scores by unit need one.
-        is_plain = response.times and not sampling[0].required and sample.units is None
-        parts = spans(len(frame), _ROWS_IN_SETS) if is_plain else [slice(None)]
+    if sample.sets is not None:
+        parts = [slice(None)]
+        if response.times and not sampling[0].required and sample.units is None:
+            order = sorting(sample.sets.exits)  # So that each chunk adds to few cells.
+            parts = [order[each] for each in spans(len(frame), _ROWS_IN_SETS)]
     elif sample.time is not None or len(sample.groupings) > 1:
         parts = [slice(None)]
     elif (codes := sample.groupings[0].codes if sample.groupings else sample.units) is not None:

@@ -216,6 +216,8 @@ class SegmentedModel(Regression):
             wider = replace(self.estimates, covariance=KINK_MARGIN * self.estimates.covariance)
             is_bent = contrasts[:, : self._column(len(self.found) - 1) + 1].any(axis=1)
             cells[is_bent] = wald_table(wider, contrasts, index, level).to_numpy()[is_bent]
+        if self.family.is_relative:  # The reference's level is zero, but for rounding.
+            cells[np.abs(cells[:, 0]) < 1e-12] = 0.0, *[np.nan] * 4
         estimates, errors, lows, highs, p_values = cells.T
         for rival in self.rivals:
             other, own = rival.estimates, contrasts[:, steps:]

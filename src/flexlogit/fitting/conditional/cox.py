@@ -51,18 +51,29 @@ class _Chunk:
         return self.labels[:0] if self.sets.entries is None else self.sets.entries
 
     @cached_property
-    def _orders(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        orders = [sorting(each) for each in (self.labels, self.entries)]
-        return list(zip(orders, (self.labels[orders[0]], self.entries[orders[1]]), strict=True))
+    def _ranges(self) -> list[tuple[int, int]]:
+        return [
+            (each.min(initial=2**62), each.max(initial=0) + 1)
+            for each in (self.labels, self.entries)
+        ]
 
-    def sums(self, risks: np.ndarray, side: int, low: int, high: int) -> np.ndarray:
-        """Of w e^η x, by each of these labels (side 0) or cells of entry (side 1)."""
+    @cached_property
+    def _orders(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(order := sorting(each), each[order]) for each in (self.labels, self.entries)]
+
+    def sums(self, risks: np.ndarray, side: int, low: int, high: int) -> tuple[int, np.ndarray]:
+        """Of w e^η x, by those of these labels (side 0) or cells of entry (side 1) that it has;
+        after the first one's place among them.
+        """
         matrix, labels = self.rows.matrix, self.entries if side else self.labels
-        if high - low < (2 - side) * self.sets.owners.size:
+        first, end = np.clip(self._ranges[side], low, high).tolist()
+        if first >= end:
+            return 0, np.zeros((0, matrix.pieces.width))
+        if (first, end) != self._ranges[side]:
             order, ordered = self._orders[side]
-            rows = order[slice(*ordered.searchsorted([low, high]))]
-            matrix, labels, risks = matrix.take(rows), labels[rows] - low, risks[rows]
-        return matrix.sums_by(labels, high - low, risks)
+            rows = order[slice(*ordered.searchsorted([first, end]))]
+            matrix, labels, risks = matrix.take(rows), labels[rows], risks[rows]
+        return first - low, matrix.sums_by(labels - first, end - first, risks)
 
 
 class Hazard(NamedTuple):
@@ -118,12 +129,19 @@ class Cox(Conditioned):
         """Some cells, with their S₁ and E₁; the latest first."""
         owners, width = self._owners, self._chunks.items[0].rows.matrix.pieces.width
         size, later = max(_BLOCK_VALUES // width, 100), np.zeros(width)
+
+        def summed(side: int, low: int, high: int) -> np.ndarray:
+            sums = np.zeros((high - low, width))
+            for first, own in hazard.parts.map(lambda part: part[0].sums(part[1], side, low, high)):
+                sums[first : first + len(own)] += own
+            return sums
+
         for high in range(owners.size, 0, -size):
             low = max(high - size, 0)
-            sums = hazard.parts.total(_column_sums, 0, 2 * low, 2 * high)
+            sums = summed(0, 2 * low, 2 * high)
             at_risk = sums[::2] + sums[1::2]
             if self._chunks.items[0].entries.size:
-                at_risk -= hazard.parts.total(_column_sums, 1, low, high)
+                at_risk -= summed(1, low, high)
             at_risk[-1] += later * (high < owners.size and owners[high] == owners[high - 1])
             _accumulate(at_risk, owners[low:high], True)
             later = at_risk[0]
@@ -187,10 +205,6 @@ def over_follow_up(
     """What running sums by cell gain between each row's entry and its exit."""
     found = passed[sets.exits] - is_event * spared[sets.exits]
     return found if sets.entries is None else found - passed[sets.entries]
-
-
-def _column_sums(part: tuple[_Chunk, np.ndarray], side: int, low: int, high: int) -> np.ndarray:
-    return part[0].sums(part[1], side, low, high)
 
 
 def _sweep(

@@ -111,11 +111,7 @@ def _units(model: Any) -> list[Input]:
     if getattr(model, "random", ()):
         return list(min(model.random, key=lambda each: len(each.fitted.names)).columns.factors)
     settings = model.about.settings
-    if (
-        model.response.strata
-        and not model.response.times
-        and not settings.keys() & {"psu", "groups"}
-    ):
+    if model.family.distribution.compared == "sets" and not settings.keys() & {"psu", "groups"}:
         return list(model.response.strata)
     names = ["strata", "psu"] if "psu" in settings else ["groups"]
     found = [ast.literal_eval(settings[name]) for name in names if name in settings]
