@@ -20,6 +20,15 @@ _CREDITS = {
         "Hand, Daly, McConway, Lunn and Ostrowski (1993). As distributed in the R package MASS "
         "(whiteside), GPL-2 or GPL-3."
     ),
+    "infertility": (
+        "Secondary infertility and earlier abortions in 83 matched sets. Trichopoulos and others "
+        "(1976). As distributed with R (infert), GPL-2 or GPL-3."
+    ),
+    "liver": (
+        "Days to death of 418 Mayo Clinic patients with primary biliary cholangitis; a transplant "
+        "counts as censoring. Therneau and Grambsch (2000). As distributed in the R package "
+        "survival (pbc), LGPL (>= 2)."
+    ),
     "nhanes": (
         "Diabetes, self-reported depression and hours of sleep in 11,378 "
         "examined adults of NHANES 2009-2012, with the survey's design. weight "

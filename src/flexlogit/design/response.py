@@ -17,7 +17,7 @@ _EVENT_WORDS = {
     *("1", "true", "t", "yes", "y", "ja", "oui", "si", "sí", "positive", "pos", "present"),
     *("case", "event", "success", "dead", "died", "death", "disease", "default"),
 }
-_CENSORED_WORDS = {"0", "false", "f", "no", "n", "censored", "censor", "alive", "living"}
+_CENSORED_WORDS = {"0", "false", "no", "censored", "censor", "alive", "living"}
 
 
 @dataclass(frozen=True)

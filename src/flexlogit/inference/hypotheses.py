@@ -56,6 +56,10 @@ def _surprising(rows: Rows, family: Family, coefficients: np.ndarray, scale: flo
     return rows.take(np.flatnonzero(residual**2 > ONE_ROW * scale * weight))
 
 
+def _excess(rows: Rows, family: Family, coefficients: np.ndarray) -> np.ndarray:
+    return rows.gram(rows.terms(family, coefficients).residual)
+
+
 class Hypotheses:
     def __init__(self, variance: Variance) -> None:
         self.variance, self.fit = variance, variance.fit
@@ -106,6 +110,17 @@ class Hypotheses:
         columns = self._influential.columns
         return np.einsum("ij,ij->i", columns @ self.fit.inverse, columns)
 
+    @cached_property
+    def _toward_events(self) -> np.ndarray:
+        """A few early events have next to no expected number Λ, and (d − Λ)²/Λ has no variance.
+        Over (d + 2Λ)/3 it is their deviance, to the third order.
+        """
+        fit = self.fit
+        return (
+            fit.likelihood.in_parameters(fit.centred.total(_excess, fit.family, fit.coefficients))
+            / 3
+        )
+
     def p_values(self, place: int) -> tuple[float, float]:
         """For no effect, and for a straight line."""
         effect, line = (
@@ -137,6 +152,8 @@ class Hypotheses:
         if variance.is_empirical:
             # Where rows or events are few, residuals can be small by chance.
             floor = self.score_variance(span, working, fit.scale * fit.information)
+        elif variance.is_family and fit.family.distribution.compared == "times":
+            meat = meat + self._toward_events
         elif self.weights_matter and not (is_line and self.is_saturated):
             point = self._nearer_null(span, assumed, to_null)
             _, gradient, information, *_ = fit.likelihood.expected(point)

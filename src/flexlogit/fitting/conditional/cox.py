@@ -27,6 +27,7 @@ from flexlogit.fitting.rows import SATURATED_WEIGHT, Rows
 from flexlogit.fitting.sample import RiskSets, sorting
 
 _BLOCK_VALUES = 1_000_000  # Sums by cell are held for no more cells at once than fill this.
+_FEWEST_CELLS = 100
 HAZARD, SPARED, SQUARES, CROSSED, SPARED_SQUARES, LOGS = range(6)
 _NONE = np.zeros(0)
 
@@ -128,7 +129,7 @@ class Cox(Conditioned):
     def blocks(self, hazard: Hazard) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Some cells, with their S₁ and E₁; the latest first."""
         owners, width = self._owners, self._chunks.items[0].rows.matrix.pieces.width
-        size, later = max(_BLOCK_VALUES // width, 100), np.zeros(width)
+        size, later = max(_BLOCK_VALUES // width, _FEWEST_CELLS), np.zeros(width)
 
         def summed(side: int, low: int, high: int) -> np.ndarray:
             sums = np.zeros((high - low, width))

@@ -23,6 +23,7 @@ _WRITTEN_STOPS = 36  # Where rows are tied each stop is a column, so they are fe
 _LITTLE_WEIGHT = 40  # For each threshold. With less, the likelihood is far from a quadratic.
 _FEW_CANDIDATES = 300  # Then a step from one to the next may pass a local maximum by.
 _MOST_ROUNDS = 12
+_NEAR_TOP = 0.5  # In log-likelihood.
 _MARGIN = 2.2  # A Brownian bridge passes so many of its increment's SDs once in 16,000 times.
 
 
@@ -101,6 +102,8 @@ class _Search:
         if self.count > 1 and null.fit.family.can_separate and null.fit.information[0, 0] < 1:
             is_scanned = self.is_rough = self.is_small = False  # Any set fits about perfectly.
         anchor, subsets = self._refined(*self._proposed())
+        if self.is_tied and shape.jumps and not self.is_quadratic:
+            anchor, subsets = self._judged(anchor, subsets)
         if is_scanned:
             anchor, profiles = self._scanned(anchor)
             if shape.jumps or self.count == 1:
@@ -171,6 +174,22 @@ class _Search:
             elif not is_finer or (self.is_tied and number > 5):
                 break
         return anchor or self._fit(best.locations, None), subsets
+
+    def _judged(self, anchor: Anchor, subsets: Subsets) -> tuple[Anchor, Subsets]:
+        """A jump moves whole rows far, where the model errs. So every stop that it puts near the
+        top gets an exact fit.
+        """
+        best, stops = anchor, subsets.grid.stops.tolist()
+        for place in range(self.count):
+            others = best.locations[:place] + best.locations[place + 1 :]
+            values = subsets.profile(others)
+            for stop in np.argsort(-values)[:_MOST_ROUNDS].tolist():
+                if values[stop] > best.value - _NEAR_TOP:
+                    other = self._fit(tuple(sorted((*others, stops[stop]))), best)
+                    best = other if other.value > best.value + self.null.slack else best
+        if best is anchor:
+            return anchor, subsets
+        return best, quadratic(self.null, self.shape, self.grid, best)
 
     def _open_cells(self, subsets: Subsets, locations: tuple[float, ...]) -> np.ndarray:
         """Those with rows in them where a threshold could do better; the likeliest first.
