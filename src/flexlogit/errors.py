@@ -58,6 +58,11 @@ def check_choice(option: str, value: object, choices: Collection[str]) -> None:
         raise OptionError(f"{option} cannot be {value!r}. Choose from {quoted(choices)}.")
 
 
+def check_flag(option: str, value: object) -> None:
+    if value not in (True, False):
+        raise OptionError(f"{option} must be True or False, not {value!r}.")
+
+
 def check_whole(option: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise OptionError(f"{option} must be a whole number from {low} to {high:,}, not {value!r}.")

@@ -1,12 +1,11 @@
 """The three models as scikit-learn estimators. They need the extra `sklearn`.
 
-`X` is numeric. Columns are named as in the frame, or x0, x1, ... for an array. The fitted
-flexlogit result, with its tables and plots, is `result_`. Whole numbers in `sample_weight` are
-repeats, as scikit-learn expects, and any others are `weights`.
+`X` is a pandas or polars frame as it comes, or an array, whose columns are named x0, x1, ... The
+fitted flexlogit result, with its tables and plots, is `result_`. Whole numbers in `sample_weight`
+are repeats, as scikit-learn expects, and any others are `weights`.
 """
 
-import datetime
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import field, fields, make_dataclass
 from typing import Any, ClassVar, Self
 
@@ -17,114 +16,199 @@ from scipy import special
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils.class_weight import compute_class_weight
     from sklearn.utils.multiclass import check_classification_targets, type_of_target
-    from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+    from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 except ImportError as error:
     raise ImportError(
         'flexlogit.estimators needs the extra sklearn: pip install "scikit-learn>=1.7"'
     ) from error
 
-from flexlogit import api
+from flexlogit import api, limits
+from flexlogit.analyses.prediction.additive import Additive
+from flexlogit.analyses.prediction.features import Feature, feature
+from flexlogit.design.formula import SHAPES
+from flexlogit.design.response import NEW_LEVEL
 from flexlogit.design.syntax import quote
-from flexlogit.errors import DataError, OptionError, quoted, suggestion
+from flexlogit.errors import DataError, OptionError, check_choice, check_whole, suggestion
+from flexlogit.families import Family
 from flexlogit.options import ClusterOptions, Options, SmoothOptions, ThresholdOptions
 from flexlogit.results.model import Model
+from flexlogit.results.smooth import SmoothModel
+from flexlogit.tables.columns import Labels, Numbers, as_labels, read_column
+from flexlogit.tables.files import open_table
+from flexlogit.tables.levels import places
+from flexlogit.tables.table import Table, Wanted
 
-_OUTCOME, _WEIGHTS, _GROUPS = "(outcome)", "(weight)", "(group)"
-_FEWEST_CURVED_VALUES = 10
+_OUTCOME, _WEIGHTS, _GROUPS, _EXPOSURE = "(outcome)", "(weight)", "(group)", "(exposure)"
+_MOST_LEVELS = 300  # Where a factor cannot be a random effect, its rarer levels are pooled.
 
 Column = int | str
 
 
-def _timed_columns(x: Any) -> list[str]:
-    if isinstance(x, pd.DataFrame):
-        dtypes = [getattr(dtype, "categories", np.empty(0)).dtype for dtype in x.dtypes]
-        kinds = zip(x.columns, x.dtypes, dtypes, strict=True)
-        return [str(name) for name, own, levels in kinds if {own.kind, levels.kind} & {"m", "M"}]
-    if isinstance(frame := nw.from_native(x, pass_through=True, eager_only=True), nw.DataFrame):
-        return [name for name, dtype in frame.schema.items() if dtype.is_temporal()]
-    # Lists and arrays of objects have no type of their own, so the first row must tell.
-    first = x[0] if isinstance(x, np.ndarray | list | tuple) and np.ndim(x) == 2 and len(x) else ()
-    timed = np.datetime64 | np.timedelta64 | datetime.date | datetime.timedelta
-    return [f"x{place}" for place, cell in enumerate(first) if isinstance(cell, timed)]
+def _column(table: Table, name: str) -> Labels | Numbers:
+    """Text among numbers, as in postal codes, makes a factor."""
+    try:
+        return read_column(table, name)
+    except DataError as error:
+        if "categories, write C(" not in str(error):
+            raise
+        return as_labels(table, name)
+
+
+def _per_row(values: Any, name: str, count: int, dtype: Any = np.float64) -> np.ndarray:
+    values = check_array(values, ensure_2d=False, dtype=dtype, input_name=name)
+    if values.shape != (count,):
+        raise DataError(f"{name} must have one value for each row of X.")
+    return values
 
 
 class _Estimator(BaseEstimator):
     _passed: ClassVar[tuple[str, ...]]  # The parameters that are the verb's own options.
 
-    def _validated(self, x: Any, **checks: Any) -> Any:
-        """scikit-learn would count time in ticks, whose length differs from table to table."""
-        if timed := _timed_columns(x):
-            raise DataError(
-                f"X has dates or durations in {quoted(timed)}. Turn them into numbers such as days."
-            )
-        return validate_data(self, x, dtype=np.float64, **checks)
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
-    def _fit(self, x: np.ndarray, y: np.ndarray, sample_weight: Any, groups: Any) -> Self:
-        table = self._table(x).assign(**{_OUTCOME: y})
-        options = {name: getattr(self, name) for name in self._passed}
+    def _table(self, x: Any, reset: bool) -> Table:
+        if not isinstance(nw.from_native(x, pass_through=True, eager_only=True), nw.DataFrame):
+            timed = getattr(getattr(x, "dtype", None), "kind", "") in ("m", "M")
+            checks = {"dtype": None if timed else np.float64, "ensure_all_finite": "allow-nan"}
+            x = pd.DataFrame(validate_data(self, x, reset=reset, **checks), copy=False)
+        else:
+            validate_data(self, x, reset=reset, skip_check_array=True)
+        if isinstance(x, pd.DataFrame):
+            x = x.set_axis(self._names, axis=1)
+        return open_table(x, Wanted(()), {})
+
+    @property
+    def _names(self) -> list[str]:
+        return list(
+            getattr(self, "feature_names_in_", [f"x{i}" for i in range(self.n_features_in_)])
+        )
+
+    def _target(self, x: Any, y: Any, dtype: Any) -> tuple[Table, np.ndarray]:
+        if y is None:
+            raise DataError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        table = self._table(x, reset=True)
+        if len(table) < 2:
+            raise DataError(f"X has {len(table)} sample, and a fit needs more.")
+        return table, _per_row(column_or_1d(y, warn=True), "y", len(table), dtype)
+
+    def _fit(self, table: Table, y: np.ndarray, weights: Any, groups: Any, exposure: Any) -> Self:
+        table = table.with_column(_OUTCOME, y)
+        options = {name: getattr(self, name) for name in self._passed} | {"missing": "indicator"}
         options["seed"] = getattr(self, "random_state", None) or 0
-        extras = [("freq_weights", _WEIGHTS, sample_weight), ("groups", _GROUPS, groups)]
-        for option, name, values in extras:
-            if values is not None:
-                values = check_array(values, ensure_2d=False, dtype=None, input_name=option)
-                if values.shape != y.shape:
-                    raise DataError(f"{option} must have one value for each row of X.")
-                table[name], options[option] = values, name
-        if sample_weight is not None:
-            if not np.any(table[_WEIGHTS]):
-                raise DataError("Every sample weight is zero.")
-            table = table[table[_WEIGHTS] != 0]
-            if (table[_WEIGHTS] % 1).any():
-                options["weights"] = options.pop("freq_weights")
-        if table[_OUTCOME].nunique() < 2:
+        if groups is not None:
+            options["groups"] = _GROUPS
+            table = table.with_column(_GROUPS, _per_row(groups, "groups", y.size, None))
+        is_kept = np.ones(y.size, dtype=bool)
+        if exposure is not None:
+            options["offset"], exposure = (
+                f"log({quote(_EXPOSURE)})",
+                _per_row(exposure, "exposure", y.size),
+            )
+            table, is_kept = table.with_column(_EXPOSURE, exposure), (exposure != 0) | (y != 0)
+        if weights is not None:
+            weights = _per_row(weights, "sample_weight", y.size)
+            if not weights.any() or weights.min() < 0:
+                raise DataError("The sample weights are all zero, or some are negative.")
+            options["weights" if (weights % 1).any() else "freq_weights"] = _WEIGHTS
+            table, is_kept = table.with_column(_WEIGHTS, weights), is_kept & (weights != 0)
+        if np.unique(y[is_kept]).size < 2:
             raise DataError("y has only one class or value, so there is nothing to model.")
-        self.result_ = self._analyse(table, self._independent(table), options)
+        table = table if is_kept.all() else table.take(np.flatnonzero(is_kept))
+        weights = np.ones(len(table)) if weights is None else weights[is_kept]
+        columns = {name: _column(table, name) for name in self._names}
+        self.result_ = self._analyse(table, self._usable(columns), weights, options)
         return self
 
-    def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
+    def _analyse(
+        self,
+        table: Table,
+        columns: dict[str, Labels | Numbers],
+        weights: np.ndarray,
+        options: dict[str, Any],
+    ) -> Model:
         raise NotImplementedError
 
-    def _table(self, x: np.ndarray) -> pd.DataFrame:
-        names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(x.shape[1])])
-        return pd.DataFrame(x, columns=list(names), copy=False)
-
-    def _independent(self, table: pd.DataFrame) -> list[str]:
+    def _usable(self, columns: dict[str, Labels | Numbers]) -> dict[str, Labels | Numbers]:
         """Pipelines hand on constant and redundant columns, such as a full one-hot coding."""
-        features = table.iloc[:, : self.n_features_in_]
-        centred = features.to_numpy() - features.to_numpy()[0]
-        centred -= centred.mean(axis=0)
-        rest = centred.T @ centred
-        sizes, kept = np.diag(rest).copy(), []
-        for place, name in enumerate(features.columns):
-            if rest[place, place] > 1e-9 * sizes[place]:
-                kept.append(name)
-                rest = rest - np.outer(rest[place], rest[place]) / rest[place, place]
-        self.dropped_features_ = [name for name in features.columns if name not in kept]
-        return kept
+        values = {n: c.codes if isinstance(c, Labels) else c.values for n, c in columns.items()}
+        known = {name: each[~columns[name].missing()] for name, each in values.items()}
+        # Where only being missing varies, shrinkage can make use of that.
+        is_shrunk = getattr(self, "shrink", False)
+        kept = [
+            n
+            for n, each in known.items()
+            if each.size and (np.ptp(each) or (is_shrunk and each.size < values[n].size))
+        ]
+        numbers = [
+            n for n in kept if isinstance(columns[n], Numbers) and not columns[n].missing().any()
+        ]
+        if numbers and not is_shrunk:
+            centred = np.array([values[name] - values[name][0] for name in numbers])
+            centred -= centred.mean(axis=1, keepdims=True)
+            rest = centred @ centred.T
+            for place, (name, size) in enumerate(zip(numbers, np.diag(rest).copy(), strict=True)):
+                if rest[place, place] > 1e-9 * size:
+                    rest = rest - np.outer(rest[place], rest[place]) / rest[place, place]
+                else:
+                    kept.remove(name)
+        self.dropped_features_ = [name for name in columns if name not in kept]
+        return {name: columns[name] for name in kept}
 
-    def _named(self, table: pd.DataFrame, column: Column) -> str:
-        names = list(table.columns[: self.n_features_in_])
+    def _named(self, column: Column) -> str:
+        names = self._names
         if isinstance(column, int | np.integer) and -len(names) <= column < len(names):
             return names[column]
         if column not in names:
             raise OptionError(f"X has no column {column!r}. {suggestion(str(column), names)}")
         return str(column)
 
-    def _predicted(self, x: Any, scale: str) -> np.ndarray:
+    def _predicted(self, x: Any, scale: str, exposure: Any = None) -> Any:
         check_is_fitted(self)
-        table = self._table(self._validated(x, reset=False))
-        return self.result_.predict(table, scale=scale).to_numpy(copy=True)
+        table, model = self._table(x, reset=False), self.result_
+        if model.response.offsets:
+            given = np.ones(len(table)) if exposure is None else exposure
+            table = table.with_column(_EXPOSURE, _per_row(given, "exposure", len(table)))
+        elif exposure is not None:
+            raise OptionError("The model was fitted without an exposure.")
+        for each in model.encoding.variables if not model.is_shrunk else ():
+            if each.levels and (name := each.source.column):  # A new level counts as missing.
+                own = as_labels(table, name)
+                codes = np.append(places(own.levels, each.levels), -1)[own.codes]
+                table = table.with_column(name, pd.Categorical.from_codes(codes, each.levels))
+        found = model.predict(table, scale=scale)
+        if np.isnan(found.to_numpy()).any():
+            raise DataError("A row of X lacks the threshold's own column, and cannot be scored.")
+        return found if scale == "terms" else found.to_numpy(copy=True)
 
 
 class _Classifier(ClassifierMixin, _Estimator):
+    class_weight: Any
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        x, y = self._validated(X, y=y, ensure_min_samples=2)
+        table, y = self._target(X, y, None)
         check_classification_targets(y)
         if type_of_target(y) != "binary":
             raise DataError("Only binary classification is supported. y has more than two classes.")
         self.classes_, codes = np.unique(y, return_inverse=True)
-        return self._fit(x, codes, sample_weight, groups)
+        if self.class_weight is not None:
+            own = (
+                np.ones(y.size)
+                if sample_weight is None
+                else _per_row(sample_weight, "sample_weight", y.size)
+            )
+            by_class = compute_class_weight(
+                self.class_weight, classes=self.classes_, y=y, sample_weight=own
+            )
+            # As sampling weights, whose scale claims no more rows than there are.
+            sample_weight = own * by_class[codes] / (1 if np.ptp(by_class) == 0 else np.pi)
+        return self._fit(table, codes, sample_weight, groups, None)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The log odds of the second class."""
@@ -148,50 +232,86 @@ class _Classifier(ClassifierMixin, _Estimator):
 
 
 class _Regressor(RegressorMixin, _Estimator):
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        x, y = self._validated(X, y=y, y_numeric=True, ensure_min_samples=2)
-        return self._fit(x, y, sample_weight, groups)
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, exposure: Any = None
+    ) -> Self:
+        """`exposure` multiplies the mean of a family with the log link, as time does a count's."""
+        if exposure is not None and Family.of(self.family, self.link).link_name != "log":
+            raise OptionError("exposure is for a family with the log link, such as poisson.")
+        return self._fit(*self._target(X, y, np.float64), sample_weight, groups, exposure)
 
-    def predict(self, X: Any) -> np.ndarray:
-        return self._predicted(X, "response")
+    def predict(self, X: Any, exposure: Any = None) -> np.ndarray:
+        """For one unit of any exposure, unless that is given."""
+        return self._predicted(X, "response", exposure)
 
 
-def _formula(linear: Sequence[str], curves: Sequence[str] = ()) -> str:
-    return f"{quote(_OUTCOME)} ~ {' + '.join(['1', *map(quote, linear), *curves])}"
+def _formula(terms: Sequence[str]) -> str:
+    return f"{quote(_OUTCOME)} ~ {' + '.join(terms) or '1'}"
+
+
+def _plain(columns: Mapping[str, Labels | Numbers]) -> str:
+    return _formula(
+        [quote(n) if isinstance(c, Numbers) else f"C({quote(n)})" for n, c in columns.items()]
+    )
 
 
 class _Clusters(_Estimator):
-    def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
-        return api.cluster(_formula(columns), table, **options)
+    def _analyse(self, table: Table, columns: Any, weights: np.ndarray, options: Any) -> Model:
+        return api.cluster(_plain(columns), table, **options)
+
+
+class _Thresholds(_Estimator):
+    def _analyse(self, table: Table, columns: Any, weights: np.ndarray, options: Any) -> Model:
+        columns.pop(at := self._named(options["at"]), None)
+        return api.threshold(_plain(columns), table, **options | {"at": at})
 
 
 class _Smooths(_Estimator):
     smooth: Sequence[Column] | None
-    k: int | None
-    order: int
-    lam: float | None
+    monotone: Mapping[Column, str] | None
+    interactions: int
+    shrink: bool
 
-    def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
-        if self.smooth is None:
-            curved = [name for name in columns if table[name].nunique() >= _FEWEST_CURVED_VALUES]
-        else:
-            curved = [self._named(table, each) for each in self.smooth]
-        given = {"k": self.k, "order": self.order, "lam": self.lam}
-        settings = "".join(f", {key}={value}" for key, value in given.items() if value is not None)
-        linear = [name for name in columns if name not in curved]
-        formula = _formula(linear, [f"s({quote(name)}{settings})" for name in curved])
-        return api.smooth(formula, table, **options)
+    def predict_terms(self, X: Any) -> pd.DataFrame:
+        """Each term's share of each row's linear predictor, against an average row's."""
+        return self._predicted(X, "terms")
+
+    def _analyse(self, table: Table, columns: Any, weights: np.ndarray, options: Any) -> Model:
+        features = [feature(name, each, weights, self.shrink) for name, each in columns.items()]
+        shapes = {self._named(name): each for name, each in (self.monotone or {}).items()}
+        curved = [each.name for each in features if each.is_curved]
+        if self.smooth is not None:
+            curved = [self._named(each) for each in self.smooth]
+        for name, shape in shapes.items():
+            check_choice(f"monotone[{name!r}]", shape, SHAPES)
+        given = {name: getattr(self, name) for name in ("k", "order", "lam")}
+        settings = "".join(f", {k}={each}" for k, each in given.items() if each != _DEFAULTS[k])
+        allows_random = not {"weights", "groups"} & options.keys()
+        for each in features if not allows_random else ():
+            table = _pooled(table, each, columns[each.name], weights)
+
+        def fit(terms: list[str]) -> SmoothModel:
+            return api.smooth(_formula(terms), table, **options)
+
+        additive = Additive(features, [*curved, *shapes], settings, shapes, allows_random)
+        most = check_whole("interactions", self.interactions, 0, limits.TERMS)
+        return additive.fitted(fit, most * self.shrink)
 
 
-class _Thresholds(_Estimator):
-    def _analyse(self, table: pd.DataFrame, columns: list[str], options: dict[str, Any]) -> Model:
-        at = options["at"] = self._named(table, options["at"])
-        return api.threshold(_formula([name for name in columns if name != at]), table, **options)
+def _pooled(table: Table, each: Feature, column: Labels, weights: np.ndarray) -> Table:
+    """The rarest levels become the one that stands for any new level."""
+    if not each.is_factor or each.distinct <= _MOST_LEVELS:
+        return table
+    totals = np.bincount(column.codes + 1, weights, len(column.levels) + 1)[1:]
+    names = np.array([*column.levels, None], dtype=object)
+    names[np.argsort(-totals, kind="stable")[_MOST_LEVELS:]] = NEW_LEVEL
+    return table.with_column(each.name, names[column.codes])
 
 
 # The parameters that no verb has, and those whose default differs from the verb's.
-_DEFAULTS = {"smooth": None, "k": None, "order": 2, "lam": None, "random_state": 0}
-_CHANGED = {"at": 0, "family": "gaussian"}
+_DEFAULTS: dict[str, Any] = {"smooth": None, "k": None, "order": 2, "lam": None, "random_state": 0}
+_DEFAULTS |= {"monotone": None, "interactions": 12, "class_weight": None}
+_CHANGED = {"at": 0, "family": "gaussian", "shrink": True}
 
 
 def _estimator(
@@ -202,10 +322,11 @@ def _estimator(
     if bases[1] is _Classifier:
         del declared["family"]
     defaults = _DEFAULTS | {name: _CHANGED.get(name, each) for name, each in declared.items()}
-    first = positional.split()
+    first, more = positional.split(), ["class_weight"] * (bases[1] is _Classifier)
+    more += ["monotone", "interactions"] * (bases[0] is _Smooths)
     parameters = [
         (each, Any, field(default=defaults[each], kw_only=each not in first))
-        for each in dict.fromkeys([*first, *declared])
+        for each in dict.fromkeys([*first, *more, *declared])
     ]
     own = {"_passed": tuple(declared), "__doc__": text}
     return make_dataclass(
@@ -232,8 +353,8 @@ SmoothClassifier = _estimator(
     (_Smooths, _Classifier),
     SmoothOptions,
     "smooth k order lam firth",
-    "Additive binary regression. `smooth` lists the curved columns: by default, all with 10 "
-    "distinct values or more.",
+    "Additive binary regression, shrunk, with at most so many pairwise `interactions`. `smooth` "
+    "lists the curved columns, and `monotone` maps some to 'increasing' or 'decreasing'.",
 )
 SmoothRegressor = _estimator(
     "SmoothRegressor",

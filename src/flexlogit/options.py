@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from flexlogit import limits
-from flexlogit.errors import OptionError, check_between, check_choice, check_whole
+from flexlogit.errors import OptionError, check_between, check_choice, check_flag, check_whole
 
 OUTCOME, SAMPLE = "Outcome", "Groups, surveys and series"
 READING, RUNNING, PAPER = "Reading the file", "Running", "For a paper"
@@ -121,6 +121,16 @@ class Options(_Declared):
         SAMPLE,
         typed=str | None,
     )
+    missing: str = option(
+        "drop",
+        "What becomes of a row that lacks a covariate: drop; or indicator, to keep it and "
+        "estimate what being missing adds.",
+        estimator=False,
+    )
+    select: bool = option(
+        False,
+        "Penalise each curve's straight line too, so that a useless curve shrinks to nothing.",
+    )
     seed: int = option(
         0,
         "The same seed gives the same answer, on any number of threads.",
@@ -141,6 +151,8 @@ class Options(_Declared):
 
     def __post_init__(self) -> None:
         """Each subclass checks its own options, and calls on."""
+        check_choice("missing", self.missing, ("drop", "indicator"))
+        check_flag("select", self.select)
         check_whole("seed", self.seed, 0, 2**64 - 1)
         if self.n_jobs not in (None, -1):
             check_whole("n_jobs", self.n_jobs, 1, 1024)
@@ -244,7 +256,17 @@ class _Distributed(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class SmoothOptions(_Distributed, RegressionOptions):
-    """Fit a regression in which terms written as s(u, k=, order=, by=, lam=, knots=) are curves."""
+    """Fit a regression in which terms written as s(u) are curves, and te(u, v) surfaces."""
+
+    shrink: bool = option(
+        False,
+        "For prediction: shrink every term, as far as all of them together suggest. Collinear "
+        "terms and new levels are then allowed, and there are no p-values.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_flag("shrink", self.shrink)
 
 
 @dataclass(frozen=True)

@@ -45,10 +45,15 @@ def request_of(options: Options) -> Request:
     if (formula.times or formula.strata) and (is_mixture or getattr(options, "dispersion", None)):
         what = "A mixture has no form" if is_mixture else "There is no dispersion"
         raise OptionError(f"{what} for Surv() or strata().")
-    is_free = not any(getattr(options, name, None) is not None for name in ("firth", "dispersion"))
+    if is_mixture and any(each.shape for each in formula.smooths):
+        raise FormulaError("A mixture's curves cannot be held monotone. Leave out shape.")
+    shrink = getattr(options, "shrink", False)
+    is_free = not shrink and not any(
+        getattr(options, name, None) is not None for name in ("firth", "dispersion")
+    )
     return Request(
         options.formula, family, *columns, options.event, plan, serial, options.std_errors, named,
-        is_free and not is_mixture,
+        is_free and not is_mixture, options.missing == "indicator", options.select, shrink,
     )  # fmt: skip
 
 
@@ -117,6 +122,8 @@ def model_fields(
         "about": about(verb, options, dataset, fit),
         "response": dataset.response,
         "raw": dataset.raw,
+        "fills": dataset.fills,
+        "term_moments": {},
         "training": dataset.frames.items[0] if is_local else None,
         "sampling": (dataset.plan, dataset.dependence.design)
         if dataset.family.is_relative

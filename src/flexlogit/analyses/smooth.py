@@ -15,13 +15,13 @@ def analyse(options: SmoothOptions) -> SmoothModel:
 
 
 def smooth_model(options: SmoothOptions, dataset: Dataset) -> SmoothModel:
-    dataset = dataset.along([each.covariate for each in dataset.formula.smooths])
+    dataset = dataset.along(
+        [each.covariate for each in dataset.formula.smooths if not each.partner]
+    )
     encoding, fit, notes = fit_regression(dataset, dataset.formula, options.dispersion)
     variance = Variance.of(fit.finite(options.firth), options.cov_type)
     model = SmoothModel(
         **model_fields("smooth", options, dataset, variance.fit),
         **regression_fields(variance, encoding, dataset, [*dataset.notes, *notes], options.level),
-        estimates=variance.estimates,
-        deviance=fit.loglik_and_deviance[1],
     )
     return with_baseline(model, dataset)

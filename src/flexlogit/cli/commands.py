@@ -45,7 +45,7 @@ def predict(
     data: Data,
     /,
     *,
-    scale: Literal["response", "link"] = "response",
+    scale: Literal["response", "link", "terms"] = "response",
     level: float | None = None,
     population: Flag = False,
     horizon: float | None = None,
@@ -60,7 +60,7 @@ def predict(
     model
         A file written by --save.
     scale
-        Probabilities, counts or means; or the linear predictor.
+        Probabilities, counts or means; the linear predictor; or each term's share of that.
     level
         Of the confidence intervals; by default the model's.
     population
@@ -68,7 +68,7 @@ def predict(
     horizon
         For a time to event: the risk by this time, instead of the relative hazard.
     output
-        Write the rows and their predictions here, instead of to standard output.
+        Write the rows and their predictions to this CSV or Parquet file, not to standard output.
     json
         Print the predictions alone, as JSON.
     """

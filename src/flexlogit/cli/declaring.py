@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import MISSING, Field, dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
@@ -45,6 +45,10 @@ class Outputs:
     """Write the crude and adjusted table, as .docx, .tex, .md or .csv."""
     figure: Path | None = None
     """Write the figures, as .pdf, .svg or .png. Each kind's name is added to the file's."""
+    sql: Path | None = None
+    """Write the model's prediction as one SQL expression."""
+    dialect: Literal["duckdb", "sqlite"] = "duckdb"
+    """Of that SQL."""
     imputation: str | None = None
     """Column that numbers stacked imputations. Each is fitted, and the results are pooled."""
 

@@ -4,8 +4,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -21,17 +22,19 @@ from flexlogit.design.formula import Input
 from flexlogit.design.syntax import Name
 from flexlogit.errors import OptionError
 from flexlogit.options import VERBS
-from flexlogit.report.files import replacing, write_csv
+from flexlogit.report.files import replacing, write_rows
 from flexlogit.report.tables import check_table_path, write_table
 from flexlogit.results.change import ChangeTest
 from flexlogit.results.cluster import ClusterModel
 from flexlogit.results.exploration import Exploration
 from flexlogit.results.mixed import MixedModel
 from flexlogit.results.model import Model
+from flexlogit.results.scoring import ScoringModel
 from flexlogit.results.survival import SurvivalModel
 from flexlogit.saving.storage import load
+from flexlogit.tables.blocks import blocks
 from flexlogit.tables.columns import as_labels
-from flexlogit.tables.files import Piped, example_path, is_partitioned, open_table
+from flexlogit.tables.files import PARQUET, Piped, example_path, is_partitioned, open_table
 from flexlogit.tables.table import ReadOptions
 lazy from flexlogit.report.plots import document
 
@@ -70,7 +73,7 @@ def run(
     if outputs.figure and outputs.figure.suffix.lower() not in (".pdf", ".svg", ".png"):
         raise OptionError("A figure's file must end in .pdf, .svg or .png.")
     inputs = [data, *filter(None, [paper.get("validation_data")])]
-    targets = [outputs.report, outputs.save, outputs.output, curves, outputs.table]
+    targets = [outputs.report, outputs.save, outputs.output, curves, outputs.table, outputs.sql]
     _check_targets(inputs, [*targets, outputs.figure])
     source = _source(data)
     with _stopping_at_once(), progress_bar():
@@ -82,7 +85,9 @@ def run(
         shown = model.study(**paper) if paper or outputs.table else result
         page = shown.report() if outputs.report else ""
         figures = _figures(shown, outputs.figure, paper.get("labels")) if outputs.figure else {}
-        tables = {}
+        if outputs.sql and not isinstance(model, ScoringModel):
+            raise OptionError("--sql is for one regression: not a mixture, a test or a pool.")
+        query, tables = model.to_sql(outputs.dialect) if outputs.sql else "", {}
         if outputs.output:
             tables[outputs.output] = _output_table(result, source, options)
         if curves:
@@ -101,8 +106,10 @@ def run(
         with replacing(path) as stream:
             stream.buffer.write(content)
     for path, table in tables.items():
-        with replacing(path) as stream:
-            write_csv(table, stream)
+        _write([table], path)
+    if outputs.sql:
+        with replacing(outputs.sql) as stream:
+            stream.write(query + "\n")
     print(shown.to_json() if outputs.json else shown.summary())
 
 
@@ -139,25 +146,45 @@ def predict(
 ) -> None:
     _check_targets([str(model_path), data], [output])
     _check_tables(output)
-    with _stopping_at_once():
-        model, source = load(model_path), _source(data)
-        if horizon is not None:
-            if not isinstance(model, SurvivalModel):
-                raise OptionError("--horizon is for a model of a time to event.")
-            model = model.at_horizon(horizon)
-        options |= {"population": True} if population and isinstance(model, MixedModel) else {}
-        added = _scores(model, source, reading, **options)
-        table = _beside_input(added, model, source, reading)
+    model, counts = load(model_path), np.zeros(2, dtype=int)
+    if horizon is not None:
+        if not isinstance(model, SurvivalModel):
+            raise OptionError("--horizon is for a model of a time to event.")
+        model = model.at_horizon(horizon)
+    options |= {"population": True} if population and isinstance(model, MixedModel) else {}
+
+    def scored() -> Iterator[pd.DataFrame]:
+        opening = "["
+        for own, whole in blocks(data, model.wanted(), reading):
+            with _stopping_at_once() if output is None else nullcontext():
+                added = _scores(model, own, {}, **options)
+            counts[:] += added.iloc[:, -1].isna().sum(), len(added)
+            if as_json and len(added):
+                print(
+                    opening,
+                    added.to_json(orient="records", double_precision=15)[1:-1],
+                    sep="",
+                    end="",
+                )
+                opening = ","
+            yield _beside(whole.frame, added)
+        if as_json:
+            print("[]" if opening == "[" else "]")
+
     if output is not None:
-        with replacing(output) as stream:
-            write_csv(table, stream)
-    if as_json:
-        print(added.to_json(orient="records", double_precision=15))
-    elif output is None:
-        write_csv(table, sys.stdout, for_terminal=sys.stdout.isatty())
-    if unscored := int(added["estimate"].isna().sum()):
+        _write(scored(), output)
+    elif as_json:
+        deque(scored(), maxlen=0)
+    else:
+        write_rows(scored(), sys.stdout)
+    if unscored := counts[0]:
         were = "was" if unscored == 1 else "were"
-        say(f"{unscored:,} of {len(added):,} rows {were} left unscored, for a missing value.")
+        say(f"{unscored:,} of {counts[1]:,} rows {were} left unscored, for a missing value.")
+
+
+def _write(parts: Iterable[pd.DataFrame], path: Path) -> None:
+    with replacing(path) as stream:
+        write_rows(parts, stream, path.suffix.lower() in PARQUET)
 
 
 def _source(data: str) -> Any:
@@ -165,6 +192,8 @@ def _source(data: str) -> Any:
 
 
 def _scores(model: Model, source: Any, reading: ReadOptions, **options: Any) -> pd.DataFrame:
+    if options.get("scale") == "terms":
+        return model.predict(source, **options, **reading).add_prefix("term_")
     scores = model.predict(source, interval=True, **options, **reading)
     if model.family.levels:
         options["scale"] = "probabilities"
@@ -175,11 +204,8 @@ def _scores(model: Model, source: Any, reading: ReadOptions, **options: Any) -> 
     return scores
 
 
-def _beside_input(
-    added: pd.DataFrame, model: Model, source: Any, reading: ReadOptions
-) -> pd.DataFrame:
+def _beside(table: pd.DataFrame, added: pd.DataFrame) -> pd.DataFrame:
     """No column of the user's is replaced: a new one that would clash gets a prefix."""
-    table = open_table(source, model.wanted(everything=True), reading, verbatim=True).frame
     while set(added.columns) & set(table.columns):
         added = added.rename(columns=lambda name: f"new_{name}" if name in table.columns else name)
     return pd.concat([table, added], axis=1)
@@ -190,13 +216,16 @@ def _output_table(result: Any, source: Any, reading: ReadOptions) -> pd.DataFram
         return result.process
     if isinstance(result, Exploration):
         return result.findings
-    return _beside_input(_scores(result, None, {}), result, source, reading)
+    table = open_table(source, result.wanted(everything=True), reading, verbatim=True)
+    return _beside(table.frame, _scores(result, None, {}))
 
 
 def _check_tables(*paths: Path | None) -> None:
     for path in filter(None, paths):
-        if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".dta", ".sav", ".tsv"):
-            raise OptionError(f"Tables are written as CSV. Name the file {path.stem + '.csv'!r}.")
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".dta", ".sav", ".tsv"):
+            raise OptionError(
+                f"Tables are written as CSV or Parquet. Name the file {path.stem + '.csv'!r}."
+            )
 
 
 def _input_path(given: str) -> Path:

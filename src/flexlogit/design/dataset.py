@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from flexlogit.design import learning, strata, timing
+from flexlogit.design import learning, missing, strata, timing
 from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.formula import (
     Formula,
@@ -18,11 +18,12 @@ from flexlogit.design.formula import (
 from flexlogit.design.frame import Frame
 from flexlogit.design.grouping import RandomColumns, check_identifiers, group_codes, whole_groups
 from flexlogit.design.request import Request, named_input, names_of_pi
-from flexlogit.design.response import Response
+from flexlogit.design.response import NEW_LEVEL, Response
 from flexlogit.design.summaries import dropping_notes, summary
 from flexlogit.design.survey import Plan, learn_design
 from flexlogit.design.syntax import Name, parse_expression
 from flexlogit.engine import parallel
+from flexlogit.engine.algebra import first_dependent
 from flexlogit.engine.chunks import Chunks, spans
 from flexlogit.errors import DataError, FormulaError, OptionError
 from flexlogit.families import Family
@@ -66,6 +67,9 @@ class Dataset:
     time: tuple[Input, float] | None = None  # Of the series, with its step.
     constant: frozenset[Input] = frozenset()  # Within every stratum or matched set.
     wanted: Wanted = Wanted(())  # noqa: RUF009
+    fills: tuple[missing.Fill, ...] = ()
+    select: bool = False
+    shrink: bool = False
 
     @property
     def family(self) -> Family:
@@ -117,7 +121,7 @@ class Dataset:
     def encoding(self, formula: Formula, centered: bool = True) -> Encoding:
         variables = [self.variables[each] for each in formula.inputs]
         return learning.learn_encoding(
-            self.frames, variables, formula.terms, centered, self.constant
+            self.frames, variables, formula.terms, centered, self.constant, self.shrink
         )
 
     def rows(self, encoding: Encoding, carry: Carry | None = None) -> Chunks[Rows]:
@@ -139,6 +143,14 @@ def prepare(
         raise OptionError("Surv() and strata() need the rows in one machine's memory, not on Dask.")
     extra = [each.with_pi(names_of_pi(first)) for each in extra]
     named = {text: named_input(text, first) for text in request.named}
+    fills, kept = dict[missing.Fill, int](), list[str]()
+    if request.keeps_missing:
+        spared = [*response.inputs, *named.values(), *formula.random_factors, *plan.required]
+        spared += filter(None, [plan.groups, plan.subset, serial])
+        fills = missing.learn_fills(first, tables, [*formula.inputs, *extra], spared)
+        formula, kept = missing.with_indicators(formula, fills)
+        tables = tables.derive(missing.filled, list(fills))
+        first = missing.filled(first, list(fills))
     terms = list(dict.fromkeys([*formula.inputs, *extra, *named.values()]))
     raw = raw_inputs(terms)
     factors = [*formula.random_factors, *filter(None, [plan.groups])]
@@ -180,6 +192,13 @@ def prepare(
             source, [s.terms[place] for s in parts], response.mean_weight
         )
         notes += joined
+        if request.shrink and (levels := variables[source].levels):
+            known = [each for each in levels if each != NEW_LEVEL]
+            usual = levels[int(variables[source].typical)]
+            levels = (*known, NEW_LEVEL)
+            variables[source] = replace(
+                variables[source], levels=levels, typical=float(levels.index(usual))
+            )
     described = tuple(
         learning.learn_raw(source, [s.terms[place] for s in parts])
         for place, source in enumerate(raw, len(terms))
@@ -207,10 +226,32 @@ def prepare(
         raise DataError(f"freq_weights repeat the times in {serial.label!r}. A series cannot.")
     dataset = Dataset(
         formula, response, plan, frames, variables, described, totals, dropped, first.reading,
-        (*notes, *joined), Dependence(design, is_weighted=bool(plan.weights)), serial or is_sought,
-        named, constant=constant,
+        (*notes, *kept, *joined), Dependence(design, is_weighted=bool(plan.weights)),
+        serial or is_sought, named, constant=constant, fills=tuple(fills), select=request.select,
     )  # fmt: skip
-    return _with_random_effects(dataset) if formula.random else dataset
+    dataset = _with_random_effects(dataset) if formula.random else dataset
+    if request.shrink:
+        return replace(dataset, shrink=True)
+    return _without_idle_indicators(dataset) if fills else dataset
+
+
+def _gram(rows: Rows) -> np.ndarray:
+    return rows.gram(np.ones(len(rows)))
+
+
+def _without_idle_indicators(dataset: Dataset) -> Dataset:
+    """Columns are often missing together, or just where a factor has some level."""
+    formula = dataset.formula
+    own = {each.indicator.label: (each.indicator,) for each in dataset.fills}
+    if not set(own.values()) & set(formula.terms):
+        return dataset
+    encoding = dataset.encoding(formula)
+    gram, names = dataset.rows(encoding).total(_gram), encoding.names
+    order = sorted(range(len(names)), key=lambda column: names[column] in own)
+    while (found := first_dependent(gram[np.ix_(order, order)])) is not None:
+        if (name := names[order.pop(found)]) in own:
+            formula = formula.without_term(own[name])
+    return replace(dataset, formula=formula)
 
 
 def _with_random_effects(dataset: Dataset) -> Dataset:

@@ -7,8 +7,8 @@ from flexlogit.design.syntax import Name
 
 
 def columns_of(term: Term | SmoothRequest) -> set[str]:
-    inputs = (term.covariate, term.by) if isinstance(term, SmoothRequest) else term
-    return {name for each in inputs if each for name in each.columns}
+    inputs = term.inputs if isinstance(term, SmoothRequest) else term
+    return {name for each in inputs for name in each.columns}
 
 
 def alone(formula: Formula, column: str) -> Formula:
@@ -29,8 +29,8 @@ def plain(formula: Formula, column: str, other: str | None = None) -> Formula:
     def changed(term: Term) -> Term:
         return tuple(dict.fromkeys(own if set(each.columns) == {column} else each for each in term))
 
-    curves = [each for each in formula.smooths if set(each.covariate.columns) == {column}]
-    terms = [*map(changed, formula.terms), *((own, each.by) for each in curves if each.by), (own,)]
+    curves = [s for s in formula.smooths if any(set(c.columns) == {column} for c in s.covariates)]
+    terms = [*map(changed, formula.terms), *(changed(each.inputs) for each in curves), (own,)]
     found = replace(formula, terms=(), smooths=tuple(s for s in formula.smooths if s not in curves))
     for term in terms:
         found = found.with_term(term)

@@ -4,17 +4,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import accumulate, product
 
 import numpy as np
 
 from flexlogit import limits
-from flexlogit.design.formula import Input
+from flexlogit.design.formula import Input, smooth_label
 from flexlogit.design.frame import Frame
 from flexlogit.design.response import level_codes
 from flexlogit.engine.matrix import Matrix, Pieces
 from flexlogit.engine.simd import LANES
 from flexlogit.engine.splines import Spline
+from flexlogit.engine.tensor import Tensor
 from flexlogit.errors import DataError, LimitError
 from flexlogit.tables.columns import Numbers
 
@@ -84,11 +85,29 @@ class Block:
 
 @dataclass(frozen=True)
 class Curve:
-    """A smooth term: one spline, or one for each level of `by`."""
+    """One spline, or one for each level of `by`, or an interaction with `partner`."""
 
     covariate: int
     by: int | None
     spline: Spline
+    partner: int | None = None
+    across: Spline | None = None  # The partner's.
+
+    def __post_init__(self) -> None:
+        if (self.partner is None) != (self.across is None) or (self.across and self.by is not None):
+            raise ValueError("a surface has two covariates and two splines")
+
+    @cached_property
+    def basis(self) -> Spline | Tensor:
+        return Tensor(self.spline, self.across) if self.across else self.spline
+
+    @property
+    def covariates(self) -> tuple[int, ...]:
+        return (self.covariate,) if self.partner is None else (self.covariate, self.partner)
+
+    @property
+    def bands(self) -> int:
+        return 2 * self.spline.order if self.across else 1
 
 
 @dataclass(frozen=True)
@@ -106,9 +125,9 @@ class Encoding:
         """Kernels do not check their bounds, so an encoding read from a file is checked here."""
         known = range(len(self.variables))
         used = [v for block in self.blocks for v in block.variables]
-        used += [v for curve in self.curves for v in (curve.covariate, curve.by) if v is not None]
+        used += [v for curve in self.curves for v in (*curve.covariates, curve.by) if v is not None]
         if not all(v in known for v in used) or any(
-            self.variables[c.covariate].levels for c in self.curves
+            self.variables[v].levels for c in self.curves for v in c.covariates
         ):
             raise ValueError("a term refers to no fitting variable")
         if any(
@@ -116,7 +135,7 @@ class Encoding:
         ):
             raise ValueError("a factor's typical level is not one of its levels")
         curves = [
-            c.spline.size * (1 if c.by is None else self.variables[c.by].width(True))
+            c.basis.size * (1 if c.by is None else self.variables[c.by].width(True))
             for c in self.curves
         ]
         columns = sum(map(self.block_width, self.blocks)) + sum(curves)
@@ -179,13 +198,32 @@ class Encoding:
         """Each fitted curve's term, level of `by`, label and columns."""
         start = len(self.names)
         for curve in self.curves:
-            label = f"s({self.variables[curve.covariate].source.label})"
+            label = smooth_label([self.variables[v].source for v in curve.covariates])
             by = None if curve.by is None else self.variables[curve.by]
             labels = [f"{label}:{name}" for name in by.names(True)] if by else [label]
             for level, each in enumerate(labels):
-                columns = slice(start, start + curve.spline.size)
+                columns = slice(start, start + curve.basis.size)
                 yield curve, level if by and by.levels else None, each, columns
                 start = columns.stop
+
+    @cached_property
+    def curve_bands(self) -> list[int]:
+        """Each curve's first band in the matrix."""
+        sizes = [each.bands for each in self.curves]
+        return list(accumulate(sizes, initial=len(self.band_blocks)))[:-1]
+
+    @cached_property
+    def term_columns(self) -> dict[str, list[int]]:
+        """In the formula's order, but for the curves, which come last."""
+        found: dict[str, list[int]] = {block.term: [] for block in self.blocks}
+        for column, block in enumerate(self.column_blocks):
+            found[block.term].append(column)
+        for curve, _, label, columns in self.splines():
+            if curve.by is not None:
+                own = smooth_label([self.variables[curve.covariate].source])
+                label = f"{own}:{self.variables[curve.by].source.label}"
+            found.setdefault(label, []).extend(range(columns.start, columns.stop))
+        return found
 
     def read(self, frame: Frame) -> list[np.ndarray]:
         return [variable.read(frame) for variable in self.variables]
@@ -202,10 +240,15 @@ class Encoding:
         shape = len(cell_starts), count
         cells, positions = np.empty(shape, dtype=np.int32), np.zeros(shape)
         multiplied = any(c.by is not None and not self.variables[c.by].levels for c in self.curves)
+        multiplied |= any(each.across for each in self.curves)
         factors = np.ones(shape if multiplied else (0, count))
         for band, block in enumerate(self.band_blocks):
             cells[band] = values[block.variables[0]]
-        for band, curve in enumerate(self.curves, len(self.band_blocks)):
+        for band, curve in zip(self.curve_bands, self.curves, strict=True):
+            if isinstance(curve.basis, Tensor):
+                own, both = slice(band, band + curve.bands), (values[v] for v in curve.covariates)
+                cells[own], positions[own], factors[own] = curve.basis.locate(*both)
+                continue
             cells[band], positions[band] = curve.spline.locate(values[curve.covariate])
             if curve.by is not None and self.variables[curve.by].levels:
                 cells[band] += values[curve.by] * len(curve.spline.first)
@@ -243,7 +286,7 @@ class Encoding:
         powers = max((2 * curve.spline.order for curve in self.curves), default=1)
         lanes = -(-powers // LANES) * LANES
         firsts, polynomials = [np.zeros(0, dtype=np.int64)], [np.zeros((0, powers, lanes))]
-        starts = []
+        starts: list[int] = []
 
         def add(first: np.ndarray, pieces: np.ndarray, new_band: bool) -> None:
             if new_band:
@@ -258,7 +301,10 @@ class Encoding:
             add(width + np.maximum(column, 0), (column >= 0)[:, None, None], True)
             width += self.block_width(block)
         for curve, level, _, columns in self.splines():
-            add(columns.start + curve.spline.first, curve.spline.polynomials, not level)
+            for start in range(columns.start, columns.stop, curve.spline.size):
+                is_first = not level and start == columns.start
+                add(start + curve.spline.first, curve.spline.polynomials, is_first)
+            starts += starts[-1:] * (curve.bands - 1)  # A surface's bands share their cells.
             width = columns.stop
         pieces = Pieces(np.concatenate(firsts), np.concatenate(polynomials), width)
         return pieces, np.array(starts, dtype=np.int32)

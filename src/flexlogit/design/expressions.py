@@ -51,7 +51,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "||": np.logical_or,
 }
 _MIRRORED = str.maketrans("<>", "><")
-WHOLE_TERMS = ("C", "factor", "center", "scale", "poly", "offset", "s", "strata", "Surv")
+WHOLE_TERMS = ("C", "factor", "center", "scale", "poly", "offset", "s", "te", "strata", "Surv")
 
 
 def check_expression(node: Node) -> None:
@@ -63,10 +63,14 @@ def check_expression(node: Node) -> None:
                 raise FormulaError(f"{name}() cannot be used inside {node}. Give it its own term.")
             if name == "cbind":
                 raise FormulaError("Write the successes left of ~, and name the totals in trials=.")
+            if name == "clip":
+                if len(part.arguments) != 3 or part.keywords:
+                    raise FormulaError(f"Write clip(x, lowest, highest), not {part}.")
+                continue
             if name not in _FUNCTIONS:
                 raise FormulaError(
                     f"{name!r} is not a function that formulas allow; they never run code. "
-                    f"Choose from {quoted([*_FUNCTIONS, *WHOLE_TERMS], 20)}."
+                    f"Choose from {quoted([*_FUNCTIONS, 'clip', *WHOLE_TERMS], 30)}."
                 )
             if len(part.arguments) != 1 or part.keywords:
                 raise FormulaError(f"{name}() takes exactly one argument, unlike {part}.")
@@ -128,6 +132,8 @@ def _compute(node: Node, table: Table, missing: np.ndarray) -> Any:
             assert isinstance(column, Numbers)
             missing |= column.missing()
             return column.values
+        case Call(_, (_, _, _) as arguments):
+            return np.clip(*(_compute(each, table, missing) for each in arguments))
         case Call(function, (argument,)):
             return _FUNCTIONS[function.removeprefix("np.") or "I"](
                 _compute(argument, table, missing)
@@ -141,7 +147,7 @@ def _compute(node: Node, table: Table, missing: np.ndarray) -> Any:
             relation in COMPARISONS and (days := _dates(table, name, relation, text)) is not None
         ):
             missing |= np.isnan(days)
-            return _OPERATORS[relation](days, _day(text)).astype(float)
+            return _OPERATORS[relation](days, day_of(text)).astype(float)
         case Chain(
             Name(name), (("==" | "!=" as relation, Literal(text=str(level)) as literal),)
         ) if isinstance(literal.value, str) or table.series(name).dtype.kind != "f":
@@ -176,7 +182,7 @@ def _dates(table: Table, name: str, relation: str, text: str) -> np.ndarray | No
     return None
 
 
-def _day(text: str) -> float:
+def day_of(text: str) -> float:
     """No option of reading applies, or the formula would mean another day for another file."""
     try:
         return dates.parse_dates([text], None, lambda _: text)[0]

@@ -1,7 +1,7 @@
 """What a formula asks for: its response, its linear terms and its smooths."""
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import cast
@@ -15,7 +15,8 @@ from flexlogit.tables.columns import label_of
 from flexlogit.tables.dates import looks_like_date
 from flexlogit.tables.table import Wanted
 
-_SPECIAL = "s", "offset", "strata"
+SHAPES = {"increasing": 1, "decreasing": -1}
+_SPECIAL = "s", "te", "offset", "strata"
 
 
 @dataclass(frozen=True)
@@ -104,16 +105,38 @@ class SmoothRequest:
     order: int = 2
     lam: float | None = None
     all_knots: bool = False
+    period: float | None = None
+    shape: str | None = None
+    df: float | None = None
+    partner: Input | None = None  # With one, this is their interaction alone.
+
+    @property
+    def covariates(self) -> tuple[Input, ...]:
+        return (self.covariate, self.partner) if self.partner else (self.covariate,)
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return (*self.covariates, self.by) if self.by else self.covariates
 
     @property
     def label(self) -> str:
-        return f"s({self.covariate.label})" + (f":{self.by.label}" if self.by else "")
+        return smooth_label(self.covariates) + (f":{self.by.label}" if self.by else "")
+
+    def with_inputs(self, change: Callable[[Input], Input]) -> SmoothRequest:
+        by, partner = (each and change(each) for each in (self.by, self.partner))
+        return replace(self, covariate=change(self.covariate), by=by, partner=partner)
 
     def __str__(self) -> str:
         given = {"by": self.by and self.by.spelling, "k": self.k, "lam": self.lam}
         given |= {"order": self.order != 2 and self.order, "knots": self.all_knots and '"all"'}
+        given |= {"period": self.period, "shape": self.shape and f'"{self.shape}"', "df": self.df}
         options = "".join(f", {name}={each}" for name, each in given.items() if each)
-        return f"s({self.covariate.spelling}{options})"
+        names = ", ".join(each.spelling for each in self.covariates)
+        return f"{'te' if self.partner else 's'}({names}{options})"
+
+
+def smooth_label(covariates: Sequence[Input]) -> str:
+    return f"{'te' if len(covariates) > 1 else 's'}({', '.join(each.label for each in covariates)})"
 
 
 Term = tuple[Input, ...]  # A product. The empty one is the intercept.
@@ -153,7 +176,7 @@ class Formula:
         """Those of the terms, random slopes and smooths, each once."""
         terms = [*self.terms, *(term for each in self.random for term in each.terms)]
         linear = [each for term in terms for each in term]
-        curved = [each for s in self.smooths for each in (s.covariate, s.by) if each]
+        curved = [each for s in self.smooths for each in s.inputs]
         return list(dict.fromkeys(linear + curved))
 
     def __str__(self) -> str:
@@ -167,10 +190,7 @@ class Formula:
         return f"Surv({left}) ~ {right}" if self.times else f"{left} ~ {right}"
 
     def with_pi(self, names: Container[str]) -> Formula:
-        smooths = (
-            replace(s, covariate=s.covariate.with_pi(names), by=s.by and s.by.with_pi(names))
-            for s in self.smooths
-        )
+        smooths = (s.with_inputs(lambda each: each.with_pi(names)) for s in self.smooths)
 
         def filled(terms: tuple[Term, ...]) -> tuple[Term, ...]:
             return tuple(tuple(each.with_pi(names) for each in term) for term in terms)
@@ -229,18 +249,28 @@ def _read(text: str, others: tuple[str, ...]) -> Formula:
                 f"{special[0]} cannot be part of an interaction. For a curve per group, or one "
                 "that multiplies another column, write s(u, by=other)."
             )
-        elif special[0].function == "s":
+        elif special[0].function in ("s", "te"):
             smooths.append(_smooth(special[0]))
         else:
             offsets.append(Input.of(_arguments(special[0], ())[0], "numbers"))
     labels = [smooth.label for smooth in smooths]
     for repeated in {each for each in labels if labels.count(each) > 1}:
         raise FormulaError(f"{repeated} appears twice. Keep one of them.")
-    times, response = _outcome(left)
+    smooths, (times, response) = _with_margins(smooths), _outcome(left)
     return Formula(
         response, _ordered(terms), tuple(smooths), tuple(offsets), tuple(random), times,
         tuple(dict.fromkeys(strata)),
     )  # fmt: skip
+
+
+def _with_margins(smooths: list[SmoothRequest]) -> list[SmoothRequest]:
+    """A surface is a curve in each covariate, and their interaction. The curves come first."""
+    curves = [each for each in smooths if not each.partner]
+    surfaces = {frozenset(each.covariates): each for each in smooths if each.partner}
+    for surface in surfaces.values():
+        known = [each.covariate for each in curves if each.by is None]
+        curves += [SmoothRequest(each) for each in surface.covariates if each not in known]
+    return curves + list(surfaces.values())
 
 
 def _outcome(left: Node | None) -> tuple[tuple[Input, ...], Input | None]:
@@ -382,7 +412,10 @@ def _arguments(call: Call, allowed: Sequence[str]) -> tuple[Node, dict[str, Node
     given = dict(call.keywords)
     unnamed = call.arguments[1:]
     if call.function == "s" and unnamed:
-        raise FormulaError(f"{call} must have one covariate, and name its options: s(u, k=10).")
+        raise FormulaError(
+            f"{call} must have one covariate, and name its options: s(u, k=10). For two, write "
+            "te(u, v)."
+        )
     if not call.arguments or len(unnamed) > min(len(allowed), 1) or given.keys() - set(allowed):
         options = f" and the options {quoted(allowed)}" if allowed else ""
         raise FormulaError(f"Cannot read {call}: {call.function}() takes one column{options}.")
@@ -427,16 +460,31 @@ def _reference(node: Node) -> str:
 
 
 def _smooth(call: Call) -> SmoothRequest:
-    inner, given = _arguments(call, ("k", "order", "by", "lam", "knots"))
+    partner = None
+    options: Sequence[str] = "k", "order", "lam", "df", "by", "knots", "period", "shape"
+    if call.function == "te":
+        if len(set(call.arguments)) != 2 or len(call.arguments) > 2:
+            raise FormulaError(
+                f"{call} must have two covariates, and name its options: te(u, v, k=8)."
+            )
+        partner, options = Input.of(call.arguments[1], "numbers"), options[:4]
+    own = replace(call, arguments=call.arguments[:1]) if partner else call
+    inner, given = _arguments(own, options)
+    lam, period, df = (_positive(call, name) for name in ("lam", "period", "df"))
+    shape = str(_constant(given["shape"])) if "shape" in given else None
+    if shape not in (None, *SHAPES):
+        raise FormulaError(f'shape in {call} must be "increasing" or "decreasing".')
+    if shape and period:
+        raise FormulaError(f"{call} cannot be both cyclic and monotone.")
+    if df and (lam or df < 1):
+        raise FormulaError(f"df in {call} must be at least 1, and cannot go with lam.")
     order = (
         check_whole(f"order in {call}", _constant(given["order"]), 1, 3) if "order" in given else 2
     )
     k = _constant(given["k"]) if "k" in given else None
-    lam = _constant(given["lam"]) if "lam" in given else None
-    if isinstance(k, int) and k > limits.KNOTS:
-        raise LimitError(f"k in {call} can be at most {limits.KNOTS:,}.")
-    if lam is not None and (isinstance(lam, str) or not 0 < lam < 1e100):
-        raise FormulaError(f"lam in {call} must be a positive number.")
+    most = limits.SURFACE_KNOTS if partner else limits.KNOTS
+    if isinstance(k, int) and k > most:
+        raise LimitError(f"k in {call} can be at most {most:,}.")
     if "knots" in given and (_constant(given["knots"]) != "all" or k is not None):
         raise FormulaError(f'In {call}, write either knots="all" or a number of knots, as k=30.')
     return SmoothRequest(
@@ -444,6 +492,18 @@ def _smooth(call: Call) -> SmoothRequest:
         by=_input(given["by"]) if "by" in given else None,
         k=None if k is None else check_whole(f"k in {call}", k, 3, limits.KNOTS),
         order=order,
-        lam=None if lam is None else float(lam),
+        lam=lam,
         all_knots="knots" in given,
+        period=period,
+        shape=shape,
+        df=df,
+        partner=partner,
     )
+
+
+def _positive(call: Call, name: str) -> float | None:
+    node = dict(call.keywords).get(name)
+    value = None if node is None else _constant(node)
+    if isinstance(value, str) or not (value is None or 0 < value < 1e100):
+        raise FormulaError(f"{name} in {call} must be a positive number.")
+    return value and float(value)

@@ -106,9 +106,11 @@ def learn_encoding(
     terms: Sequence[Term],
     centered: bool = True,
     constant: Container[Input] = (),
+    is_shrunk: bool = False,
 ) -> Encoding:
     """The linear part. Columns are centred only if an intercept can absorb the shift, and those
-    made only of inputs that are `constant` in every stratum are left out.
+    made only of inputs that are `constant` in every stratum are left out. A factor that
+    `is_shrunk` has a column for every level, so that no level is its baseline.
     """
     for variable in variables:
         if len(variable.levels) == 1:
@@ -117,7 +119,7 @@ def learn_encoding(
                 "Leave it out of the formula."
             )
     nothing = np.zeros(0)
-    blocks = _blocks(variables, terms, constant)
+    blocks = _full_blocks(variables, terms) if is_shrunk else _blocks(variables, terms, constant)
     encoding = Encoding(tuple(variables), blocks, (), nothing, nothing)
     if not encoding.blocks:
         raise FormulaError("The formula has no terms. For an intercept alone, write ~ 1.")
@@ -141,6 +143,15 @@ def _sample(frame: Frame, encoding: Encoding) -> np.ndarray:
     values, count = [each[::step] for each in encoding.read(frame)], len(range(0, len(frame), step))
     columns = list(encoding.dense_columns(values, count))
     return np.array(columns, dtype=float).reshape(len(columns), count)
+
+
+def _full_blocks(variables: Sequence[Variable], terms: Sequence[Term]) -> tuple[Block, ...]:
+    sources = [each.source for each in variables]
+    members = [tuple(map(sources.index, term)) for term in terms]
+    return tuple(
+        Block(term_label(term), own, tuple(bool(variables[i].levels) for i in own))
+        for term, own in zip(terms, members, strict=True)
+    )
 
 
 def _blocks(

@@ -36,6 +36,9 @@ class Request:
     std_errors: str | None = None
     named: tuple[str, ...] = ()  # Further columns or expressions that a verb reads.
     may_condition: bool = False  # On a factor with many small levels.
+    keeps_missing: bool = False
+    select: bool = False
+    shrink: bool = False
 
     def __post_init__(self) -> None:
         distribution = self.family.distribution
@@ -77,6 +80,8 @@ class Request:
             )
         if formula.times or formula.strata:
             self._check_risk_sets(formula)
+        if self.shrink and () not in formula.terms:
+            raise FormulaError("shrink pulls terms toward the intercept. Remove the 0 or -1.")
         if formula.response is None:
             raise FormulaError(
                 f"{self.formula[:60]!r} has no outcome. Write it as 'outcome ~ terms'."
@@ -178,7 +183,9 @@ class Request:
             response = replace(response, family=family, times=formula.times, strata=formula.strata)
         if has_dot(self.formula):
             taken = [column for each in response.inputs for column in each.columns]
-            taken += [c for smooth in formula.smooths for c in smooth.covariate.columns]
+            taken += [
+                c for smooth in formula.smooths for each in smooth.covariates for c in each.columns
+            ]
             sampling = replace(self, plan=self.plan.resolve(table))._sampling
             taken += [column for each in sampling for column in each.columns]
             places = {table.position(name) for name in taken}

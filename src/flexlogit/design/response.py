@@ -13,6 +13,7 @@ from flexlogit.families import Family, Outcome
 from flexlogit.tables.columns import Labels, label_of
 from flexlogit.tables.levels import places
 
+NEW_LEVEL = "(new level)"  # A shrunk factor's last, which stands for any that it has not seen.
 _EVENT_WORDS = {
     *("1", "true", "t", "yes", "y", "ja", "oui", "si", "sí", "positive", "pos", "present"),
     *("case", "event", "success", "dead", "died", "death", "disease", "default"),
@@ -280,6 +281,8 @@ def level_codes(frame: Frame, source: Input, levels: tuple[str, ...]) -> np.ndar
     """Each row's place among the levels that the model knows."""
     labels: Labels = frame.labels(source)
     codes = places(labels.levels, levels)[labels.codes]
+    if levels[-1] == NEW_LEVEL:
+        return np.where(codes < 0, np.int32(len(levels) - 1), codes)
     if (codes < 0).any():
         row = int(np.argmin(codes))
         raise DataError(

@@ -119,7 +119,7 @@ def examined(
         if not varies_within(codes[rows], each.read(frame)[rows])
     )
     for smooth in formula.smooths:
-        if smooth.covariate in constant and (smooth.by is None or smooth.by in constant):
+        if constant.issuperset(smooth.inputs):
             raise DataError(f"{smooth.label} is the same within all {words[0]}. Leave it out.")
     if lost := [term[0].label for term in formula.terms if len(term) == 1 and term[0] in constant]:
         notes.append(

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 
 from flexlogit import limits
 from flexlogit.engine.jit import kernel
@@ -69,10 +69,14 @@ class Sketch:
 
 @dataclass(frozen=True)
 class Spline:
-    """Cell 0 and the last cell lie beyond the knots, where the curve goes on as a straight line."""
+    """Cell 0 and the last cell lie beyond the knots, where the curve goes on as a straight line.
+
+    A cyclic one starts again at its last knot.
+    """
 
     knots: np.ndarray
     order: int
+    is_cyclic: bool = False
 
     def __post_init__(self) -> None:
         increasing = self.knots.ndim == 1 and (np.diff(self.knots) > 0).all()
@@ -104,6 +108,8 @@ class Spline:
 
     def locate(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each value's cell, and its position there."""
+        if self.is_cyclic:
+            values = self.knots[0] + np.mod(values - self.knots[0], np.ptp(self.knots))
         cells, positions = np.empty(values.size, dtype=np.int32), np.empty(values.size)
         _locate(packed(self.knots), packed(values), cells, positions)
         return cells, positions
@@ -117,6 +123,11 @@ class Spline:
         local = np.einsum("ip,ipf->if", monomials, self.polynomials[cells])
         np.put_along_axis(out, self.first[cells, None] + powers, local, axis=1)
         return out
+
+    def grid(self, each: int) -> np.ndarray:
+        """So many points in each knot interval, and the last knot."""
+        count = self.knots.size
+        return np.interp(np.arange(each * (count - 1) + 1) / each, range(count), self.knots)
 
     def line(self) -> np.ndarray:
         """The coefficients of the straight line from 0 to 1."""
@@ -144,9 +155,26 @@ class Spline:
             integrated[1:, 1:] = np.cumsum(columns * _spans(knots, degree)[:, None], axis=0)
             columns = integrated
         free, costly = columns[:, :order], columns[:, order:]
+        if self.is_cyclic:
+            return free[:, :1], self._closed(free[:, 1:], costly)
         # Tied down at the ends, a bend among the data does not swing a far outlier.
         pins = powers * (self.size - 1) // max(order - 1, 1)
         return free, costly - free @ np.linalg.solve(free[pins], costly[pins])
+
+    def _closed(self, free: np.ndarray, costly: np.ndarray) -> np.ndarray:
+        """The curves whose value and continuous derivatives agree at the two ends."""
+        count, widths = 2 * self.order - 1, np.diff(self._unit_knots)
+        powers = np.arange(count)[:, None]
+        # Taylor coefficients, in units of the narrower of the two intervals.
+        start = self.polynomials[1, :count] * (widths[[0, -1]].min() / widths[0]) ** powers
+        end = special.comb(np.arange(count + 1), powers) @ self.polynomials[-2]
+        gaps = np.zeros((count, self.size))
+        gaps[:, : count + 1] = start
+        gaps[:, -count - 1 :] -= end * (widths[[0, -1]].min() / widths[-1]) ** powers
+        # The polynomials close the first gaps, and the others restrict the costly curves.
+        taken = free.shape[1]
+        costly = costly - free @ np.linalg.solve(gaps[:taken] @ free, gaps[:taken] @ costly)
+        return costly @ np.linalg.qr((gaps[taken:] @ costly).T, "complete")[0][:, count - taken :]
 
 
 def _extended(knots: np.ndarray, degree: int) -> np.ndarray:

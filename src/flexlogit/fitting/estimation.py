@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from flexlogit.engine.chunks import Chunks
+from flexlogit.engine.splines import Spline
 from flexlogit.errors import DataError, FitError
 from flexlogit.families import Family
 from flexlogit.fitting import dependent
@@ -18,7 +19,7 @@ from flexlogit.fitting.mixed import variances
 from flexlogit.fitting.rows import Rows
 from flexlogit.fitting.sample import Dependence
 from flexlogit.fitting.smoothing import Smoother
-from flexlogit.fitting.terms import Smooth, Terms
+from flexlogit.fitting.terms import Penalty, Smooth, Terms
 
 _LEAST_EFFICIENCY = 2 / 3  # Below it, over-dispersed rows are weighted by their fitted variance.
 LIKELIHOODS = {None: Likelihood, "times": Cox, "sets": Matched}
@@ -73,6 +74,7 @@ def fit(
     dispersion: float | None = None,
     coarser: Fit | None = None,
     dependence: Dependence = Dependence(),  # noqa: B008
+    ridges: tuple[Penalty, ...] | None = None,
 ) -> Fit:
     """The maximum likelihood, with the smoothing chosen by REML.
 
@@ -90,7 +92,7 @@ def fit(
         totals = _block_totals(first.information, len(names), smooths)
     else:
         totals = chunks.total(_column_totals)
-    terms = Terms.of(names, smooths, extras, totals)
+    terms = Terms.of(names, smooths, extras, totals, ridges=ridges)
     information = terms.basis.congruent(first.information) if terms.basis else first.information
     powers = terms.identified_powers(information, first.information)
     if powers != [span.powers for span in terms.spans]:
@@ -100,6 +102,7 @@ def fit(
     if (
         family.has_scale
         and dispersion is None
+        and ridges is None
         and observations <= len(names) + sum(span.free for span in terms.spans)
     ):
         raise FitError("There are no more rows than coefficients. Use fewer terms.")
@@ -179,22 +182,29 @@ def _refined(coarser: Fit, chunks: Chunks[Rows], smooths: Sequence[Smooth]) -> F
     """The same curves and smoothing, on other knots."""
     old, family = coarser.terms, coarser.family
     powers = [None if span.is_void else span.powers for span in old.spans]
-    terms = Terms.of(old.names, smooths, old.extras, chunks.total(_column_totals), powers)
+    terms = Terms.of(
+        old.names, smooths, old.extras, chunks.total(_column_totals), powers, old.ridges
+    )
     parameters, flat, penalty = np.zeros((3, terms.size))
-    for values, source in ((parameters, coarser.parameters), (flat, coarser.flat)):
+    for values, source in zip(
+        (parameters, flat, penalty),
+        (coarser.parameters, coarser.flat, coarser.penalty),
+        strict=True,
+    ):
         values[: len(old.names)] = source[: len(old.names)]
         values[terms.size - old.extras :] = source[old.size - old.extras :]
     for before, span in zip(old.spans, terms.spans, strict=True):
         coarse, fine = before.smooth.spline, span.smooth.spline
         own = coarser.parameters[before.whole]
-        if coarse is not fine:
-            grid = np.interp(
-                np.arange(3 * fine.knots.size - 2) / 3, range(fine.knots.size), fine.knots
-            )
+        if not (isinstance(coarse, Spline) and isinstance(fine, Spline)):
+            own = own if coarse is fine else np.zeros(span.block.shape[1])
+        elif coarse is not fine:
+            grid = fine.grid(3)
             own = np.linalg.lstsq(
                 fine.basis(grid) @ span.block, coarse.basis(grid) @ before.block @ own
             )[0]
-        parameters[span.whole], penalty[span.penalised] = own, coarser.penalty[before.stop - 1]
+        parameters[span.whole], penalty[span.whole] = own, coarser.penalty[before.start]
+        penalty[span.penalised] = coarser.penalty[before.stop - 1]
     likelihood = coarser.likelihood.on(chunks, family, terms.basis)
     return replace(
         coarser, likelihood=likelihood, terms=terms, parameters=parameters, penalty=penalty,

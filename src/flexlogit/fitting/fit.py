@@ -149,7 +149,7 @@ class Fit:
     @property
     def roughness(self) -> np.ndarray:
         """What the prior that each penalty stands for adds to the variance of its score."""
-        scales = np.zeros(self.penalty.size)
+        scales = np.full(self.penalty.size, self.scale)
         for span in self.terms.spans:
             scales[span.whole] = self.scale_of(span)
         return scales * self.penalty
@@ -198,7 +198,7 @@ class Fit:
             toward = invert(away.T @ metric @ away) @ away.T @ metric
             start = start - away @ toward @ (start - self.flat)
             moderate = self.terms.moderate_penalty(metric)
-            for span in self.terms.adaptive:  # Rows with no weight made any penalty look large.
+            for span in self.terms.spans:  # Rows with no weight made any penalty look large.
                 if span.is_flattened(self.freedom):
                     penalty[span.penalised] = np.maximum(penalty, 1e8 * moderate)[span.penalised]
             heights = [

@@ -12,6 +12,7 @@ from flexlogit.fitting.rows import Rows
 MOST_KNOTS = 400
 # By order. Lower orders give rougher estimates, whose detail takes more knots to follow.
 _KNOTS_PER_EDF = {1: 12.0, 2: 3.0, 3: 2.3}
+SURFACE_KNOTS, _SURFACE_KNOTS_PER_EDF = 7, 2.0
 _PARTS = 4
 _KNOT_BUDGET, _FEWEST_KNOTS = 4_000, 10
 
@@ -31,15 +32,25 @@ def needed_knots(spline: Spline, edf: float, misfits: bool) -> int:
     return max(math.ceil(_KNOTS_PER_EDF[spline.order] * edf), 2 * spline.knots.size * misfits)
 
 
+def needed_surface_knots(edf: float) -> int:
+    """Along each margin."""
+    return math.ceil(math.sqrt(_SURFACE_KNOTS_PER_EDF * edf))
+
+
 def _fine_sums(
-    rows: Rows, family: Family, coefficients: np.ndarray, departs: bool, scale: float, curves: int
+    rows: Rows,
+    family: Family,
+    coefficients: np.ndarray,
+    departs: bool,
+    scale: float,
+    bands: list[int],
 ) -> np.ndarray:
     """Per curve and part of a knot interval: the score, its weight, and its 2nd and 4th powers."""
     _, residual, weight = rows.terms(family, coefficients)
     residual = residual / math.sqrt(scale)
     matrix = rows.matrix
-    sums = np.zeros((curves, 4, _PARTS * len(matrix.pieces.first)))
-    for out, band in zip(sums, range(-curves, 0), strict=True):
+    sums = np.zeros((len(bands), 4, _PARTS * len(matrix.pieces.first)))
+    for out, band in zip(sums, bands, strict=True):
         factor = matrix.factors[band] if len(matrix.factors) else 1.0
         parts = matrix.cells[band] * np.int64(_PARTS) + (
             matrix.positions[band] * (_PARTS - 1e-9)
@@ -53,12 +64,12 @@ def _fine_sums(
     return sums
 
 
-def misfits(fit: Fit, curves: int) -> list[bool]:
+def misfits(fit: Fit, bands: list[int]) -> list[bool]:
     """Whether residuals show detail between the knots, which can leave the edf low."""
-    if not curves or fit.is_exact:
-        return [False] * curves
+    if not bands or fit.is_exact:
+        return [False] * len(bands)
     family = fit.family.expected
-    found, arguments = [], (family, fit.coefficients, fit.departs, fit.scale, curves)
+    found, arguments = [], (family, fit.coefficients, fit.departs, fit.scale, bands)
     for score, weight, squares, fourths in fit.rows.total(_fine_sums, *arguments):
         variance = np.maximum(weight, squares)  # Or a noisy stretch would pass for detail.
         variance *= max([fit.scale, *fit.design_effects.values()]) / fit.scale

@@ -57,6 +57,16 @@ class Spectrum:
         ratios = np.exp(-log_penalties)[:, None] * self.values
         return (ratios / (1 + ratios)) @ squares - np.log1p(ratios).sum(axis=1)
 
+    def freedom(self, log_penalties: np.ndarray) -> np.ndarray:
+        return (1 / (1 + np.exp(log_penalties)[:, None] / self.values)).sum(axis=1)
+
+    def leaving(self, df: float) -> float:
+        """The log lambda that leaves so many degrees of freedom, or as near as can be."""
+        grid, wanted = self.grid(), np.log(max(df, 1e-300))
+        best = np.interp(wanted, np.log(self.freedom(grid)), grid)
+        grid = best - _NEARBY
+        return float(np.interp(wanted, np.log(self.freedom(grid)), grid)) if df > 1e-6 else best
+
     def best(self, squares: np.ndarray) -> float:
         """The log lambda of most evidence."""
         grid = self.grid()

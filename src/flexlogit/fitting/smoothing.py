@@ -1,5 +1,6 @@
 """Newton steps to the penalised maximum, with the smoothing chosen afresh before each."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from flexlogit.engine.matrix import MANY_BANDS
 from flexlogit.fitting import separation
 from flexlogit.fitting.likelihood import Likelihood, Sweep
 from flexlogit.fitting.reml import Spectrum
+from flexlogit.fitting.shrinkage import SharedPrior, column_variance
 from flexlogit.fitting.terms import Terms
 
 MUCH_INFORMATION = 1_000  # Past this total weight, the weights hardly depend on the fit.
@@ -22,6 +24,8 @@ _LAG = 0.1  # In eta: how far the fit may move before a costly information is re
 _MOST_ROUNDS = 50
 _STIFF_BENDS = 2
 _LEADING = 5  # Directions in which the residuals are compared with a working model.
+
+Choice = Callable[[Spectrum, np.ndarray], float]  # Of a log penalty, from the squared scores.
 
 
 class Noise(NamedTuple):
@@ -57,6 +61,8 @@ class Smoother:
     ) -> None:
         """Without a `scale`, it is estimated as the fit goes. With `noise` it only sets units."""
         self.noise = noise
+        kinds = [each.kind for each in terms.adaptive]
+        self._shared = None if terms.ridges is None else SharedPrior(kinds)
         self.likelihood, self.spans, self.observations = likelihood, terms.adaptive, observations
         self.fixed_scale, self.least_scale = scale, least_scale
         self._drift: tuple[np.ndarray, np.ndarray] | None = None  # Where, and its value there.
@@ -196,14 +202,19 @@ class Smoother:
             spectrum = Spectrum.of(own, information[part, part].trace())
             if not spectrum.values.size:
                 continue
-            if self.noise is None:
+            choose: Choice = Spectrum.best
+            if self._shared:
+                choose = partial(self._shared.best, place, column_variance(information, part))
+            if (df := self.spans[place].df) is not None:
+                best = spectrum.leaving(df)
+            elif self.noise is None:
                 z, pull = adjusted.T @ spectrum.vectors
-                best = spectrum.best(z * (z / scale - 2 * pull))
+                best = choose(spectrum, z * (z / scale - 2 * pull))
             else:
                 others = scale * penalty
                 others[part] = 0.0
                 variance = self.noise.of_term(adjusted[:, 2:], spectrum, others)
-                best = _best_under_noise(spectrum, variance, adjusted[:, 0])
+                best = _best_under_noise(spectrum, variance, adjusted[:, 0], choose)
             move = best - np.log(penalty[part.start])
             # The criterion shifts with the weights, and could chase two maxima for ever.
             if number >= _FREE_ROUNDS and move * self._moves[place] < 0:
@@ -216,18 +227,23 @@ class Smoother:
 def stiff_penalty(terms: Terms, information: np.ndarray, penalty: np.ndarray) -> np.ndarray:
     """With one that lets each curve bend about twice, in place of those that REML chooses."""
     stiff, parts = penalty.copy(), [span.penalised for span in terms.adaptive]
+    moderate = terms.moderate_penalty(information)
     found = each_part(information, np.zeros((len(information), 0)), penalty, parts)
-    for part, (own, _) in zip(parts, found, strict=True):
+    for each, part, (own, _) in zip(terms.adaptive, parts, found, strict=True):
         values = Spectrum.of(own, information[part, part].trace()).values
-        if values.size:
+        if each.kind in ("line", "product"):
+            stiff[part] = moderate[part]
+        elif values.size:
             stiff[part] = values[min(_STIFF_BENDS, values.size - 1)]
     return stiff
 
 
-def _best_under_noise(spectrum: Spectrum, variance: np.ndarray, scores: np.ndarray) -> float:
+def _best_under_noise(
+    spectrum: Spectrum, variance: np.ndarray, scores: np.ndarray, choose: Choice
+) -> float:
     """REML gives the curve's prior precision. The log penalty is that times the design effect."""
     white = spectrum.whitened(variance)
-    precision = np.exp(white.best((scores @ white.vectors) ** 2))
+    precision = np.exp(choose(white, (scores @ white.vectors) ** 2))
     penalty = precision * spectrum.values[0] / white.values[0]
     for _ in range(3):
         penalty = precision * spectrum.design_effect(variance, penalty)

@@ -10,6 +10,7 @@ import numpy as np
 from flexlogit.engine.algebra import first_dependent
 from flexlogit.engine.basis import Basis
 from flexlogit.engine.splines import Spline
+from flexlogit.engine.tensor import Tensor
 from flexlogit.errors import DataError, quoted
 
 
@@ -18,10 +19,22 @@ class Smooth:
     """One spline. Its columns follow those of the linear terms and of the earlier splines."""
 
     label: str
-    spline: Spline
+    spline: Spline | Tensor
     centred: bool
     penalty: float | None  # Fixed by the user, or None for REML.
     is_nested: bool  # Whether it is for some rows, or multiplies a column.
+    df: float | None = None
+    sign: int = 0  # Of its slope, if it is monotone.
+    is_selected: bool = False  # Whether its polynomials have a penalty too.
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """One λ, which the data choose, on the sum of the squares of some parameters."""
+
+    penalised: slice
+    kind: str  # Under shrinkage, those of a kind are thought alike.
+    df: float | None = None  # What it is to leave them, in place of REML's choice.
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,7 @@ class Span:
         """In columns, the parameters of the straight lines that the term can draw."""
         size, spline = self.block.shape[1], self.smooth.spline
         lines = np.eye(size)[:, : sum(power < 2 for power in self.powers)]
-        if spline.order > 1:
+        if isinstance(spline, Tensor) or spline.is_cyclic or spline.order > 1:
             return lines
         # The penalty of order 1 charges for a slope too.
         slope = np.append(np.zeros(self.free), np.sqrt(np.diff(spline.line())))
@@ -82,6 +95,7 @@ class Terms:
     names: tuple[str, ...]  # Of the linear columns.
     spans: tuple[Span, ...] = ()
     extras: int = 0
+    ridges: tuple[Penalty, ...] | None = None  # On the linear terms, if every term is shrunk.
 
     @classmethod
     def of(
@@ -91,6 +105,7 @@ class Terms:
         extras: int,
         totals: np.ndarray,
         powers: Sequence[tuple[int, ...] | None] = (),
+        ridges: tuple[Penalty, ...] | None = None,
     ) -> Self:
         """`totals` are the columns' sums, over which curves are centred. A curve whose `powers`
         are None is held at zero.
@@ -105,7 +120,7 @@ class Terms:
                 block = block - sums @ block / (sums.sum() or 1.0)
             spans.append(Span(smooth, start, kept or (), block))
             column, start = column + len(block), spans[-1].stop
-        return cls(tuple(names), tuple(spans), extras)
+        return cls(tuple(names), tuple(spans), extras, ridges)
 
     @property
     def size(self) -> int:
@@ -116,16 +131,28 @@ class Terms:
         blocks = [span.block for span in self.spans]
         return Basis(len(self.names), [*blocks, np.eye(self.extras)]) if blocks else None
 
-    @property
-    def adaptive(self) -> list[Span]:
-        return [span for span in self.spans if span.smooth.penalty is None]
+    @cached_property
+    def adaptive(self) -> list[Penalty]:
+        found = list(self.ridges or ())
+        for span in self.spans:
+            smooth = span.smooth
+            is_joint = smooth.is_nested or isinstance(smooth.spline, Tensor)
+            if smooth.is_selected and span.free:
+                lines = slice(span.start, span.penalised.start)
+                found.append(Penalty(lines, "product" if is_joint else "line"))
+            if smooth.penalty is None:
+                df = smooth.df and smooth.df - span.free
+                found.append(Penalty(span.penalised, "surface" if is_joint else "bend", df))
+        return found
 
     def moderate_penalty(self, information: np.ndarray) -> np.ndarray:
         """On each parameter: any that the user fixed, or one that allows a few bends."""
         penalty = np.zeros(self.size)
         for span in self.spans:
-            moderate = 1e-3 * np.diag(information)[span.penalised].mean()
-            penalty[span.penalised] = span.smooth.penalty or moderate or 1.0
+            penalty[span.penalised] = span.smooth.penalty or 0.0
+        share = 1e-3 if self.ridges is None else 0.1
+        for part in (each.penalised for each in self.adaptive):
+            penalty[part] = share * np.diag(information)[part].mean() or 1.0
         return penalty
 
     def widened(self, names: Sequence[str], extras: int) -> Self:
@@ -143,6 +170,8 @@ class Terms:
         overlap are an error. A curve that no rows show at all, as in a level with one value of the
         covariate, gets None. `gram` is the information in the rows' own columns.
         """
+        if self.ridges is not None:
+            return [span.powers for span in self.spans]
         is_seen, column = np.ones(self.size, dtype=bool), len(self.names)
         for span in self.spans:
             own, size = slice(column, column + len(span.block)), np.abs(span.block)

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from flexlogit.engine.algebra import eliminate, symmetric
+from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
+from flexlogit.fitting.terms import Span
 from flexlogit.inference.bands import Correction
 from flexlogit.inference.dependent import hypotheses
+from flexlogit.inference.rlrt import Working
 from flexlogit.inference.variance import Variance, sandwich
 
 
@@ -32,6 +35,12 @@ def summarise_curves(
     added = np.zeros((fit.parameters.size,) * 2)
     if not fit.terms.spans:
         return [], np.zeros((0, 0)), Correction()
+    if fit.terms.ridges is not None:  # What is shrunk with the others has no test of its own.
+        return (
+            [_untested(fit, span, trials) for span in fit.terms.spans],
+            added[:0, :0],
+            Correction(),
+        )
     testers = [hypotheses(variance)]
     if fit.without_firth is not None:  # Firth's pull is no evidence of a curve.
         testers.insert(0, hypotheses(Variance(fit.without_firth, variance.cov_type)))
@@ -39,6 +48,8 @@ def summarise_curves(
     for place, (span, working) in enumerate(zip(fit.terms.spans, testers[-1].working, strict=True)):
         able = [each for each in testers if each.is_bounded(span)]
         p_values = able[0].p_values(place) if able else (np.nan, np.nan)
+        if span.smooth.sign and not span.is_void:
+            p_values = _one_sided(p_values[0], span, working), p_values[1]
         part, penalty = span.penalised, fit.penalty[span.stop - 1]
         scale = fit.design_effects.get(span.smooth.label, variance.scale)
         is_rough = np.arange(len(working.scores)) >= span.free
@@ -49,7 +60,7 @@ def summarise_curves(
         edf, lam = float(fit.freedom[span.whole].sum()), float(np.sqrt(penalty / (2 * trials)))
         effect = scale / fit.scale if fit.family.has_scale else scale
         summaries.append(CurveSummary(edf, *p_values, complexity, lam, effect))
-        if span.smooth.penalty is None and spectrum.values.size:
+        if span.smooth.penalty is None and span.smooth.df is None and spectrum.values.size:
             through = adjust.T @ spectrum.vectors
             doubt = _smoothing_doubt(spectrum, testers[-1].scores @ through, penalty, scale)
             added += through @ doubt @ through.T
@@ -59,6 +70,26 @@ def summarise_curves(
         symmetric(likelihood.in_coefficients(each)) for each in (added, fixed.variance)
     )
     return summaries, added, Correction(likelihood.coefficients(fixed.shift), excess)
+
+
+def _untested(fit: Fit, span: Span, trials: float) -> CurveSummary:
+    lam = float(np.sqrt(fit.penalty[span.stop - 1] / (2 * trials)))
+    return CurveSummary(float(fit.freedom[span.whole].sum()), np.nan, np.nan, np.nan, lam)
+
+
+def _one_sided(p_value: float, span: Span, working: Working) -> float:
+    """The statistic is even in the scores and a line's score is odd, so under the null its sign is
+    a fair coin.
+    """
+    line = span.hypotheses[1][0]
+    slope = float(line[:, -1] @ working.scores) if line.size else np.nan
+    return (
+        p_value / 2
+        if span.smooth.sign * slope > 0
+        else 1 - p_value / 2
+        if slope == slope
+        else p_value
+    )
 
 
 def _smoothing_doubt(spectrum: Spectrum, z: np.ndarray, penalty: float, scale: float) -> np.ndarray:

@@ -48,7 +48,9 @@ class Document:
 
 @dataclass(frozen=True)
 class Layer:
-    """One thing drawn: line, step, band, bars, points, histogram, forest, level, mark or span."""
+    """One thing drawn: line, step, band, bars, points, histogram, contour, forest, level, mark or
+    span.
+    """
 
     kind: str
     x: np.ndarray
@@ -56,6 +58,7 @@ class Layer:
     label: str | None = None
     color: int | None = 0  # A place in the palette, or None for grey.
     faint: bool = False
+    z: np.ndarray | None = None  # The heights of a contour plot, a row for each y.
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
 import pandas as pd
+import pyarrow as pa
+lazy import pyarrow.parquet as pq
 
 from flexlogit.errors import OptionError
 from flexlogit.report.document import printable
@@ -49,7 +51,30 @@ def _inert(text: object) -> object:
     return f"'{text}" if runs else text
 
 
-def write_csv(table: pd.DataFrame, stream: TextIO, for_terminal: bool = False) -> None:
+def write_rows(parts: Iterable[pd.DataFrame], stream: TextIO, as_parquet: bool = False) -> None:
+    """One table, of which only a part is in memory at a time."""
+    with ExitStack() as stack:
+        writer = None
+        for number, part in enumerate(parts):
+            if not as_parquet:
+                write_csv(part, stream, stream.isatty(), header=not number)
+                continue
+            if part.columns.has_duplicates:
+                raise OptionError("Two columns have the same name, which Parquet does not allow.")
+            # A workbook's column may mix numbers and text, and a block may see few categories.
+            kinds = {
+                name: "string"
+                for name, kind in part.dtypes.items()
+                if kind.name in ("object", "category")
+            }
+            table = pa.Table.from_pandas(part.astype(kinds), preserve_index=False)
+            writer = writer or stack.enter_context(pq.ParquetWriter(stream.buffer, table.schema))
+            writer.write_table(table.cast(writer.schema))
+
+
+def write_csv(
+    table: pd.DataFrame, stream: TextIO, for_terminal: bool = False, header: bool = True
+) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     table = table.set_axis([_inert(name) for name in table.columns], axis=1)
     for place in range(table.shape[1]):
@@ -61,4 +86,4 @@ def write_csv(table: pd.DataFrame, stream: TextIO, for_terminal: bool = False) -
     if for_terminal:
         table = table.rename(columns=printable)
         table = table.map(lambda cell: printable(cell) if isinstance(cell, str) else cell)
-    table.to_csv(stream, index=False, lineterminator="\n")
+    table.to_csv(stream, index=False, header=header, lineterminator="\n")

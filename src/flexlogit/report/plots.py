@@ -63,6 +63,11 @@ def _draw_layer(ax: Axes, layer: Layer) -> Any:
         case "forest":
             ax.hlines(x, y[1], y[2], color=color, lw=1.4)
             return ax.scatter(y[0], x, s=26, color=color, marker="s", lw=0)
+        case "contour":
+            heights = np.ma.masked_invalid(np.asarray(layer.z))
+            filled = ax.contourf(x, y, heights, levels=10, cmap="Blues", alpha=0.6)
+            ax.clabel(ax.contour(filled, colors="black", linewidths=0.7), fontsize="x-small")
+            return filled
         case "level":
             return ax.axhline(y[0], color=color, ls=":" if layer.faint else "--", lw=1)
         case "mark":

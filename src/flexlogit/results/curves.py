@@ -42,11 +42,18 @@ class CurveTerm:
     level: int | None = None
     columns: slice = slice(0)
     corners: tuple[float, ...] = ()  # Where it must be drawn, besides its even points.
+    partner: Variable | None = None  # With one, it is a surface's interaction, and no curve.
+    is_cyclic: bool = False
 
     @property
     def is_coefficient(self) -> bool:
         """Whether the curve is the coefficient of another number, or of a second level."""
         return self.by is not None and self.level is None
+
+    @property
+    def has_line(self) -> bool:
+        """Whether a straight line in the covariate is a special case of it."""
+        return not (self.by or self.partner or self.is_cyclic)
 
     def straddled(self, grid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Values just below and above each, for a slope."""
@@ -114,7 +121,9 @@ class CurvedModel(Model):
 
     def curve_terms(self, name: str | None = None) -> list[CurveTerm]:
         """For plots: every smooth term, or the one that `name` means."""
-        return self._own_terms + self._terms if name is None else [self._term(name)]
+        if name is not None:
+            return [self._term(name)]
+        return [each for each in self._own_terms + self._terms if not each.partner]
 
     def _curve_index(self) -> pd.Index:
         return pd.Index([term.label for term in self._terms], name="term")
@@ -126,7 +135,23 @@ class CurvedModel(Model):
         for curve, level, label, columns in self.encoding.splines():
             by = None if curve.by is None else variables[curve.by]
             covariate = variables[curve.covariate]
-            terms.append(CurveTerm(label, covariate, curve.spline.knots, by, level, columns))
+            partner, spline = (
+                None if curve.partner is None else variables[curve.partner],
+                curve.spline,
+            )
+            terms.append(
+                CurveTerm(
+                    label,
+                    covariate,
+                    spline.knots,
+                    by,
+                    level,
+                    columns,
+                    (),
+                    partner,
+                    spline.is_cyclic,
+                )
+            )
         return terms
 
     @cached_property
@@ -144,7 +169,7 @@ class CurvedModel(Model):
 
     def _term(self, name: str | None) -> CurveTerm:
         """In its column's own units, unless `name` is the expression that the curve is of."""
-        terms = self._own_terms + self._terms
+        terms = self.curve_terms()
         found = [term for term in terms if name == term.label]
         found = found or [
             term
@@ -215,9 +240,8 @@ class CurvedModel(Model):
             term, np.append(grid, term.covariate.typical if anchor is None else anchor), part
         )
         for each in self._terms if anchor is None else ():
-            if (
-                each.covariate.source.columns == term.covariate.source.columns
-                and not each.is_coefficient
+            if each.covariate.source.columns == term.covariate.source.columns and not (
+                each.is_coefficient or each.partner
             ):
                 rows[-1, self._places(part)[each.columns]] = 0.0  # It is centred already.
         return rows[:-1] - rows[-1]
@@ -249,7 +273,7 @@ class CurvedModel(Model):
         return link, gradients / family.mean_slopes(link)[0][:, None]
 
     def _predicted(self, frame: Frame, *arguments: Any, **options: Any) -> Any:
-        for variable in dict.fromkeys(term.covariate for term in self._terms):
+        for variable in dict.fromkeys(t.covariate for t in self._terms if not t.is_cyclic):
             warn_beyond(variable, variable.read(frame), "rows")
         return super()._predicted(frame, *arguments, **options)
 
@@ -263,7 +287,9 @@ class CurvedModel(Model):
         """Whether some term joins the variable's column with another."""
         variables, own = self.encoding.variables, set(variable.source.columns)
         products = [[variables[v] for v in block.variables] for block in self.encoding.blocks]
-        products += [[term.covariate, *filter(None, [term.by])] for term in self._terms]
+        products += [
+            [term.covariate, *filter(None, [term.by, term.partner])] for term in self._terms
+        ]
         read = [{name for each in product for name in each.source.columns} for product in products]
         return any(own & names and names - own for names in read)
 

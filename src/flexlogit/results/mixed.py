@@ -86,6 +86,7 @@ class MixedModel(Reported, CurvedModel):
         The response scale is a probability per trial, an expected count or a mean. With
         `interval`, a frame of estimate, std_error, ci_low and ci_high. Without `data`, the rows
         of the fit. For an ordinal outcome, scale="probabilities" gives a column for each level.
+        scale="terms" gives each term's share of the linear predictor, against an average row's.
 
         A level that has a random effect gets it. Any other row, and with `population` every row,
         gets the average over the random effects.

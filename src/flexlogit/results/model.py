@@ -15,6 +15,7 @@ from flexlogit.design.encoding import Encoding, Variable
 from flexlogit.design.expressions import check_expression
 from flexlogit.design.formula import Input, wanted_columns
 from flexlogit.design.frame import Frame
+from flexlogit.design.missing import Fill, filled
 from flexlogit.design.percentiles import Percentiles
 from flexlogit.design.response import Response
 from flexlogit.design.scenario import Scenario, as_series
@@ -70,6 +71,8 @@ class Model(Result):
     origin: Origin | None = None
     sampling: tuple[Plan, Design | None] | None = None  # Of rows in risk sets.
     percentiles: dict[str, Percentiles]  # By a variable's source. Found from the rows when needed.
+    term_moments: dict[str, tuple[float, float]]  # The same: each term's mean and its SD.
+    fills: tuple[Fill, ...]  # What stands in for a missing value.
 
     def __post_init__(self) -> None:
         family = self.family
@@ -87,6 +90,10 @@ class Model(Result):
         return self.response.family
 
     @property
+    def is_shrunk(self) -> bool:
+        return "shrink" in self.about.settings
+
+    @property
     def event(self) -> str | None:
         """The level of a two-level outcome whose probability is modelled."""
         return self.response.event
@@ -94,7 +101,8 @@ class Model(Result):
     @cached_property
     def coefficients(self) -> pd.DataFrame:
         """On the link scale, indexed by term."""
-        return self._table(*self._coefficient_contrasts())
+        table = self._table(*self._coefficient_contrasts())
+        return table.assign(p_value=np.nan) if self.is_shrunk else table
 
     @cached_property
     def covariance(self) -> pd.DataFrame:
@@ -172,6 +180,8 @@ class Model(Result):
         """The columns that prediction reads."""
         inputs = [*(each.source for each in self._variables), *self.response.offsets, *more]
         wanted = wanted_columns(inputs, self._factors, everything)
+        sources = {each.indicator.label: each.column for each in self.fills}
+        wanted = replace(wanted, names=tuple(sources.get(name, name) for name in wanted.names))
         return replace(wanted, decimal=None) if self.about.had_decimal_commas else wanted
 
     def bulk(self, variable: Variable) -> Percentiles | None:
@@ -288,7 +298,7 @@ class Model(Result):
                 )
             return self.training
         more = list(more)
-        table = open_table(data, self.wanted(more), reading)
+        table = filled(open_table(data, self.wanted(more), reading), self.fills)
         inputs = [each.source for each in self._variables]
         exposures = set(self.response.exposures) - set(inputs)
         return Frame.of(table, [*inputs, *more], self._factors, exposures)

@@ -22,8 +22,8 @@ from flexlogit.tables.columns import Labels
 from flexlogit.tables.levels import in_order
 
 # The trapezoid rule, which unlike Gauss–Hermite's stays accurate for a wide spread.
-_NODES = np.linspace(-8, 8, 65)
-_WEIGHTS = special.softmax(-(_NODES**2) / 2)
+NODES = np.linspace(-8, 8, 65)
+WEIGHTS = special.softmax(-(NODES**2) / 2)
 _MOST_NAMED, _MOST_DRAWN = 12, 400
 
 
@@ -37,7 +37,7 @@ class Averaged:
     def _over(self, function: Callable[[np.ndarray], np.ndarray], eta: np.ndarray) -> np.ndarray:
         if not self.sd.any() or self.family.is_least_squares:
             return function(eta)
-        pairs = zip(_NODES, _WEIGHTS, strict=True)
+        pairs = zip(NODES, WEIGHTS, strict=True)
         return np.asarray(sum(weight * function(eta + node * self.sd) for node, weight in pairs))
 
     def mean(self, eta: np.ndarray) -> np.ndarray:

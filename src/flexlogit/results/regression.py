@@ -8,7 +8,7 @@ import pandas as pd
 
 from flexlogit.errors import require
 from flexlogit.report.document import Section, number
-from flexlogit.results.survival import SurvivalModel
+from flexlogit.results.scoring import ScoringModel
 
 # Each one's name in a table, and in a sentence.
 _COVARIANCES = {
@@ -30,7 +30,7 @@ _COVARIANCES = {
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Regression(SurvivalModel):
+class Regression(ScoringModel):
     edf: float  # Of the whole model.
     dispersion: float  # The variance if gaussian; 1 for counts that vary as their family says.
     cov_type: str
@@ -94,7 +94,13 @@ class Regression(SurvivalModel):
     def _estimation(self) -> str:
         """The sentences of a method paragraph that follow the model."""
         sentences = []
-        if self._terms:
+        if self.is_shrunk:
+            sentences.append(
+                "Each term, and each penalised spline's line and its bends (Marra and Wood, "
+                "2011), had a normal prior. Their variances were estimated by empirical Bayes, "
+                "under a log-normal prior that terms of a kind shared."
+            )
+        elif self._terms:
             sentences.append(
                 "Smooth terms were penalised regression splines (O'Sullivan, 1986). Unless fixed "
                 "in the formula, their smoothing parameters were chosen by restricted maximum "
@@ -103,6 +109,23 @@ class Regression(SurvivalModel):
                 "(Wahba, 1983), and simultaneous bands are bias-corrected, with the "
                 "volume-of-tubes formula (Sun and Loader, 1994)."
             )
+        if any(each.partner for each in self._terms):
+            sentences.append(
+                "A surface was a curve in each covariate plus their tensor-product interaction "
+                "(Wood, 2006)."
+            )
+        if "select" in self.about.settings and self._terms:
+            sentences.append(
+                "Each curve's linear part had a second penalty (Marra and Wood, 2011)."
+            )
+        if "shape=" in self.about.formula.replace(" ", ""):
+            sentences.append(
+                "Monotone curves were fitted under order constraints on their B-spline "
+                "coefficients, with the smoothing and covariance of the unconstrained fit and a "
+                "one-sided test."
+            )
+        if self.fills:
+            sentences.append("Missing covariates were handled by the missing-indicator method.")
         sentences += self._random_estimation()
         if self.firth:
             sentences.append("Estimates have Firth's (1993) penalty.")

@@ -11,6 +11,7 @@ import pandas as pd
 from flexlogit.errors import OptionError
 from flexlogit.options import StudyOptions
 from flexlogit.report.document import Panel, Section, section
+from flexlogit.results import surfaces
 from flexlogit.results.base import Result
 from flexlogit.results.curves import CurvedModel
 from flexlogit.results.estimates import exponentiated
@@ -162,6 +163,8 @@ class Reported(Result):
         index = lead._curve_index()
         if lead._own_terms:
             index = pd.Index([*(each.label for each in lead._own_terms), *index], name="term")
+        labels = [each.label for each in lead.curve_terms()]
+        index = index[index.get_level_values(-1).isin(labels)]
         if index.empty:
             raise OptionError("The model has no s() term, so it has no curve.")
         for key in index:
@@ -170,6 +173,28 @@ class Reported(Result):
             tables.append(table.set_axis(["at", *table.columns[1:]], axis=1))
         joined = pd.concat(tables, keys=index, names=index.names)
         return joined.reset_index(index.names).reset_index(drop=True)
+
+    def surface(
+        self,
+        term: str | None = None,
+        *,
+        scale: str = "response",
+        points: int = 50,
+        level: float | None = None,
+        cluster: int | None = None,
+    ) -> pd.DataFrame:
+        """Predictions on a grid of `points` by `points` over the bulk of a te() term's two columns,
+        with the others `typical`. The scale is "response" or "link".
+        """
+        lead = self._lead
+        first, *others = surfaces.surface_terms(lead, term)
+        if others or len(self._members) > 1:
+            raise OptionError(
+                f"Name one surface, as in {first.label!r}."
+                if others
+                else "Each of `models` has its own surface."
+            )
+        return surfaces.table(lead, first, scale, points, lead._level(level), lead._part(cluster))
 
     def curve_difference(
         self,
@@ -245,7 +270,7 @@ class Reported(Result):
     def _test_sections(self) -> list[Section]:
         """Only if some term has several coefficients, and so no p-value of its own."""
         blocks = [each.term for each in self._lead.encoding.column_blocks]
-        if len(set(blocks)) == len(blocks):
+        if len(set(blocks)) == len(blocks) or self._lead.is_shrunk:
             return []
         table = self.tests.assign(df=self.tests["df"].map("{:.3g}".format))
         return [section("Tests of whole terms", table.drop(columns="df_residual"))]
@@ -299,6 +324,15 @@ class Reported(Result):
         plots: dict[str, Callable[..., list[Panel]]] = (
             {"curve": curve} if lead.curve_terms() else {}
         )
+
+        def surface(term: str | None = None, scale: str = "response") -> list[Panel]:
+            own = surfaces.surface_terms(lead, term)
+            return [
+                surfaces.panel(lead, each, scale, part or 0) for each in own for part in clusters
+            ]
+
+        if any(each.partner for each in lead._terms) and len(self._members) == 1:
+            plots["surface"] = surface
         return (
             plots | {"difference": difference}
             if differences.pairs(lead) and lead._parts == 1

@@ -21,6 +21,7 @@ from flexlogit.results.axes import DAYS_A_YEAR, on_axis
 from flexlogit.results.breaks import Axis, Break
 from flexlogit.results.estimates import COLUMNS, wald_table
 from flexlogit.results.regression import Regression
+from flexlogit.results.sql import Writer, literal
 
 _BEYOND_DOUBT = 0.001  # A search's p-value below this may be only as small as sampling can show.
 
@@ -299,6 +300,30 @@ class SegmentedModel(Regression):
             columns += self._shape.columns(carried, change := [Change(0.0, each.group)])
             steps += STEP.columns(carried, change) if place in self.moved else []
         return super()._matrix(values, count).prepended(steps + columns)
+
+    def _own_columns(self) -> dict[str, list[int]]:
+        return {f"threshold({self.axis.variable.source.label})": list(range(self._places(0)[0]))}
+
+    def _own_sql(self, writer: Writer) -> list[str]:
+        """A kink's further step is only for its variance, and its coefficient is zero."""
+        axis, parts, values = self.axis, [], iter(self.estimates.values[len(self.moved) :])
+        at = writer.number(axis.variable.source)
+        for each in self.found:
+            z = f"(({at} - {literal(each.location)}) / {literal(self.unit)})"
+            own = [literal(next(values))] if self._shape.jumps else []
+            own += [f"{literal(next(values))} * {z}"] if self._shape.bends else []
+            change = f"CASE WHEN {z} > 0 THEN {' + '.join(own)} WHEN {z} <= 0 THEN 0 END"
+            for partner in axis.partners:
+                if not partner.levels:
+                    zero, one = axis.multiplier(np.arange(2.0))
+                    other = writer.number(partner.source)
+                    change += f" * ({literal(zero)} + {literal(one - zero)} * {other})"
+                    continue
+                factors = axis.multiplier(np.arange(len(partner.levels)))
+                factors = factors if each.group is None else np.arange(factors.size) == each.group
+                change += f" * {writer.by_level(partner, map(literal, factors))}"
+            parts.append(change)
+        return parts
 
     def _shifted(self, side: int) -> SegmentedModel:
         """With each threshold at one end of its interval."""

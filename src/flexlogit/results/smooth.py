@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flexlogit.report.document import Panel, Section, number, p_phrase
+from flexlogit.report.document import Panel, Section, listed, number, p_phrase
 from flexlogit.results.regression import Regression
 
 
@@ -29,6 +29,13 @@ class SmoothModel(Regression):
         return " ".join(filter(None, [family.title, name, "regression"])).capitalize()
 
     def _finding(self) -> list[str]:
+        if self.is_shrunk:
+            ranked = list(self.importance.index[:5]) if self._has_moments else []
+            return [
+                "Every term is shrunk, for prediction. So there are no p-values, and intervals "
+                "are credible ones.",
+                *[f"Predictions vary most with {listed(ranked)}."] * bool(ranked),
+            ]
         if not self._terms:
             kind = "mixed model" if self.random else "regression"
             return [f"With no s() term, this is the ordinary {kind}.", *self._hazard_caveats()]
@@ -42,8 +49,15 @@ class SmoothModel(Regression):
                 name += f" where {term.by.source.label} is {term.by.levels[term.level]}"
             elif term.by:
                 name = f"{term.by.source.label} along {name}"
+            if term.partner:
+                name += f" and {term.partner.source.label}"
             if np.isnan(each.p_value):
                 sentences.append(f"The association with {name} cannot be tested: see the notes.")
+            elif term.partner:
+                words = "interact" if each.p_value < 0.05 else "show no clear interaction"
+                sentences.append(f"{name} {words} ({p_phrase(each.p_value)}).")
+            elif term.is_cyclic and each.p_value < 0.05:
+                sentences.append(f"{outcome} has a cycle in {name} ({p_phrase(each.p_value)}).")
             elif each.p_nonlinear < 0.05:
                 sentences.append(
                     f"The association with {name} is curved "

@@ -52,6 +52,9 @@ def _from_format_1(kind: str, old: Any) -> Any:
     model |= {"correction": {"shift": [], "variance": ""}, "percentiles": {}}
     for curve in model.setdefault("curves", []):
         curve |= {"complexity": curve.pop("charge"), "design_effect": 1.0}
+    for curve in model["encoding"]["curves"]:
+        curve |= {"partner": None, "across": None, "spline": curve["spline"] | {"is_cyclic": False}}
+    model |= {"fills": [], "term_moments": {}}
     model["about"] |= {"events": None, "sample": None, "serial_correlation": None}
     model["response"] |= {"weights": None, "mean_weight": 1.0, "std_errors": None}
     model["response"] |= {"times": [], "strata": [], "horizon": None}

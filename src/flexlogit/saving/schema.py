@@ -7,6 +7,7 @@ from typing import Any
 from flexlogit.design.encoding import Block, Curve, Encoding, Variable
 from flexlogit.design.formula import Input
 from flexlogit.design.grouping import RandomColumns
+from flexlogit.design.missing import Fill
 from flexlogit.design.percentiles import Percentiles
 from flexlogit.design.response import Response
 from flexlogit.engine.splines import Spline
@@ -63,12 +64,21 @@ _VARIABLE = record(
     unit=NUMBER,
     is_date=FLAG,
 )
-_SPLINE = record(Spline, knots=VECTOR, order=WHOLE)
+_SPLINE = record(Spline, knots=VECTOR, order=WHOLE, is_cyclic=FLAG)
 _ENCODING = record(
     Encoding,
     variables=many(_VARIABLE),
     blocks=many(record(Block, term=TEXT, variables=many(WHOLE), full=many(FLAG))),
-    curves=many(record(Curve, covariate=WHOLE, by=optional(WHOLE), spline=_SPLINE)),
+    curves=many(
+        record(
+            Curve,
+            covariate=WHOLE,
+            by=optional(WHOLE),
+            spline=_SPLINE,
+            partner=optional(WHOLE),
+            across=optional(_SPLINE),
+        )
+    ),
     center=VECTOR,
     scale=VECTOR,
 )
@@ -159,6 +169,8 @@ _MODEL: dict[str, Any] = {
     ),
     "smoothing_variance": SYMMETRIC,
     "correction": record(Correction, shift=VECTOR, variance=SYMMETRIC),
+    "fills": many(record(Fill, column=TEXT, number=NUMBER, level=optional(TEXT), is_date=FLAG)),
+    "term_moments": mapping(_RANGE),
     "percentiles": mapping(many(NUMBER, Percentiles._make, count=6)),
 }
 _REGRESSION = _MODEL | {"edf": NUMBER, "dispersion": NUMBER, "cov_type": TEXT, "firth": FLAG}

@@ -5,6 +5,7 @@ import io
 import re
 import warnings
 from contextlib import suppress
+from typing import TextIO
 
 import chardet
 import pandas as pd
@@ -24,16 +25,39 @@ def read_delimited(
     raw: bytes, name: str, wanted: Wanted, options: ReadOptions, verbatim: bool
 ) -> Table:
     """With `verbatim`, every cell stays the text that it was."""
-    detected = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
-    encoding = options.get("encoding") or detected["encoding"]
-    if encoding is None:
-        raise DataError(f"{name} is not a text file. Save it as CSV, xlsx or Parquet.")
+    encoding = encoding_of(raw, name, options)
     try:
         return _read(raw, name, encoding, wanted, options, verbatim)
     except UnicodeError:
-        raise DataError(
-            f"{name} is not valid {encoding} text. Name its encoding with encoding= (--encoding)."
-        ) from None
+        raise not_valid(name, encoding) from None
+
+
+def encoding_of(raw: bytes, name: str, options: ReadOptions) -> str:
+    encoding = options.get("encoding")
+    encoding = (
+        encoding
+        or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    )
+    if encoding is None:
+        raise DataError(f"{name} is not a text file. Save it as CSV, xlsx or Parquet.")
+    return encoding
+
+
+def not_valid(name: str, encoding: str) -> DataError:
+    return DataError(
+        f"{name} is not valid {encoding} text. Name its encoding with encoding= (--encoding)."
+    )
+
+
+def header_of(text: str, wanted: Wanted) -> str:
+    """All the lines above the rows."""
+    lines = _head(io.StringIO(text[: 2 * _HEAD_BYTES]))
+    return "".join(lines[: _layout(lines, wanted)[3]])
+
+
+def _head(text: TextIO) -> list[str]:
+    lines = text.readlines(_HEAD_BYTES)[: header.SEARCHED_ROWS + _SAMPLE_ROWS] or [""]
+    return [lines[0].lstrip("\ufeff"), *lines[1:]]
 
 
 def _unparsed(name: str, error: Exception, lines_before: int) -> DataError:
@@ -57,8 +81,7 @@ def _read(
 ) -> Table:
     # Python reads the lines, since pandas loses cells and miscounts lines that end in CR.
     text = io.TextIOWrapper(io.BytesIO(raw), encoding)
-    lines = text.readlines(_HEAD_BYTES)[: header.SEARCHED_ROWS + _SAMPLE_ROWS] or [""]
-    lines[0] = lines[0].lstrip("\ufeff")
+    lines = _head(text)
     if not any(map(str.strip, lines)):
         raise DataError(f"{name} is empty.")
     separator, cells, sample, header_end = _layout(lines, wanted)

@@ -31,6 +31,7 @@ from flexlogit.tables.delimited import read_delimited
 from flexlogit.tables.table import ReadOptions, Table, Wanted, arrow_frame, matching
 
 EXAMPLES = Path(__file__).parents[1] / "datasets"
+PARQUET = (".parquet", ".pq")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _STAT_READERS = {
     ".dta": "read_dta",
@@ -155,7 +156,7 @@ def _read_file(given: str, wanted: Wanted, options: ReadOptions, verbatim: bool)
     try:
         if suffix in _WORKBOOKS:
             reader = _read_workbook
-        elif suffix in (".parquet", ".pq"):
+        elif suffix in PARQUET:
             reader = _read_parquet
         elif suffix in _STAT_READERS:
             reader = _read_stat_file

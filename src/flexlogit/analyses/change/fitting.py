@@ -181,6 +181,9 @@ def _model(
     notes = [*problem.notes, *notes]
     fields = regression_fields(found.variance, problem.encoding, dataset, notes, options.level)
     fields["edf"] += len(found.sets)  # The locations.
+    del fields["deviance"]
+    held = np.pad(fields["estimates"].values - fit.coefficients, (steps, 0))  # By monotone curves.
+    fields["estimates"] = replace(found.estimates, values=found.estimates.values + held)
     if fit.terms.spans:
         own = fields["correction"]
         parts = fields["smoothing_variance"], own.shift, own.variance
@@ -189,7 +192,6 @@ def _model(
     model = ThresholdModel(
         **model_fields("threshold", options, dataset, fit),
         **fields,
-        estimates=found.estimates,
         axis=problem.axis,
         shape=options.shape,
         unit=problem.sign * problem.groups[0].unit,

@@ -241,7 +241,7 @@ class ChangeProblem:
         others = [term_label(term) for term in self.formula.terms if term and term != at]
         effect = "a straight line in" if at in self.formula.terms else "no effect of"
         for smooth in self.formula.smooths:
-            if smooth.covariate.source == at[0].source and smooth.by is None:
+            if smooth.covariate.source == at[0].source and len(smooth.inputs) == 1:
                 effect = "a smooth curve in"
             else:
                 others.append(smooth.label)

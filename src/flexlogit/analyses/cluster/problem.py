@@ -109,7 +109,7 @@ class MixtureProblem:
         labels = dict(zip(map(id, self.encoding.curves), curves, strict=True))
         for curve, *_ in self.encoding.splines():
             is_shared = any(each.label == labels[id(curve)] for each in shared.smooths)
-            self.shared += [is_shared] * curve.spline.size
+            self.shared += [is_shared] * curve.basis.size
         if all(self.shared):
             raise OptionError(
                 "Every term is shared, so clusters could not differ. Leave one out of shared."
@@ -216,5 +216,4 @@ class MixtureProblem:
             best = single.family.distribution.best_scale(np.array(deviance), single.observations)
             pooled = np.append(pooled, best[0])
         pooled = np.append(pooled, np.zeros(self.layout.membership))
-        curves = [span.penalised for span in single.terms.adaptive]
-        return Mixtures(chunks, self.layout, pooled, effort, single.is_exact, curves)
+        return Mixtures(chunks, self.layout, pooled, effort, single.is_exact, single.terms.adaptive)

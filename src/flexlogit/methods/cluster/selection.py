@@ -11,6 +11,7 @@ from flexlogit import limits
 from flexlogit.engine import parallel
 from flexlogit.engine.chunks import Chunks
 from flexlogit.errors import FitError, LimitError
+from flexlogit.fitting.terms import Penalty
 from flexlogit.methods.cluster import bootstrap, inference, smoothing
 from flexlogit.methods.cluster.inference import Appraisal
 from flexlogit.methods.cluster.layout import Layout
@@ -93,7 +94,7 @@ class Mixtures:
         pooled: np.ndarray,
         effort: float,
         is_exact: bool,
-        curves: Sequence[slice] = (),
+        curves: Sequence[Penalty] = (),
     ) -> None:
         """`curves` are the spans of columns whose penalties are to be chosen."""
         self.is_exact, self.curves = is_exact, curves

@@ -10,7 +10,7 @@ from flexlogit.engine.chunks import Chunks
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
 from flexlogit.fitting.smoothing import stiff_penalty
-from flexlogit.fitting.terms import Span
+from flexlogit.fitting.terms import Penalty, Span
 from flexlogit.inference.rlrt import Working, term_p_value
 from flexlogit.methods.cluster import mixture
 from flexlogit.methods.cluster.inference import Appraisal
@@ -31,13 +31,14 @@ def search_penalty(single: Fit, columns: int) -> tuple[float, ...]:
 
 
 def smoothed(
-    chunks: Chunks[Units], layout: Layout, point: np.ndarray, curves: Sequence[slice]
+    chunks: Chunks[Units], layout: Layout, point: np.ndarray, curves: Sequence[Penalty]
 ) -> tuple[Layout, np.ndarray]:
     """The nearest maximum at which `curves`, spans of columns, have their best penalties."""
-    starts = {
-        int(own[curve.start]): curve.stop - curve.start for own in layout.slots for curve in curves
-    }
-    parts = [slice(start, start + size) for start, size in sorted(starts.items())]
+    starts = {int(own[each.penalised.start]): each for own in layout.slots for each in curves}
+    parts = [
+        slice(start, start + each.penalised.stop - each.penalised.start)
+        for start, each in sorted(starts.items())
+    ]
     if not parts:
         return layout, point
     reached = mixture.climb(chunks, layout, point[None], max_steps=0).reached
@@ -52,7 +53,8 @@ def smoothed(
         for part, (own, adjusted) in zip(parts, found, strict=True):
             spectrum = Spectrum.of(own, information[part, part].trace())
             if spectrum.values.size:
-                best = spectrum.best((adjusted[:, 0] @ spectrum.vectors) ** 2)
+                df, z = starts[part.start].df, adjusted[:, 0] @ spectrum.vectors
+                best = spectrum.best(z**2) if df is None else spectrum.leaving(df)
                 # Ever shorter moves end any cycle, and the first ones cannot lose the clusters.
                 reach = 8.0 * 0.7**number
                 penalty[part] *= np.exp(np.clip(best - np.log(last[part.start]), -reach, reach))

@@ -150,6 +150,8 @@ def _tested(first: Sequence[Any], second: Sequence[Any]) -> Test:
 def _nested(smaller: Sequence[Any], larger: Sequence[Any]) -> Test | None:
     """None unless the first is a special case of the second."""
     small, large = smaller[0], larger[0]
+    if small.is_shrunk or large.is_shrunk:
+        return Test("none: shrunk models have no test; compare them by validate")
     if "cluster" in (small.about.verb, large.about.verb):
         if small._parts != large._parts or small.about.verb != large.about.verb:
             return Test("none: no chi-square holds for the number of clusters; use the bootstrap")
@@ -163,7 +165,7 @@ def _nested(smaller: Sequence[Any], larger: Sequence[Any]) -> Test | None:
     if not curves[0].keys() <= curves[1].keys() or not _keeps_thresholds(small, large):
         return None
     added = [i for i, label in enumerate(curves[1]) if label not in curves[0]]
-    lines = [large._terms[i].covariate for i in added if large._terms[i].by is None]
+    lines = [large._terms[i].covariate for i in added if large._terms[i].has_line]
     found = [_constraints(one, other, lines) for one, other in zip(smaller, larger, strict=True)]
     if any(each is None for each in found):
         return None
@@ -171,7 +173,7 @@ def _nested(smaller: Sequence[Any], larger: Sequence[Any]) -> Test | None:
     parts = []
     for place in added:
         term = large._terms[place]
-        has_line = term.by is None and any(
+        has_line = term.has_line and any(
             each.is_like(term.covariate) for each in small.encoding.variables
         )
         own = [each.summaries[place] for each in larger]

@@ -66,7 +66,8 @@ def tests(members: Members) -> pd.DataFrame:
             for model in members
         ]
         rows += [pooled_test(*np.array(each).T) for each in zip(*others, strict=True)]
-    return pd.DataFrame(rows, lead._index(labels), JointTest._fields, dtype=float)
+    table = pd.DataFrame(rows, lead._index(labels), JointTest._fields, dtype=float)
+    return table.assign(statistic=np.nan, p_value=np.nan) if lead.is_shrunk else table
 
 
 def _given(found: Derived, places: np.ndarray, higher: np.ndarray, is_sandwich: bool) -> JointTest:

@@ -199,7 +199,10 @@ class Trace:
     def table(self, at: Any, points: int, ends: tuple[float, float], level: float) -> pd.DataFrame:
         variable, knots = self.variable, self.terms[0].knots
         grid = self.grid(ends, points) if at is None else axes.from_user(at, variable, "at")
-        warn_beyond(variable, np.append(grid, [self.anchor] * (self.anchor is not None)), "values")
+        if not self.terms[0].is_cyclic:
+            warn_beyond(
+                variable, np.append(grid, [self.anchor] * (self.anchor is not None)), "values"
+            )
         # The band must hold between the reported points too, and most of all between close knots.
         places = np.linspace(0, knots.size - 1, min(6 * knots.size, 1200))
         path = np.unique(np.clip(np.interp(places, np.arange(knots.size), knots), *ends))

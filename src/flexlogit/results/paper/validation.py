@@ -13,6 +13,7 @@ from flexlogit import progress
 from flexlogit.design.formula import Input, column_input
 from flexlogit.design.frame import Frame
 from flexlogit.design.grouping import group_codes
+from flexlogit.design.missing import filled
 from flexlogit.design.strata import stratum_codes
 from flexlogit.errors import DataError, FlexlogitError, FlexlogitWarning, OptionError, check_whole
 from flexlogit.inference.concordance import concordance, in_risk_sets, with_interval
@@ -138,7 +139,9 @@ def validate(model: Any, data: Any, folds: int, level: float) -> Validation:
         )
         more = [*response.inputs, *filter(None, [response.weights])]
         inputs = [*(each.source for each in model._variables), *more, *units]
-        frame = Frame.of(table, inputs, model._factors | set(units), response.exposures)
+        frame = Frame.of(
+            filled(table, model.fills), inputs, model._factors | set(units), response.exposures
+        )
         frame = response.informative(frame)
         notes += [f"{frame.incomplete:,} incomplete rows were left out."] * bool(frame.incomplete)
         eta, basis = _links(model, table, frame), "On new rows"

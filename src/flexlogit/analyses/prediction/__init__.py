@@ -1,0 +1,1 @@
+"""From raw columns to the formula of a model that predicts well."""
