@@ -432,6 +432,21 @@ def risk_sets():
         )
 
 
+def surfaces():
+    formula = "y ~ x1 + x2 + te(u1, u2, k=8)"
+
+    def ours(d, **more):
+        model = fl.smooth(formula, d, **more)
+        return model.coefficients, model.smooths
+
+    theirs = {
+        name: f"summary(bam({formula}, binomial, d, discrete=TRUE, nthreads={threads}))"
+        for name, threads in (("bam", 2), ("bam, 1 thread", 1))
+    }
+    for rows in (2_000, 100_000, 1_000_000):
+        yield Job("surface", workloads.surface, rows, ours, theirs)
+
+
 def papers():
     formula = f"y ~ {FIVE} + s(u1)"
     yield Job(

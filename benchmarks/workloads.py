@@ -145,6 +145,13 @@ def survey(rng, n):
     return table.assign(**columns, y=rng.binomial(1, expit(eta - 1)))
 
 
+def surface(rng, n):
+    table = pd.DataFrame(rng.normal(size=(n, 2)), columns=["x1", "x2"])
+    table["u1"], table["u2"] = rng.uniform(size=(2, n))
+    eta = 0.5 * table.x1 + np.sin(5 * table.u1) * np.cos(4 * table.u2) + table.u2
+    return table.assign(y=1 * (rng.logistic(size=n) < eta))
+
+
 def survival(rng, n):
     """Times are in whole days, and about a third of the rows have an event."""
     table = pd.DataFrame(rng.normal(size=(n, 5)), columns=[f"x{j}" for j in range(1, 6)])

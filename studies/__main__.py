@@ -18,6 +18,7 @@ from studies import (
     smooth,
     spread,
     survival,
+    terms,
     variances,
 )
 from studies.page import page, shown, tally
@@ -36,6 +37,7 @@ STUDIES = {
     "dependence": dependence,
     "reporting": reporting,
     "survival": survival,
+    "terms": terms,
 }
 
 

@@ -28,6 +28,7 @@ from flexlogit import api, limits
 from flexlogit.analyses.prediction.additive import Additive
 from flexlogit.analyses.prediction.features import Feature, feature
 from flexlogit.design.formula import SHAPES
+from flexlogit.design.missing import Fill, filled
 from flexlogit.design.response import NEW_LEVEL
 from flexlogit.design.syntax import quote
 from flexlogit.errors import DataError, OptionError, check_choice, check_whole, suggestion
@@ -149,7 +150,8 @@ class _Estimator(BaseEstimator):
         numbers = [
             n for n in kept if isinstance(columns[n], Numbers) and not columns[n].missing().any()
         ]
-        if numbers and not is_shrunk:
+        # With few rows some columns are redundant by chance, and shrinkage can use them all.
+        if numbers and (not is_shrunk or values[numbers[0]].size > 10 * len(numbers)):
             centred = np.array([values[name] - values[name][0] for name in numbers])
             centred -= centred.mean(axis=1, keepdims=True)
             rest = centred @ centred.T
@@ -169,6 +171,9 @@ class _Estimator(BaseEstimator):
             raise OptionError(f"X has no column {column!r}. {suggestion(str(column), names)}")
         return str(column)
 
+    def _completed(self, table: Table) -> Table:
+        return table
+
     def _predicted(self, x: Any, scale: str, exposure: Any = None) -> Any:
         check_is_fitted(self)
         table, model = self._table(x, reset=False), self.result_
@@ -182,9 +187,7 @@ class _Estimator(BaseEstimator):
                 own = as_labels(table, name)
                 codes = np.append(places(own.levels, each.levels), -1)[own.codes]
                 table = table.with_column(name, pd.Categorical.from_codes(codes, each.levels))
-        found = model.predict(table, scale=scale)
-        if np.isnan(found.to_numpy()).any():
-            raise DataError("A row of X lacks the threshold's own column, and cannot be scored.")
+        found = model.predict(self._completed(table), scale=scale)
         return found if scale == "terms" else found.to_numpy(copy=True)
 
 
@@ -265,6 +268,11 @@ class _Thresholds(_Estimator):
         columns.pop(at := self._named(options["at"]), None)
         return api.threshold(_plain(columns), table, **options | {"at": at})
 
+    def _completed(self, table: Table) -> Table:
+        """A row without the threshold's own column is scored at that column's mean."""
+        own = self.result_.variable
+        return filled(table, [Fill(own.source.label, own.typical, is_date=own.is_date)])
+
 
 class _Smooths(_Estimator):
     smooth: Sequence[Column] | None
@@ -285,6 +293,9 @@ class _Smooths(_Estimator):
         for name, shape in shapes.items():
             check_choice(f"monotone[{name!r}]", shape, SHAPES)
         given = {name: getattr(self, name) for name in ("k", "order", "lam")}
+        rows = weights.sum() if "freq_weights" in options else weights.size
+        if self.shrink and self.k is None and max(rows / 150, 24) < len(curved):
+            given["k"] = 5  # So many curves on so few rows can each bend but little.
         settings = "".join(f", {k}={each}" for k, each in given.items() if each != _DEFAULTS[k])
         allows_random = not {"weights", "groups"} & options.keys()
         for each in features if not allows_random else ():

@@ -183,7 +183,8 @@ class _Knots:
         if self._curve is None:
             request, splines = self.request, [*map(self._spline, self.sketches), None]
             by, partner = (
-                each and linear.inputs.index(each) for each in (request.by, request.partner)
+                linear.inputs.index(each) if each else None
+                for each in (request.by, request.partner)
             )
             own = linear.inputs.index(request.covariate)
             self._curve = Curve(own, by, cast(Spline, splines[0]), partner, splines[1])

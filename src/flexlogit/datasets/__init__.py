@@ -10,6 +10,11 @@ _CREDITS = {
         "Lewis, Collins and Sleight (1985); Aitkin (1999); McLachlan and Peel (2000). As "
         "distributed in the R package flexmix, GPL (>= 2)."
     ),
+    "credit": (
+        "Whether 4,454 consumer loans went bad, with the applicants' details, some of them "
+        "missing. Lluís Belanche, Universitat Politècnica de Catalunya. As distributed in the R "
+        "package modeldata (credit_data), MIT."
+    ),
     "down": (
         "Cases of Down syndrome and births in 30 maternal age groups. Geyer (1991); Davison and "
         "Hinkley (1997). As distributed in the R package segmented, GPL."

@@ -17,7 +17,6 @@ from flexlogit.fitting.reml import Spectrum
 MOST_LEVELS = 8  # Of a factor in an interaction.
 _MOST_COLUMNS = 16  # The most important, among which pairs are sought.
 _RESCREENED = 40
-_MARGIN = 3.0  # Evidence needed beyond what the number of pairs calls for.
 Pair = tuple[Feature, Feature]
 
 
@@ -58,7 +57,7 @@ def helpful_pairs(
     """
     usable = [each for each in ranked if not each.is_factor or each.distinct <= MOST_LEVELS]
     pairs = list(combinations([each for each in usable if each.bins.any()][:_MOST_COLUMNS], 2))
-    needed, chosen = np.log(max(len(pairs), 1)) + _MARGIN, list[Pair]()
+    needed, chosen = 2 * np.log1p(len(pairs)), list[Pair]()  # Each has prior odds of 1 in so many.
     while pairs and len(chosen) < most:
         found = [(*_screened(each, residual, weight), each) for each in pairs]
         (evidence, shifts, best), *others = sorted(found, key=lambda each: -round(each[0], 6))
