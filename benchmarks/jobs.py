@@ -503,6 +503,7 @@ def all_jobs():
         *afterwards(),
         *papers(),
         *risk_sets(),
+        *surfaces(),
         *explorations(),
     ]
 
