@@ -12,7 +12,7 @@ import pytest
 
 import flexlogit as fl
 from trust import __main__ as command
-from trust import features, jobs, known, placebos, problems, scoreboard, sources
+from trust import combinations, features, jobs, known, placebos, problems, scoreboard, sources
 from trust.calls import Call
 from trust.checks import CHECKS
 from trust.features import Family
@@ -319,3 +319,21 @@ def test_known_failures_name_rows_that_exist():
 def test_a_large_panel_keeps_whole_groups():
     data = sources.load("lme4/VerbAgg", np.random.default_rng(0))
     assert len(data) <= sources.MOST_ROWS and set(data.groupby("group").size()) == {24}
+
+
+@pytest.mark.parametrize("name", combinations.FEATURES)
+def test_the_table_of_features_is_true(name):
+    assert combinations.line(name) in combinations.PAGE.read_text("utf-8")
+
+
+@pytest.mark.parametrize("place", range(0, len(combinations.PAIRS), 5))
+def test_the_table_of_pairs_is_true(place):
+    pair, verb = combinations.PAIRS[place], list(combinations.VERBS)[place // 5 % 3]
+    lines = combinations.PAGE.read_text("utf-8").splitlines()
+    listed = [each.split(" | ") for each in lines if each.startswith(f"| {' with '.join(pair)} |")]
+    expected = next((why[:-2] for _, verbs, why in listed if verb in verbs), None)
+    assert combinations.refused_pair(verb, pair) == expected
+
+
+def test_an_ordinal_series_is_tested():
+    assert combinations.refusal("change_test", ("ordinal", "serial")) is None

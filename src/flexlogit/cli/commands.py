@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 from cyclopts import App, CycloptsError, UnusedCliTokensError
 
-from flexlogit.cli.declaring import Data, Flag, command, reading_options, with_options
+from flexlogit.cli.declaring import Data, command, reading_options, with_options
+from flexlogit.cli.outputs import Flag
 from flexlogit.cli.terminal import say
 from flexlogit.errors import FlexlogitError, FlexlogitWarning
 from flexlogit.options import VERBS

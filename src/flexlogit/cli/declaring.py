@@ -3,17 +3,16 @@
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import MISSING, Field, dataclass, fields
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from dataclasses import MISSING, Field, fields
+from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from flexlogit.cli.outputs import Outputs
 from flexlogit.errors import OptionError
 from flexlogit.options import OUTCOME, PAPER, READING, RUNNING, SAMPLE, Options, StudyOptions
 lazy from flexlogit.cli.running import run
 
-Flag = Annotated[bool, Parameter(negative="", show_default=False)]
 Data = Annotated[
     str,
     Parameter(
@@ -26,31 +25,6 @@ _GROUPS = {
     for place, name in enumerate(("Model", OUTCOME, SAMPLE, PAPER, READING, RUNNING))
 }
 _SPELLINGS = {"client": "--scheduler"}
-
-
-@Parameter(name="*", group=Group("Output", sort_key=6))
-@dataclass(kw_only=True)
-class Outputs:
-    json: Flag = False
-    """Print the result as JSON instead of a summary."""
-    report: Path | None = None
-    """Write a self-contained HTML report."""
-    save: Path | None = None
-    """Save the fitted model as JSON, for `flexlogit predict`."""
-    output: Path | None = None
-    """Write CSV: the rows with their fit; for change-test the process; for explore the findings."""
-    curves: Path | None = None
-    """Write each curve, with its band, as CSV."""
-    table: Path | None = None
-    """Write the crude and adjusted table, as .docx, .tex, .md or .csv."""
-    figure: Path | None = None
-    """Write the figures, as .pdf, .svg or .png. Each kind's name is added to the file's."""
-    sql: Path | None = None
-    """Write the model's prediction as one SQL expression."""
-    dialect: Literal["duckdb", "sqlite"] = "duckdb"
-    """Of that SQL."""
-    imputation: str | None = None
-    """Column that numbers stacked imputations. Each is fitted, and the results are pooled."""
 
 
 def _parameter(option: Field[Any]) -> inspect.Parameter:

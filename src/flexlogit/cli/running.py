@@ -16,7 +16,7 @@ import pandas as pd
 
 from flexlogit import api
 from flexlogit.analyses.job import request_of
-from flexlogit.cli.declaring import Outputs
+from flexlogit.cli.outputs import Outputs
 from flexlogit.cli.terminal import progress_bar, say
 from flexlogit.design.formula import Input
 from flexlogit.design.syntax import Name

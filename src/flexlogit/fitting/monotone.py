@@ -7,7 +7,8 @@ are linear constraints D θ ≥ 0, under which each Newton step is a quadratic p
 from dataclasses import replace
 
 import numpy as np
-from scipy import linalg, optimize
+from scipy import linalg
+lazy from scipy import optimize
 
 from flexlogit.engine.algebra import invert, whitening
 from flexlogit.errors import FitError

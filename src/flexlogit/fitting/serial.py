@@ -57,6 +57,7 @@ def _over_levels(family: Family, eta: np.ndarray, outcome: Outcome) -> tuple[np.
     for level, chance in enumerate(family.chances(eta)):
         seen = replace(outcome, y=np.full(eta.size, float(level)))
         residual, scores = family.rows(eta, seen)[1], family.extra_rows(eta, seen, chance).scores
+        scores = scores[: family.estimated]  # None, if the cut points are held.
         moments += chance * residual * np.vstack([residual, scores])
         corner += scores * chance @ scores.T
     weight, across = np.maximum(moments[0], 1e-100), moments[1:]

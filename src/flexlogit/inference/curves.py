@@ -1,15 +1,19 @@
 """What a fit says of each of its curves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from flexlogit.engine.algebra import eliminate, symmetric
+from flexlogit.engine.tensor import Tensor
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
+from flexlogit.fitting.smoothing import Smoother
 from flexlogit.fitting.terms import Span
 from flexlogit.inference.bands import Correction
 from flexlogit.inference.dependent import hypotheses
+from flexlogit.inference.hypotheses import Hypotheses
 from flexlogit.inference.rlrt import Working
 from flexlogit.inference.variance import Variance, sandwich
 
@@ -44,9 +48,13 @@ def summarise_curves(
     testers = [hypotheses(variance)]
     if fit.without_firth is not None:  # Firth's pull is no evidence of a curve.
         testers.insert(0, hypotheses(Variance(fit.without_firth, variance.cov_type)))
-    summaries = []
+    summaries, beside_surfaces = (
+        [],
+        cache(lambda: [_smoothed_as_additive(each) for each in testers]),
+    )
     for place, (span, working) in enumerate(zip(fit.terms.spans, testers[-1].working, strict=True)):
-        able = [each for each in testers if each.is_bounded(span)]
+        own_testers = beside_surfaces() if isinstance(span.smooth.spline, Tensor) else testers
+        able = [each for each in own_testers if each.is_bounded(span)]
         p_values = able[0].p_values(place) if able else (np.nan, np.nan)
         if span.smooth.sign and not span.is_void:
             p_values = _one_sided(p_values[0], span, working), p_values[1]
@@ -70,6 +78,23 @@ def summarise_curves(
         symmetric(likelihood.in_coefficients(each)) for each in (added, fixed.variance)
     )
     return summaries, added, Correction(likelihood.coefficients(fixed.shift), excess)
+
+
+def _smoothed_as_additive(tester: Hypotheses) -> Hypotheses:
+    """Where two covariates are correlated, their interaction can stand in for a curve's bends, and
+    REML then flattens the curve. So it is tested beside curves as free as they would be without it.
+    """
+    fit = tester.fit
+    penalty, is_surface = fit.penalty.copy(), np.zeros(fit.penalty.size, dtype=bool)
+    for span in fit.terms.spans:
+        is_surface[span.whole] = isinstance(span.smooth.spline, Tensor)
+    curves = replace(fit.terms, spans=tuple(s for s in fit.terms.spans if not is_surface[s.start]))
+    smoother = Smoother(fit.likelihood, curves, fit.observations, fit.scale, fit.least_scale)
+    penalty[is_surface] = 1e10 * np.diag(fit.information)[is_surface].max()
+    for _ in range(2):
+        penalty = smoother.smoothed(fit.parameters, penalty, fit.scale, 0)
+    loose = replace(fit, penalty=np.minimum(penalty, fit.penalty), units=None)
+    return hypotheses(replace(tester.variance, fit=loose))
 
 
 def _untested(fit: Fit, span: Span, trials: float) -> CurveSummary:

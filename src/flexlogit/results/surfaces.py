@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import spatial
+lazy from scipy import spatial
 
 from flexlogit.design.scenario import Scenario
 from flexlogit.errors import OptionError, check_choice, check_whole, quoted

@@ -2,11 +2,11 @@
 
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from flexlogit.methods.change.counting import LEVEL
 from flexlogit.report.document import (
     Section,
     digits_apart,
@@ -21,16 +21,14 @@ from flexlogit.results.breaks import Break
 from flexlogit.results.change import CHANGES
 from flexlogit.results.estimates import COLUMNS, for_display
 from flexlogit.results.segments import slope_of
-
-if TYPE_CHECKING:
-    from flexlogit.results.threshold import ThresholdModel
+from flexlogit.results.threshold_tables import ThresholdTables
 
 _SEVERAL = {"step": "steps", "step_slope": "steps with changes of slope"}
 _RIVALS = {"line": "a steady trend", "curve": "a smooth curve"}
 _MOST_NAMED = 6  # In a sentence. The table has them all.
 
 
-def _change(model: ThresholdModel, count: int = 1) -> str:
+def _change(model: ThresholdTables, count: int = 1) -> str:
     what = (
         CHANGES[model.shape]
         if count == 1
@@ -39,11 +37,11 @@ def _change(model: ThresholdModel, count: int = 1) -> str:
     return f"{what} in {model.axis.effect}" if model.axis.effect else what
 
 
-def _place(model: ThresholdModel, value: float) -> str:
+def _place(model: ThresholdTables, value: float) -> str:
     return axes.spelled_place(value, model.variable, model.shape)
 
 
-def _interval(model: ThresholdModel, own: Break) -> str:
+def _interval(model: ThresholdTables, own: Break) -> str:
     """An open end has no number, since the data do not bound it."""
     spans = []
     for place, (low, high) in enumerate(own.regions):
@@ -60,20 +58,20 @@ def _interval(model: ThresholdModel, own: Break) -> str:
     return ", or ".join(spans)
 
 
-def _located(model: ThresholdModel, own: Break) -> str:
+def _located(model: ThresholdTables, own: Break) -> str:
     where = axes.spelled_location(own.location, model.variable, model.shape)
     if own.cutoff:
         where += f" ({100 * model.about.level:g}% interval {_interval(model, own)})"
     return f"{where} where {model.axis.where(own.group)}" if model.axis.by else where
 
 
-def _where(model: ThresholdModel) -> str:
+def _where(model: ThresholdTables) -> str:
     if len(model._shown) > _MOST_NAMED:
         return "as the table shows"
     return listed([_located(model, each) for each in model._shown])
 
 
-def finding(model: ThresholdModel) -> list[str]:
+def finding(model: ThresholdTables) -> list[str]:
     choice, name, phrase = model.choice, model.variable.source.label, model.calibration.phrase
     count = len(model._shown) // len(model._groups) if choice.has_thresholds else choice.count
     change, subject = _change(model, max(count, 1)), model.axis.effect or "the outcome"
@@ -110,14 +108,14 @@ def finding(model: ThresholdModel) -> list[str]:
     return [" ".join(sentences), model.calibration.sentence]
 
 
-def _differences(model: ThresholdModel) -> list[str]:
+def _differences(model: ThresholdTables) -> list[str]:
     if np.isnan(model.p_differ):
         return []
-    claim = "differ" if model.p_differ <= 0.05 else "do not clearly differ"
+    claim = "differ" if model.p_differ <= LEVEL else "do not clearly differ"
     return [f"The groups' thresholds {claim} ({p_phrase(model.p_differ)})."]
 
 
-def _effects(model: ThresholdModel) -> str:
+def _effects(model: ThresholdTables) -> str:
     is_one, variable, family = len(model.found) == 1, model.variable, model.fitted_family()
     values = (model.effects[:2] if is_one else model.segments)["estimate"].to_numpy()
     per = "day" if variable.is_date else f"unit of {variable.source.label}"
@@ -147,7 +145,7 @@ def _effects(model: ThresholdModel) -> str:
     return sentence + (f", with {held}." if held else ".")
 
 
-def _is_bent(model: ThresholdModel) -> bool:
+def _is_bent(model: ThresholdTables) -> bool:
     """Whether the variable's slope changes elsewhere too."""
     pair, variable = model._typical(2), model.variable
     first, last = (
@@ -157,7 +155,7 @@ def _is_bent(model: ThresholdModel) -> bool:
     return not np.allclose(first, last, rtol=1e-4, atol=1e-6 / np.ptp(variable.extent))
 
 
-def sections(model: ThresholdModel) -> list[Section]:
+def sections(model: ThresholdTables) -> list[Section]:
     name, level = model.variable.source.label, model.about.level
     line = model.single_line.to_frame().T
     title = (
@@ -182,7 +180,7 @@ def sections(model: ThresholdModel) -> list[Section]:
     return [_thresholds(model), _tests(model), effects, *_percentages(model)]
 
 
-def _spans(model: ThresholdModel) -> list[str]:
+def _spans(model: ThresholdTables) -> list[str]:
     spans = []
     for group in model._groups:
         edges = [_place(model, each) for each in model._edges(group)]
@@ -191,7 +189,7 @@ def _spans(model: ThresholdModel) -> list[str]:
     return spans
 
 
-def _thresholds(model: ThresholdModel) -> Section:
+def _thresholds(model: ThresholdTables) -> Section:
     ordered = [model.found[place] for place in model._order]
     headings = ["", model.variable.source.label, f"{100 * model.about.level:g}% interval", "p"]
     rows = [
@@ -206,7 +204,7 @@ def _thresholds(model: ThresholdModel) -> Section:
     return Section("Thresholds" if model.breaks else "If it is a threshold", headings, rows)
 
 
-def _tests(model: ThresholdModel) -> Section:
+def _tests(model: ThresholdTables) -> Section:
     names = {0: "no change", 1: "no more than 1 threshold"}
     rows = [
         [names.get(count, f"no more than {count} thresholds"), probability(p_value)]
@@ -218,7 +216,7 @@ def _tests(model: ThresholdModel) -> Section:
     return Section(title, ["hypothesis", "p"], rows)
 
 
-def _percentages(model: ThresholdModel) -> list[Section]:
+def _percentages(model: ThresholdTables) -> list[Section]:
     if not model._has_percentages:
         return []
     names = {"percent_change": "estimate", "percent_low": "ci_low", "percent_high": "ci_high"}
@@ -232,7 +230,7 @@ def _percentages(model: ThresholdModel) -> list[Section]:
     ]
 
 
-def method(model: ThresholdModel) -> str:
+def method(model: ThresholdTables) -> str:
     """To follow the words for the regression."""
     by, name = model.axis.by, model.variable.source.label
     text = f" and {_change(model, len(model._own(model._groups[0])))} along {name}"

@@ -7,8 +7,8 @@ import warnings
 from contextlib import suppress
 from typing import TextIO
 
-import chardet
 import pandas as pd
+lazy import chardet
 
 from flexlogit.errors import DataError
 from flexlogit.tables import header, numbers

@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+lazy import narwhals.stable.v2 as nw
 lazy import pyarrow.parquet as pq
 lazy from python_calamine import CalamineWorkbook
 

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
-from scipy import linalg, sparse
-from scipy.sparse import csgraph
+from scipy import linalg
+lazy from scipy import sparse
+lazy from scipy.sparse import csgraph
 
 from flexlogit import limits
 from flexlogit.engine.jit import kernel

@@ -1,7 +1,5 @@
 """The plots of a cluster model."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from flexlogit.design.encoding import Variable
@@ -9,14 +7,12 @@ from flexlogit.design.frame import Frame
 from flexlogit.errors import OptionError, suggestion
 from flexlogit.report.document import Layer, Panel, percentage
 from flexlogit.results.axes import on_axis, thinned
-
-if TYPE_CHECKING:
-    from flexlogit.results.cluster import ClusterModel
+from flexlogit.results.cluster_tables import ClusterTables
 
 _BINS, _FEWEST_AVERAGED = 15, 100
 
 
-def selection(model: ClusterModel) -> list[Panel]:
+def selection(model: ClusterTables) -> list[Panel]:
     column = "bic" if model.criterion == "bootstrap" else model.criterion
     k, values = model.selection.index.to_numpy(), model.selection[column].to_numpy()
     usable = model.selection["identified"].to_numpy() | (model.criterion == "lgc")
@@ -36,7 +32,7 @@ def selection(model: ClusterModel) -> list[Panel]:
     return [Panel(title, "Number of clusters", y_label, layers, whole_x=True)]
 
 
-def _plotted_variable(model: ClusterModel, name: str | None) -> Variable | None:
+def _plotted_variable(model: ClusterTables, name: str | None) -> Variable | None:
     by_name = {each.source.label: each for each in model.encoding.variables}
     if name is None:  # A measurement shows more than an indicator or a factor does.
         return min(
@@ -49,7 +45,7 @@ def _plotted_variable(model: ClusterModel, name: str | None) -> Variable | None:
     return by_name[name]
 
 
-def clusters(model: ClusterModel, x: str | None = None) -> list[Panel]:
+def clusters(model: ClusterTables, x: str | None = None) -> list[Panel]:
     variable = _plotted_variable(model, x)
     if variable is None:
         grid = np.linspace(-0.4, 0.4, 100)
@@ -83,7 +79,7 @@ def clusters(model: ClusterModel, x: str | None = None) -> list[Panel]:
     return [panel]
 
 
-def _data_layers(model: ClusterModel, frame: Frame, variable: Variable | None) -> list[Layer]:
+def _data_layers(model: ClusterTables, frame: Frame, variable: Variable | None) -> list[Layer]:
     """Each cluster's rows and, with groups, its observed means. They are shown at an offset of
     zero, like the curves.
     """

@@ -1,7 +1,6 @@
 """The plots of a threshold model."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,14 +12,12 @@ from flexlogit.results.axes import on_axis
 from flexlogit.results.breaks import Break
 from flexlogit.results.change import CHANGES
 from flexlogit.results.panels import diagnostics
-
-if TYPE_CHECKING:
-    from flexlogit.results.threshold import ThresholdModel
+from flexlogit.results.threshold_tables import ThresholdTables
 
 _MOST_SINGLE_POINTS = 400
 
 
-def _marks(model: ThresholdModel, breaks: list[Break]) -> list[Layer]:
+def _marks(model: ThresholdTables, breaks: list[Break]) -> list[Layer]:
     """Each kind has one entry in the legend."""
     is_date, layers = model.variable.is_date, list[Layer]()
     name = "Threshold" if model.choice.has_thresholds else "Best candidate"
@@ -33,7 +30,7 @@ def _marks(model: ThresholdModel, breaks: list[Break]) -> list[Layer]:
     return layers
 
 
-def profile(model: ThresholdModel) -> list[Panel]:
+def profile(model: ThresholdTables) -> list[Panel]:
     panels, kind = [], "step" if SHAPES[model.shape].jumps else "line"
     for place, label in zip(model._order, model._labels(), strict=True):
         own = model.found[place]
@@ -48,19 +45,19 @@ def profile(model: ThresholdModel) -> list[Panel]:
     return panels
 
 
-def fit(model: ThresholdModel) -> list[Panel]:
+def fit(model: ThresholdTables) -> list[Panel]:
     """One panel for each group, or for each level whose effect changes."""
     partner = model.axis.by or model.axis.effect_of
     levels = range(len(partner.levels)) if partner and partner.levels else [None]
     return [_fit(model, each) for each in levels]
 
 
-def _rows(model: ThresholdModel, level: int | None, values: np.ndarray) -> Scenario:
+def _rows(model: ThresholdTables, level: int | None, values: np.ndarray) -> Scenario:
     rows = model._typical(values.size).where(model.variable, values)
     return rows if level is None else rows.where(model.axis.partners[0], level)
 
 
-def _fit(model: ThresholdModel, level: int | None) -> Panel:
+def _fit(model: ThresholdTables, level: int | None) -> Panel:
     variable, family = model.variable, model.fitted_family()
     breaks = [each for each in model.found if each.group in (None, level)]
     cuts = np.array([each.location for each in breaks])
@@ -95,7 +92,7 @@ def _fit(model: ThresholdModel, level: int | None) -> Panel:
     return Panel(title, variable.source.label, model.response.label, layers, log_y=is_steep)
 
 
-def _data_layer(model: ThresholdModel, frame: Frame, level: int | None, cuts: np.ndarray) -> Layer:
+def _data_layer(model: ThresholdTables, frame: Frame, level: int | None, cuts: np.ndarray) -> Layer:
     """The fit at typical values plus the residuals, which without other terms is the data."""
     family = model.fitted_family()
     z, outcome = model.variable.read(frame), model.response.read(frame)
