@@ -79,12 +79,12 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     [
         lambda t: pl.DataFrame({"t": t}),
         lambda t: pa.table({"t": t}),
-        lambda t: pd.DataFrame({"t": t}).astype("category"),
+        lambda t: pd.DataFrame({"t": t}),
         lambda t: t[:, None],
         lambda t: [[each] for each in t],
     ],
 )
-def test_estimators_refuse_times_in_any_container(convert, unit):
-    times = np.arange(30).astype(unit)
-    with pytest.raises(fl.DataError, match="dates or durations"):
-        SmoothRegressor(smooth=[]).fit(convert(times), np.sin(np.arange(30)))
+def test_estimators_count_days_in_any_container(convert, unit):
+    times = np.arange(30).astype(unit[:3] + "D]").astype(unit)
+    model = SmoothRegressor(smooth=[], shrink=False).fit(convert(times), 2.0 * np.arange(30))
+    assert model.result_.coefficients["estimate"].iloc[1] == pytest.approx(2)

@@ -33,3 +33,4 @@ RANDOM_IN = {"smooth", "threshold", "change_test"}
 SERIAL_IN = {"smooth", "threshold", "change_test", "explore"}
 
 SHAPES = ["step", "segmented", "hinge", "plateau", "step_slope"]
+CURVE_OPTIONS = ["df=3", "shape='increasing'", "shape='decreasing'"]

@@ -1,5 +1,7 @@
 """Random calls of each verb on a problem."""
 
+import re
+
 import numpy as np
 
 from trust import features
@@ -37,6 +39,13 @@ def draw(problem: Problem, verb: str, rng: np.random.Generator) -> Call:
         terms.append(":".join(rng.choice(covariates, 2, replace=False)))
     if verb == "threshold" and rng.random() < 0.4:
         options["breaks"] = pick(rng, [1, 1, 2])
+    curves = [place for place, term in enumerate(terms) if re.fullmatch(r"s\([^,]+\)", term)]
+    if curves and verb != "cluster" and rng.random() < 0.3:
+        name = terms[curves[0]][2:-1]
+        others = [x for x in problem.numbers if x != name and problem.data[x].nunique() >= 10]
+        more = [f"s({name}, {each})" for each in features.CURVE_OPTIONS]
+        terms[curves[0]] = pick(rng, more + [f"te({name}, {x})" for x in others[:1] * 4])
+        options |= {"select": True} if rng.random() < 0.25 else {}
     return call_on(problem, verb, terms, **options)
 
 

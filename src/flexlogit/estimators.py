@@ -69,14 +69,13 @@ class _Estimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
     def _table(self, x: Any, reset: bool) -> Table:
         if not isinstance(nw.from_native(x, pass_through=True, eager_only=True), nw.DataFrame):
-            timed = getattr(getattr(x, "dtype", None), "kind", "") in ("m", "M")
-            checks = {"dtype": None if timed else np.float64, "ensure_all_finite": "allow-nan"}
-            x = pd.DataFrame(validate_data(self, x, reset=reset, **checks), copy=False)
+            cells = validate_data(self, x, reset=reset, dtype=None, ensure_all_finite="allow-nan")
+            x = pd.DataFrame(cells, copy=False).infer_objects()
         else:
             validate_data(self, x, reset=reset, skip_check_array=True)
         if isinstance(x, pd.DataFrame):

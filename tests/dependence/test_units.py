@@ -159,7 +159,7 @@ def test_the_command_line_and_the_estimators(survey, tmp_path, capsys):
     main(["smooth", str(path), "y ~ x", *flags, "--subset", "u < 0.8", "--serial", "false"])
     assert "24 PSUs in 12 strata" in capsys.readouterr().out
     x = survey[["x", "u"]]
-    weighted = SmoothClassifier(["u"]).fit(x, survey.y, survey.weight).result_
+    weighted = SmoothClassifier(["u"], shrink=False).fit(x, survey.y, survey.weight).result_
     samples.assert_same_table(weighted.smooths, VERBS["smooth"](survey, weights="weight").smooths)
     grouped = ThresholdClassifier("u").fit(x, survey.y, groups=survey.site).result_
     assert grouped.p_value == VERBS["threshold"](survey, groups="site").p_value

@@ -96,10 +96,14 @@ def curves(call: Call, model):
         floor = _rounding(link)
         against = shown(scale="link", reference=grid[2])
         yield from compare(f"{label} on the link scale", against, link - link[2], floor)
-        change = link - call.predict(model, level | {x: call.typical[x]})
+        halves = 0.5 + np.array([-1e-13, 1e-13])
+        median = np.quantile(
+            call.rows[x], halves, weights=call.weights, method="inverted_cdf"
+        ).mean()
+        change = link - call.predict(model, level | {x: median})
         if np.abs(change).max() < 500 or not call.family.ratios:
             ratio = np.log(shown()) if call.family.ratios else shown()
-            yield from compare(f"{label} against the mean", ratio, change, floor)
+            yield from compare(f"{label} against the median", ratio, change, floor)
 
         h = 1e-6 * (np.ptp(grid[1:4]) or np.ptp(call.rows[x]))
         above, below = (call.predict(model, level | {x: grid + each}) for each in (h, -h))

@@ -83,6 +83,7 @@ class Model(Result):
             len(self.family.levels) == levels, "the outcome's levels and scores differ in number"
         )
         require(all(each.source.column for each in self.raw), "a raw column is an expression")
+        require(self.response.horizon is None or self.response.times, "a horizon has no times")
         self.encoding.check_scaling()
 
     @property
