@@ -75,7 +75,7 @@ SERIES = {
 # Times to an event, and matched sets. Each has its outcome, any strata, and covariates: the first
 # has enough values for a curve.
 RISK_SETS = {
-    "KMsurv/bmt": ("Surv(t2, d3)", "group", "z1 z2 z8"),
+    "KMsurv/bmt": ("Surv(t2, d3)", "x_group", "z1 z2 z8"),
     "KMsurv/channing": ("Surv(ageentry, age + 0.5, death)", "", "obs gender"),
     "KMsurv/kidtran": ("Surv(time, delta)", "race", "age gender"),
     "KMsurv/larynx": ("Surv(time, delta)", "", "age stage"),

@@ -77,6 +77,9 @@ def test_a_monotone_fit_is_the_constrained_maximum():
 def test_a_curve_that_runs_the_other_way_is_flat(rows):
     model = fl.smooth("y ~ s(x, shape='decreasing')", rows)
     assert np.ptp(model.predict()) < 1e-3 and model.smooths["p_value"].item() > 0.99
+    assert "run against the shape" in model.notes[0]
+    with pytest.raises(fl.DataError, match="run against the shape"):
+        fl.threshold("y ~ s(x, shape='decreasing')", rows, at="u")
 
 
 def test_useless_curves_are_selected_away(rows):

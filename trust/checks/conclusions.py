@@ -46,7 +46,8 @@ def threshold_verdict(call: Call, model):
         model.choice.count > 1 or model.method == "bound"
     ):
         yield f"p = {model.p_value:.3g}, but change_test gives {test.p_value:.3g}"
-    if (highest := model.profile["loglik"].max()) > model.loglik + 0.01:
+    is_free = "shape=" not in call.formula  # The profile is that of unconstrained curves.
+    if is_free and (highest := model.profile["loglik"].max()) > model.loglik + 0.01:
         yield f"loglik is {model.loglik:.2f}, but the profile reaches {highest:.2f}"
 
 

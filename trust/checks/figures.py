@@ -65,7 +65,7 @@ def coefficients(call: Call, model):
 
 def _curves(call: Call, model):
     """Each curve's label, covariate, level, the number whose coefficient it is, and a grid."""
-    for label in model.smooths.index[:_MOST_CURVES]:
+    for label in list(filter(_CURVE.fullmatch, model.smooths.index))[:_MOST_CURVES]:
         x, by, level = _CURVE.fullmatch(label).groups()
         grid = np.quantile(call.rows[x], [0.02, 0.25, 0.5, 0.75, 0.98])
         yield (

@@ -289,6 +289,11 @@ def regression_fields(
             else each
             for span, each in zip(found.terms.spans, summaries, strict=True)
         ]
+    if against := monotone.contradicted(found, held):
+        said = f"The data plainly run against the shape of {quoted(against)}"
+        if len(found.terms.names) > len(encoding.names):
+            raise DataError(f"{said}, so a threshold would only make up for it. Leave out shape.")
+        notes = [*notes, f"{said}. The fit obeys it, but its intervals and tests do not hold."]
     untested = [
         span.smooth.label
         for span, each in zip(found.terms.spans, summaries, strict=True)

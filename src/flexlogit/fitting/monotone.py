@@ -7,7 +7,7 @@ are linear constraints D θ ≥ 0, under which each Newton step is a quadratic p
 from dataclasses import replace
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 lazy from scipy import optimize
 
 from flexlogit.engine.algebra import invert, whitening
@@ -15,6 +15,7 @@ from flexlogit.errors import FitError
 from flexlogit.fitting.fit import Fit
 
 _MOST_STEPS, _MOST_HALVINGS = 100, 30
+_PLAINLY = 1e-3
 _FLAT = 1e-7  # A difference of coefficients, in its standard errors.
 
 
@@ -78,3 +79,16 @@ def _freedom(fit: Fit, constraints: np.ndarray) -> np.ndarray:
     if is_active.any():
         root = root @ linalg.null_space(normals[is_active] / sizes[is_active, None], 1e-10)
     return np.einsum("ij,ij->i", root, fit.information @ root)
+
+
+def contradicted(fit: Fit, held: Fit) -> list[str]:
+    """The monotone curves, if the data plainly run against them. The likelihood ratio is at most a
+    chi-square on their edf, which it would be if every constraint were active.
+    """
+    spans = [span for span in fit.terms.spans if span.smooth.sign]
+    if held is fit or not spans:
+        return []
+    step = held.parameters - fit.parameters
+    statistic = step @ fit.information @ step / max(map(fit.scale_of, spans))
+    df = max(sum(fit.freedom[span.whole].sum() for span in spans), 1.0)
+    return [span.smooth.label for span in spans] * bool(special.chdtrc(df, statistic) < _PLAINLY)
