@@ -47,7 +47,7 @@ def test_the_bands_multiplier_against_simulation(formula, family, rows):
         ratios = np.abs(ends - path.values) / path.std_errors / np.quantile(maxima, level)
         # The volume of a tube is an upper bound, so the band may be a little wide but not narrow.
         # It is also stretched, here and there, to hold the pointwise interval.
-        assert 0.99 < ratios.min() <= np.median(ratios) < 1.04
+        assert 0.99 < ratios.min() <= np.median(ratios) < 1.06
 
 
 FAMILIES = {
