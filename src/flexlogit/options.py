@@ -236,7 +236,8 @@ class RegressionOptions(ModelOptions, _Dispersion):
                 if getattr(self, name) not in (None, False):
                     raise OptionError(
                         f"cov_type={self.cov_type!r} takes the rows to be independent, which "
-                        f"{name}= says they are not. Leave out one of the two."
+                        f"{name}= says they are not. Leave out one of the two; "
+                        f"cov_type='linearized' is the textbook sandwich for groups and surveys."
                     )
         if self.cov_type in ("cluster", "linearized") and isinstance(self.serial, str):
             raise OptionError(f"cov_type={self.cov_type!r} has no use for serial=. Leave it out.")

@@ -279,3 +279,15 @@ def test_pooling_copies_changes_nothing(data):
     samples.assert_same_table(pooled.curve("x"), model.curve("x"), 1e-3)
     assert pooled.thresholds["location"].item() == pytest.approx(model.location)
     assert pooled.tests["p_value"].iloc[-1] == pytest.approx(model.p_value)
+
+
+def test_filled_values_are_not_counted_as_seen():
+    loans = fl.datasets.load("credit")
+    model = fl.smooth("status ~ s(income) + home + age", loans, missing="indicator")
+    found = fl.table(model, ["income", "home"], quantiles=3, formatted=False).loc["Crude"]
+    thirds = pd.qcut(loans.income, 3).value_counts(sort=False)
+    assert list(found.loc["income", "n"][:4]) == [*thirds, loans.income.isna().sum()]
+    assert found.loc[("home", "owner"), "n"] == loans.home.eq("owner").sum()
+    quartiles = loans.income.quantile([0.25, 0.75])
+    assert model.effect("income", per="iqr").index[0] == "{1:g} vs {0:g}".format(*quartiles)
+    assert model.subgroups("assets > 0", "age")["n"].iloc[1:].sum() == loans.assets.count()

@@ -184,3 +184,17 @@ def test_from_the_file_to_the_report_and_a_saved_model(lung, tmp_path, monkeypat
         )
     main(["predict", "m.json", "rows.csv", "--horizon", "365", "--output", "p.csv"])
     np.testing.assert_allclose(pd.read_csv("p.csv")["estimate"], model.at_horizon(365).predict())
+
+
+def test_centres_with_no_event_yet():
+    rows = read("lung")
+    model = fl.smooth("Surv(time, died) ~ sex + age + strata(inst)", rows)
+    quiet = rows[rows.groupby("inst").time.transform("min") > 30]
+    found = model.at_horizon(30).predict(quiet, interval=True)
+    assert found["estimate"].max() < 1e-5 and found["ci_high"].min() > 0.03
+    assert abs(model.at_horizon(180).validate(folds=5).calibration_slope) < 1
+    common = rows[rows.inst.isin(rows.inst.value_counts().index[:11])]
+    by_centre = fl.smooth("Surv(time, died) ~ age + strata(inst)", common).subgroups("inst")
+    assert len(by_centre) == 12
+    with pytest.raises(fl.OptionError, match="for a sample"):
+        fl.smooth("died ~ sex", rows, groups="inst").subgroups("inst")

@@ -89,7 +89,8 @@ def run(
             raise OptionError("--sql is for one regression: not a mixture, a test or a pool.")
         query, tables = model.to_sql(outputs.dialect) if outputs.sql else "", {}
         if outputs.output:
-            tables[outputs.output] = _output_table(result, source, options)
+            scored = model.at_horizon(paper["horizon"]) if "horizon" in paper else result
+            tables[outputs.output] = _output_table(scored, source, options)
         if curves:
             tables[curves] = model.curves(
                 paper.get("reference") and {shown.exposure: paper["reference"]}

@@ -155,6 +155,7 @@ def prepare(
     raw = raw_inputs(terms)
     factors = [*formula.random_factors, *filter(None, [plan.groups])]
     inputs = [*response.inputs, *terms, *raw, *factors, *filter(None, [serial])]
+    inputs += [each.indicator for each, gaps in fills.items() if gaps]
     if not tables.is_local:  # A partition has only the columns that were found, so ask here.
         for each in (*inputs, *plan.required, *filter(None, [plan.subset])):
             for column in each.columns:

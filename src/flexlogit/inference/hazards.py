@@ -25,6 +25,7 @@ from flexlogit.fitting.units import centred
 
 _MOST_SLOPES = 200_000  # Beyond so many numbers, the baseline's slopes are interpolated.
 _DESIGN_TIMES = 12
+_NO_EVENT = 1e-6  # Of one event, since 0 has no logarithm.
 
 
 def _whole(cox: Cox) -> tuple[Rows, RiskSets]:
@@ -96,6 +97,19 @@ class Baseline:
         cells = firsts + np.add.reduceat(1 * (times <= time), firsts) - 1
         slopes = np.array([np.interp(cells, self.places, each) for each in self.slopes.T]).T
         return np.log(np.maximum(cumulative[cells], 1e-100)), slopes, variances[cells]
+
+    def bounded_at(self, time: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The same; but with no event yet, Λ is next to 0, and its 95% interval reaches that of
+        three events (Hanley and Lippman-Hand, 1983).
+        """
+        (values, slopes, variances), (owners, _, cumulative, _) = self.at(time), self.table
+        firsts = np.flatnonzero(np.diff(owners, prepend=-1))
+        jumps = np.minimum.reduceat(np.where(cumulative > 0, cumulative, np.inf), firsts)
+        jumps = np.minimum(jumps, jumps[np.isfinite(jumps)].max())
+        is_empty = values < np.log(jumps) - 1
+        doubt = (np.log(3 / _NO_EVENT) / special.ndtri(0.975)) ** 2
+        values = np.where(is_empty, np.log(_NO_EVENT * jumps), values)
+        return values, slopes, np.where(is_empty, doubt, variances)
 
 
 def _design_effects(

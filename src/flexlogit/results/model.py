@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from importlib import import_module
 from itertools import pairwise
 from typing import Any, Unpack
@@ -189,9 +189,23 @@ class Model(Result):
         """None for a factor, and in a model of format 1."""
         key, frame = variable.source.source, self.training
         if key not in self.percentiles and frame is not None and not variable.levels:
-            shares = self.response.shares(frame)
-            self.percentiles[key] = Percentiles.of(variable.read(frame), shares, self.n_rows)
+            frame = (
+                frame.take(np.flatnonzero(~gaps))
+                if (gaps := self.gaps_in(variable)).any()
+                else frame
+            )
+            count = self.n_rows * (1 - gaps.mean())
+            self.percentiles[key] = Percentiles.of(
+                variable.read(frame), self.response.shares(frame), count
+            )
         return None if variable.levels else self.percentiles.get(key)
+
+    def gaps_in(self, variable: Variable) -> np.ndarray:
+        """Which of the model's rows lacked the variable, and had it filled in."""
+        frame = self._frame(None, (), {})
+        own = (each.indicator for each in self.fills if each.column in variable.source.columns)
+        found = (frame.numbers(each) > 0 for each in own if each in frame.columns)
+        return reduce(np.logical_or, found, np.zeros(len(frame), dtype=bool))
 
     def variable_named(self, name: str) -> Variable:
         """A column that the terms read, or else an expression as the formula has it."""

@@ -66,7 +66,16 @@ def panel(model: CurvedModel, term: CurveTerm, scale: str, part: int, points: in
         heights[spatial.KDTree(seen.T / sizes).query(nodes.T / sizes)[0] > _FAR] = np.nan
         seen = seen[:, axes.thinned(seen.shape[1], 600)]
         own: Any = [axes.on_axis(row, each.is_date) for row, each in zip(seen, pair, strict=True)]
-        dots = [Layer("points", own[0], own[1], "Rows", None, faint=True)]
+        dots = [
+            Layer(
+                "points",
+                own[0],
+                own[1],
+                "Rows" if len(frame) <= 600 else "600 of the rows",
+                None,
+                faint=True,
+            )
+        ]
     what = model.response.label if scale == "response" else model.family.scale_name.capitalize()
     summary = model.summaries[part * len(model._terms) + model._terms.index(term)]
     tested = f", interaction {p_phrase(summary.p_value)}" if summary.p_value >= 0 else ""

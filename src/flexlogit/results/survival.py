@@ -158,14 +158,14 @@ class SurvivalModel(MixedModel):
         count = prod(len(each.levels) for each in found.factors)
         if count > limits.LEVELS:
             raise LimitError(f"Risks can be given for {limits.LEVELS:,} strata, and not {count:,}.")
-        # A combination of levels that no row has is given no risk.
+        # A combination of levels that no row has is given no risk, with an interval of 0 to 1.
         values, slopes, variances = (
-            np.full(count, -200.0),
+            np.full(count, -20.0),
             np.zeros((count, self.estimates.values.size)),
-            np.zeros(count),
+            np.full(count, 400.0),
         )
         places = list(found.combinations)
-        values[places], slopes[places], variances[places] = found.baseline.at(check)
+        values[places], slopes[places], variances[places] = found.baseline.bounded_at(check)
         response = replace(self.response, family=Family.of("binomial", "cloglog"), horizon=check)
         model = with_intercepts(self, found.factors, values, slopes, variances, response)
         origin = self.origin and replace(self.origin, horizon=check)

@@ -69,8 +69,9 @@ def _histogram(trace: Trace, ends: np.ndarray) -> Layer:
     model, term = trace.lead, trace.terms[0]
     frame = model._frame(None, (), {})
     values, shares = trace.variable.read(frame), model.response.shares(frame)
+    shares = ~model.gaps_in(trace.variable) * (1.0 if shares is None else shares)
     if term.by and term.level is not None:
-        shares = (term.by.read(frame) == term.level) * (1.0 if shares is None else shares)
+        shares = (term.by.read(frame) == term.level) * shares
     # Rounded values need bins that each hold as many of them.
     step = np.diff(np.unique(values[axes.thinned(values.size, 50_000)])).min(initial=np.ptp(ends))
     width = step * np.ceil(np.ptp(ends) / _BINS / step)

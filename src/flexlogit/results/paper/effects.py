@@ -222,7 +222,7 @@ def effect(
         if by is not None:
             table = model.refittable("by=, without data=,").table(more) if data is None else data
             kept = np.arange(len(table)) if rows[0].kept is None else rows[0].kept
-            by = grouping.settled(table, by, kept)
+            by = grouping.settled(model, table, by, kept)
             groups = grouping.grouped(table, by, kept)
             levels = groups.categories if levels is None else levels
             codes = groups.set_categories(levels).codes[kept].astype(np.int64)

@@ -35,11 +35,11 @@ def _node(table: Table, text: str) -> Node:
     return node
 
 
-def settled(table: Table, text: str, rows: np.ndarray) -> str:
+def settled(model: CurvedModel, table: Table, text: str, rows: np.ndarray) -> str:
     """The text itself; or for a measurement, the comparison that splits it at the rows' median."""
     node = _node(table, text)
     column = evaluate(node, table, "any")
-    if not isinstance(column, Numbers):
+    if not isinstance(column, Numbers) or any(each.column == text for each in model._factors):
         return text
     values = column.values[rows][~column.missing()[rows]]
     if np.unique(values).size <= _MOST_CODES:
@@ -69,8 +69,11 @@ def grouped(table: Table, text: str, rows: np.ndarray) -> pd.Categorical:
 
 
 def tallies(model: CurvedModel, frame: Frame, codes: np.ndarray, count: int) -> np.ndarray:
-    """Each group's trials or rows, and its events if there are any. Neither is weighted."""
+    """Each group's trials or rows, and its events if there are any. Neither is weighted.
+
+    A row whose code is −1 is in none.
+    """
     outcome = model.response.read(frame)
     events = outcome.y if model.response.has_events else np.nan
     sizes = outcome.counts * outcome.trials, outcome.counts * events
-    return np.array([np.bincount(codes, each, count) for each in sizes])
+    return np.array([np.bincount(codes + 1, each, count + 1)[1:] for each in sizes])

@@ -21,7 +21,8 @@ from flexlogit.results.paper.effects import Contrast, Members, contrasted, is_lo
 def columns_of(model: CurvedModel) -> list[str]:
     """Those that the terms read, as they are written; but any threshold's first."""
     own = [name for each in model._own_terms for name in each.covariate.source.columns]
-    known = model._typical(1).described
+    marks = {each.indicator.label for each in model.fills}
+    known = [name for name in model._typical(1).described if name not in marks]
     written = [*own, *columns_in(parse_sides(model.about.formula)[1]), *known]
     return [name for name in dict.fromkeys(written) if name in known]
 
@@ -68,7 +69,8 @@ def subgroups(
         sources = [m.refittable("subgroups").table(grouping.names_in(given)) for m in members]
         if exposure in grouping.names_in(given):
             raise OptionError(f"{exposure!r} is the exposure, so it cannot also make subgroups.")
-        text = grouping.settled(sources[0], given, lead.positions)
+        _check_units(lead, given, exposure)
+        text = grouping.settled(lead, sources[0], given, lead.positions)
         levels = grouping.grouped(sources[0], text, lead.positions).categories
         if len(levels) < 2:
             raise DataError(f"{text!r} is the same in all of the model's rows.")
@@ -81,6 +83,20 @@ def subgroups(
         tables[text] = rows(found, levels)
     table = pd.concat(tables, names=["subgroup"])
     return table if lead.response.has_events else table.drop(columns="events")
+
+
+def _check_units(model: CurvedModel, column: str, exposure: str) -> None:
+    origin = model.refittable("subgroups")
+    if column in (
+        origin.options.groups,
+        origin.options.psu,
+        *(each.column for each in origin.formula.random_factors),
+    ):
+        raise OptionError(
+            f"The model takes the levels of {column!r} for a sample, and one level shows no "
+            f"variance between them. For each one's own estimate, fit C({column}) as a term "
+            f"instead; or for their spread, (1 + {exposure} | {column})."
+        )
 
 
 def _within(
@@ -111,6 +127,7 @@ def _interacted(
     else:
         formula = editing.crossed(formula, exposure, factor)
     try:
-        return origin.refit(formula, table.with_column(text, groups), model.positions, **changes)
+        rows = model.positions[groups.codes[model.positions] >= 0]
+        return origin.refit(formula, table.with_column(text, groups), rows, **changes)
     except FlexlogitError as error:
         raise type(error)(f"In the subgroups of {text!r}: {error}") from None

@@ -115,6 +115,7 @@ def _edges(model: Any, column: str, given: Any) -> np.ndarray:
     variable, frame = model.variable_named(column), model.training
     if variable.levels:
         raise OptionError(f"{column!r} is a factor already, and has no quantiles.")
+    frame = frame.take(np.flatnonzero(~model.gaps_in(variable)))
     values = variable.read(frame)
     if np.ndim(given):
         edges = axes.from_user(given, variable, "quantiles")
@@ -132,7 +133,8 @@ def _edges(model: Any, column: str, given: Any) -> np.ndarray:
 def _recoded(model: Any, column: str, values: Any) -> Any:
     """With these values, for the model's rows, in place of the column in every term."""
     table = (origin := model.origin).table()
-    values = pd.Series(values, model.positions).reindex(range(len(table)))
+    values = pd.Series(values, model.positions).mask(model.gaps_in(model.variable_named(column)))
+    values = values.reindex(range(len(table)))
     is_own = any(column in each.covariate.source.columns for each in model._own_terms)
     changes = {"verb": "smooth"} if is_own else model.choices
     formula = editing.plain(origin.formula, column, _RECODED)
@@ -142,6 +144,8 @@ def _recoded(model: Any, column: str, values: Any) -> Any:
 def _rows(members: Members, contrast: Contrast, edges: Any, scale: str) -> pd.DataFrame:
     lead, variable = members[0], contrast.variable
     column, scores, last = variable.source.column or "", None, {}
+    gaps = lead.gaps_in(variable)
+    unknown = grouping.tallies(lead, lead._frame(None, (), {}), gaps - 1, 1)[:, 0]
     if edges is not None:
         own = [each.variable_named(column).read(each._frame(None, (), {})) for each in members]
         codes = [np.searchsorted(edges, each) for each in own]
@@ -150,7 +154,7 @@ def _rows(members: Members, contrast: Contrast, edges: Any, scale: str) -> pd.Da
             ends = [axes.spelled(each, variable.is_date, 12) for each in edges]
         inner = (f"> {low} to {high}" for low, high in pairwise(ends))
         names = [f"up to {ends[0]}", *inner, f"> {ends[-1]}"]
-        medians = pd.Series(own[0]).groupby(codes[0]).median().to_numpy()
+        medians = pd.Series(own[0][~gaps]).groupby(codes[0][~gaps]).median().to_numpy()
         scores = [(m, medians[each]) for m, each in zip(members, codes, strict=True)]
         members = [
             _recoded(m, column, pd.Categorical.from_codes(each, names))
@@ -164,7 +168,11 @@ def _rows(members: Members, contrast: Contrast, edges: Any, scale: str) -> pd.Da
             for m in members
             for v in [m.variable_named(column)]
         ]
-    curves = [i for i, term in enumerate(lead._terms) if term.covariate.source.columns == [column]]
+    curves = [
+        i
+        for i, t in enumerate(lead._terms)
+        if t.covariate.source.columns == [column] and not t.partner
+    ]
     if len(curves) == 1 and lead._parts == 1 and edges is None:
         summaries = [each.summaries[curves[0]] for each in members]
         tests = np.array([(each.edf - 1, each.p_nonlinear) for each in summaries])
@@ -182,6 +190,8 @@ def _rows(members: Members, contrast: Contrast, edges: Any, scale: str) -> pd.Da
         baseline = pd.DataFrame([[float(is_log), *[np.nan] * 4]], columns=COLUMNS)
         rows = pd.concat([baseline, rows]).set_axis(names)
     rows = rows.assign(n=counts[0], events=counts[1])[["events", "n", *COLUMNS]]
+    if gaps.any():
+        rows.loc["missing", ["n", "events"]] = unknown
     return pd.concat([rows, pd.DataFrame({"p_value": last}, dtype=float)])
 
 
@@ -200,10 +210,10 @@ def _counts(model: Any, contrast: Contrast) -> np.ndarray:
     frame, variable = model.training, contrast.variable
     own = model.variable_named(variable.source.column)
     values = replace(own, levels=variable.levels).read(frame)
-    codes = pd.Index(contrast.settings).get_indexer(values)
+    codes, gaps = pd.Index(contrast.settings).get_indexer(values), model.gaps_in(own)
     if contrast.is_step or (codes < 0).any():
-        return grouping.tallies(model, frame, np.zeros(len(frame), dtype=np.int64), 1)
-    return grouping.tallies(model, frame, codes, len(contrast.settings))
+        return grouping.tallies(model, frame, -1 * gaps, 1)
+    return grouping.tallies(model, frame, np.where(gaps, -1, codes), len(contrast.settings))
 
 
 def _formatted(

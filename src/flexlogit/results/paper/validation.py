@@ -160,6 +160,12 @@ def validate(model: Any, data: Any, folds: int, level: float) -> Validation:
         known, weights = _uncensored(response, frame)
         outcome = replace(outcome, weights=outcome.weights * weights).take(known)
         eta, codes = eta[known], None if codes is None else codes[known]
+        # A stratum with no event in the other folds is predicted at 0, which is infinitely far out.
+        eta = np.maximum(eta, np.log(0.5 / len(frame)))
+        notes += [
+            f"{len(frame) - known.size:,} rows were censored before the horizon. The others are "
+            f"weighted to stand for them, and only events by then are counted."
+        ] * (known.size < len(frame))
     if not len(frame) or np.ptp(outcome.y / outcome.trials) == 0:
         raise DataError("The outcome never varies in these rows, so there is nothing to validate.")
     metrics, curve = _calibration(model, outcome, eta, codes, level)
