@@ -82,6 +82,7 @@ def test_thousands_of_levels(weighted):
     rng = np.random.default_rng(0)
     codes = (2_000 * rng.random(8_000) ** 3).astype(int)
     x = pd.DataFrame({"shop": [f"s{each}" for each in codes], "x": rng.normal(size=codes.size)})
+    x["shop"], x["flag"] = x.shop.mask(codes == 3), rng.integers(2, size=codes.size)
     y = rng.logistic(size=len(x)) < rng.normal(size=2_000)[codes] + x.x
     weights = rng.uniform(0.5, 1.5, 6_000) if weighted else None
     fits = (
@@ -159,3 +160,12 @@ def test_pipeline_and_grid_search(data, estimator, grid):
     )
     assert search.fit(data, data.level).best_score_ > 0.6
     assert search.best_estimator_[-1].dropped_features_ == ["x4"]
+
+
+def test_a_flag_can_be_monotone(data):
+    x = data[["x"]].assign(flag=1 * (data.u > 0.5))
+    gaps = []
+    for shape in ("increasing", "decreasing"):
+        model = estimators.SmoothClassifier(monotone={"flag": shape}).fit(x, data.u > 0.4)
+        gaps.append(np.diff(model.decision_function(pd.DataFrame({"x": 0.0, "flag": [0, 1]})))[0])
+    assert gaps[0] > 1 and abs(gaps[1]) < 1e-9

@@ -291,6 +291,8 @@ class _Smooths(_Estimator):
             curved = [self._named(each) for each in self.smooth]
         for name, shape in shapes.items():
             check_choice(f"monotone[{name!r}]", shape, SHAPES)
+            if isinstance(columns.get(name), Labels):
+                raise OptionError(f"{name!r} is a factor. To be monotone, it must hold numbers.")
         given = {name: getattr(self, name) for name in ("k", "order", "lam")}
         rows = weights.sum() if "freq_weights" in options else weights.size
         if self.shrink and self.k is None and max(rows / 150, 24) < len(curved):

@@ -17,7 +17,7 @@ ODD = 'a "b`; DROP TABLE t --'
 
 
 def queried(model, dialect, data):
-    query = f"SELECT {model.to_sql(dialect)} FROM t ORDER BY place"
+    query = f"SELECT {model.to_sql(dialect)} FROM t"
     with closing(duckdb.connect() if dialect == "duckdb" else sqlite3.connect(":memory:")) as base:
         if dialect == "duckdb":
             base.register("t", data)
@@ -60,7 +60,6 @@ def test_sql_equals_predict(rows, dialect, verb, formula, options):
     new = data.head(60).assign(u=3 * data.u - 1, hour=data.hour * 7.5 - 40, site=data.site + 5)
     if model.is_shrunk:
         new = new.assign(g=new.g.replace("c", "d").str.upper(), w=new.w.where(new.x > 0))
-    new = new.reset_index(names="place")
     expected = model.predict(new)
     assert expected.nunique() > 20
     np.testing.assert_allclose(queried(model, dialect, new), expected, rtol=1e-9, atol=1e-12)

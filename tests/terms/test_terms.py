@@ -127,3 +127,21 @@ def test_shrinkage_has_no_baseline_and_allows_collinear_terms(rows):
 def test_refusals(rows, terms, message):
     with pytest.raises(fl.FlexlogitError, match=message):
         fl.smooth(f"y ~ {terms}", rows)
+
+
+@pytest.fixture(scope="module")
+def deaths():
+    rng, date = np.random.default_rng(0), pd.date_range("2000", periods=180, freq="MS")
+    years = np.arange(180) / 12
+    mean = 7 + 0.3 * np.sin(2 * np.pi * years) - 0.05 * years + 0.1 * np.maximum(years - 8, 0)
+    return pd.DataFrame({"date": date, "count": rng.poisson(np.exp(mean))})
+
+
+def test_a_season_is_no_part_of_a_trend(deaths):
+    season, options = "s(date, period=365.25)", {"family": "poisson"}
+    model = fl.threshold(f"count ~ {season}", deaths, at="date", breaks=1, **options)
+    np.testing.assert_allclose(model.segments["percent_change"], [-4.9, 5.1], atol=0.4)
+    both = fl.smooth(f"count ~ s(date) + {season}", deaths, **options)
+    spans = [np.ptp(both.curve(each, scale="link")["estimate"]) for each in ("date", season)]
+    np.testing.assert_allclose(spans, [0.4, 0.6], atol=0.04)
+    assert season in both.report()

@@ -153,7 +153,9 @@ class _Knots:
     def _check(self) -> None:
         request = self.request
         for source, sketch in zip(request.covariates, self.sketches, strict=True):
-            if sketch.distinct <= max(request.order, 2):
+            if sketch.distinct <= (
+                1 if request.shape and request.order == 1 else max(request.order, 2)
+            ):
                 raise DataError(
                     f"{source.label!r} has only {sketch.distinct} distinct values, too few for "
                     f"{request.label} of order {request.order}. Use it as a linear term or as a "

@@ -15,9 +15,8 @@ def analyse(options: SmoothOptions) -> SmoothModel:
 
 
 def smooth_model(options: SmoothOptions, dataset: Dataset) -> SmoothModel:
-    dataset = dataset.along(
-        [each.covariate for each in dataset.formula.smooths if not each.partner]
-    )
+    dates = [source for source, each in dataset.variables.items() if each.is_date]
+    dataset = dataset.along([*(each.covariate for each in dataset.formula.smooths), *dates])
     encoding, fit, notes = fit_regression(dataset, dataset.formula, options.dispersion)
     variance = Variance.of(fit.finite(options.firth), options.cov_type)
     model = SmoothModel(

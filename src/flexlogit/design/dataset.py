@@ -149,6 +149,7 @@ def prepare(
         spared += filter(None, [plan.groups, plan.subset, serial])
         fills = missing.learn_fills(first, tables, [*formula.inputs, *extra], spared)
         formula, kept = missing.with_indicators(formula, fills)
+        fills |= missing.unnamed_levels(formula.random_factors)
         tables = tables.derive(missing.filled, list(fills))
         first = missing.filled(first, list(fills))
     terms = list(dict.fromkeys([*formula.inputs, *extra, *named.values()]))

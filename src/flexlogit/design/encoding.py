@@ -198,7 +198,7 @@ class Encoding:
         """Each fitted curve's term, level of `by`, label and columns."""
         start = len(self.names)
         for curve in self.curves:
-            label = smooth_label([self.variables[v].source for v in curve.covariates])
+            label = self._label(curve)
             by = None if curve.by is None else self.variables[curve.by]
             labels = [f"{label}:{name}" for name in by.names(True)] if by else [label]
             for level, each in enumerate(labels):
@@ -220,8 +220,7 @@ class Encoding:
             found[block.term].append(column)
         for curve, _, label, columns in self.splines():
             if curve.by is not None:
-                own = smooth_label([self.variables[curve.covariate].source])
-                label = f"{own}:{self.variables[curve.by].source.label}"
+                label = f"{self._label(curve)}:{self.variables[curve.by].source.label}"
             found.setdefault(label, []).extend(range(columns.start, columns.stop))
         return found
 
@@ -272,6 +271,23 @@ class Encoding:
                 *(self.variables[v].columns(values[v], full) for v, full in pairs)
             ):
                 yield math.prod(parts[1:], start=parts[0]) if parts else np.ones(count)
+
+    def _label(self, curve: Curve) -> str:
+        """A cycle is named by its period if its column has another curve."""
+        is_shared = (
+            sum((c.covariates, c.by) == (curve.covariates, curve.by) for c in self.curves) > 1
+        )
+        period = float(np.ptp(curve.spline.knots)) if is_shared and curve.spline.is_cyclic else None
+        return smooth_label([self.variables[v].source for v in curve.covariates], period)
+
+    def cycles(self, variable: Variable) -> np.ndarray:
+        """Which columns are those of a cyclic curve in the variable's own column."""
+        found, own = np.zeros(self.width, dtype=bool), variable.source.columns
+        for curve, _, _, columns in self.splines():
+            found[columns] = (
+                curve.spline.is_cyclic and self.variables[curve.covariate].source.columns == own
+            )
+        return found
 
     def _parts(self, block: Block) -> list[tuple[Variable, bool]]:
         return [(self.variables[v], f) for v, f in zip(block.variables, block.full, strict=True)]

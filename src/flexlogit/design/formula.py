@@ -120,7 +120,7 @@ class SmoothRequest:
 
     @property
     def label(self) -> str:
-        return smooth_label(self.covariates) + (f":{self.by.label}" if self.by else "")
+        return smooth_label(self.covariates, self.period) + (f":{self.by.label}" if self.by else "")
 
     def with_inputs(self, change: Callable[[Input], Input]) -> SmoothRequest:
         by, partner = (each and change(each) for each in (self.by, self.partner))
@@ -135,8 +135,9 @@ class SmoothRequest:
         return f"{'te' if self.partner else 's'}({names}{options})"
 
 
-def smooth_label(covariates: Sequence[Input]) -> str:
-    return f"{'te' if len(covariates) > 1 else 's'}({', '.join(each.label for each in covariates)})"
+def smooth_label(covariates: Sequence[Input], period: float | None = None) -> str:
+    parts = [*(each.label for each in covariates), *([f"period={period:g}"] if period else [])]
+    return f"{'te' if len(covariates) > 1 else 's'}({', '.join(parts)})"
 
 
 Term = tuple[Input, ...]  # A product. The empty one is the intercept.

@@ -34,6 +34,8 @@ class Fill:
 def filled(table: Table, fills: Sequence[Fill]) -> Table:
     """A table that was filled before stays as it is."""
     for fill in (each for each in fills if each.indicator.label not in table.added):
+        if not table.has(fill.column):  # If it is needed, what reads it will say so.
+            continue
         name, column = fill.column, _read(table, fill)
         gaps = column.missing()
         table = table.with_column(fill.indicator.label, gaps.astype(float))
@@ -101,6 +103,11 @@ def learn_fills(
             raise DataError(f"The name {fill.indicator.label!r} is taken. Rename that column.")
         fills[fill] = sum(gaps for gaps, _ in own)
     return fills
+
+
+def unnamed_levels(factors: Sequence[Input]) -> dict[Fill, int]:
+    """Rows that lack a random factor's level share one. It needs no term of its own."""
+    return {Fill(each.column, level="(missing)"): 0 for each in factors if each.column}
 
 
 def with_indicators(formula: Formula, fills: dict[Fill, int]) -> tuple[Formula, list[str]]:

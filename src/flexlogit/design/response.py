@@ -72,7 +72,9 @@ class Response:
             is_ratio = self.horizon is None
             return f"Relative {self.family.mean_name}" if is_ratio else f"Risk by {self.horizon:g}"
         if self._support != "successes":
-            return f"Mean level of {name}" if self.levels else name
+            return (
+                f"Mean level of {name}" if self.levels else name + " (rate)" * bool(self.exposures)
+            )
         return f"Probability of {name}" + (f" = {self.event}" if self.levels else "")
 
     @property

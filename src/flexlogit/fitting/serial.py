@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+lazy from scipy import optimize
 
 from flexlogit.engine.algebra import each_part, invert
 from flexlogit.families import Family, Outcome
@@ -16,6 +17,7 @@ from flexlogit.fitting.rows import Residuals
 
 LOWEST, HIGHEST = -1.0, 3.0  # Of atanh ρ: from −0.76 to 0.995.
 ENOUGH_ROWS = 20_000  # They fix ρ to within 0.007.
+_MOST_NOISE = 1.5  # Times the family's variance.
 _LEAST_SHARE = 0.5
 _NODES = 9
 _NEGLIGIBLE = 0.02  # A correlation that changes a standard error by 2%.
@@ -125,6 +127,24 @@ class _Restricted:
         log_det -= np.log(penalty[penalty > 0]).sum()
         return log_det + self.df * np.log(total), total / self.df
 
+    def capped(self, correlation: Correlation, most: float) -> Correlation:
+        """With the share at which the variance that has no memory is at `most` so much.
+
+        Under a fixed share that would grow with the scale, far past the family's own, and any
+        series of large counts could pass for a random walk beside noise.
+        """
+
+        def excess(log_rest: float) -> float:
+            scale = self(replace(correlation, share=-np.expm1(log_rest)))[1]
+            return log_rest + np.log(scale / most)
+
+        start = np.log1p(-correlation.share)
+        if excess(start) <= 0 or excess(start - 20) >= 0:
+            return correlation
+        return replace(
+            correlation, share=-np.expm1(optimize.brentq(excess, start - 20, start, xtol=0.01))
+        )
+
     def matched(self, correlation: Correlation) -> tuple[Correlation, float]:
         """With the scale at which the residuals' sum of squares is as expected.
 
@@ -175,10 +195,15 @@ def estimate_serial(fit: Fit) -> Serial | None:
             return None
     restricted = _Restricted(fit, Linearised.of(fit, times.first(ENOUGH_ROWS), variances))
     is_several = restricted.times.starts.size > 1
-    base = Correlation(0.0, _lasting_share(fit, at), 100.0 * is_several)
+    share = _lasting_share(fit, at)
+    base = Correlation(0.0, share, 100.0 * is_several)
+    usual = max(at.total(at.residual**2 / variances) / max(fit.residual_df, 1.0), 1e-290)
 
     def varied(name: str, value: float) -> Correlation:
-        return replace(base, **{name: float((np.tanh if name == "rho" else np.exp)(value))})
+        found = replace(base, **{name: float((np.tanh if name == "rho" else np.exp)(value))})
+        if name == "rho" and _LEAST_SHARE < share < 1:
+            return restricted.capped(replace(found, share=share), _MOST_NOISE * (1 - share) * usual)
+        return found
 
     def estimated(name: str, low: float, high: float) -> None:
         nonlocal base
@@ -192,8 +217,7 @@ def estimate_serial(fit: Fit) -> Serial | None:
 
     scaled = restricted.matched
     doubts = tuple(tuple(scaled(varied(name, x)) for x in ends) for name, ends in spreads.items())
-    usual = at.total(at.residual**2 / variances) / max(fit.residual_df, 1.0)
-    return Serial(times, variances, restricted(base)[1], scaled(base), max(usual, 1e-290), doubts)
+    return Serial(times, variances, restricted(base)[1], scaled(base), usual, doubts)
 
 
 class SerialModel:

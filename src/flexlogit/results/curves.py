@@ -177,6 +177,7 @@ class CurvedModel(Model):
             if name in (None, *_names(term.covariate))
         ]
         found = [each for each in found if each.by is None] * bool(name) or found
+        found = [each for each in found if not each.is_cyclic] * bool(name) or found
         if not found and (column := self._lone_column(name)):
             return CurveTerm(column.source.label, column, self._even_knots(column))
         if len(found) != 1:
@@ -218,11 +219,23 @@ class CurvedModel(Model):
     def _along(self, term: CurveTerm, grid: np.ndarray) -> Scenario:
         return term.at_level(self._typical(grid.size)).where(term.covariate, grid)
 
+    def _design_along(self, term: CurveTerm, grid: np.ndarray, part: int) -> np.ndarray:
+        """A cycle and a trend in one column are shown apart, each with the other at its mean."""
+        rows, places = self._design(self._along(term, grid), part), self._places(part)
+        if term.is_cyclic:
+            own = rows[:, places[term.columns]]
+            rows[:] = self._design(self._along(term, np.full(1, term.covariate.typical)), part)
+        if term.is_cyclic or term.label != term.covariate.source.label:
+            rows[:, places[self.encoding.cycles(term.covariate)]] = 0.0
+        if term.is_cyclic:
+            rows[:, places[term.columns]] = own
+        return rows
+
     def _heights(self, term: CurveTerm, grid: np.ndarray, part: int) -> np.ndarray:
         """Of the linear predictor; or for a varying coefficient, of its slope in `by`."""
-        rows = self._along(term, grid)
         if term.by is None or not term.is_coefficient:
-            return self._design(rows, part)
+            return self._design_along(term, grid, part)
+        rows = self._along(term, grid)
         step = _DIFFERENCE * (np.ptp(term.by.extent) or 1.0)
         middle = rows.values[self._variables.index(term.by)]
         low, high = (
@@ -250,7 +263,7 @@ class CurvedModel(Model):
         self, term: CurveTerm, grid: np.ndarray, part: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The linear predictor at typical values, and the mean's gradient in its units."""
-        rows = self._design(self._along(term, grid), part)
+        rows = self._design_along(term, grid, part)
         link = rows @ self.estimates.values
         rows[:, self._extra_places(part)] = self._through_extras(link, part).T
         return link, rows

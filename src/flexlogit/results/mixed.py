@@ -11,6 +11,7 @@ import pandas as pd
 from flexlogit.design.expressions import check_expression, evaluate
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
+from flexlogit.design.missing import filled
 from flexlogit.design.scenario import Scenario
 from flexlogit.design.syntax import parse_expression
 from flexlogit.errors import OptionError, require
@@ -103,7 +104,7 @@ class MixedModel(Reported, CurvedModel):
         """A row is complete without its level."""
         if data is None or not self.random:
             return super()._frame(data, more, reading)
-        table = open_table(data, self.wanted(more := list(more)), reading)
+        table = filled(open_table(data, self.wanted(more := list(more)), reading), self.fills)
         frame = super()._frame(table, more, reading)
         for each in self._random_factors:
             if all(map(table.has, each.columns)):

@@ -27,12 +27,15 @@ _BEYOND_DOUBT = 0.001  # A search's p-value below this may be only as small as s
 
 
 def slope_of(encoding: Encoding, pair: Scenario, variable: Variable, value: float) -> np.ndarray:
-    """Of each of the encoding's columns in the variable, by a central difference on two rows."""
+    """Of each of the encoding's columns in the variable, by a central difference on two rows.
+
+    A trend leaves out any cycle.
+    """
     step = min(1e-5 * np.ptp(variable.extent), 1e-4 * abs(value) or np.inf)
     ends = value + np.array([-step, step])
     values = pair.where(variable, ends).values[: len(encoding.variables)]
     columns = encoding.matrix(values, slice(None), 2).to_dense()
-    return (columns[:, 1] - columns[:, 0]) / (ends[1] - ends[0])
+    return ~encoding.cycles(variable) * (columns[:, 1] - columns[:, 0]) / (ends[1] - ends[0])
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -111,7 +114,8 @@ class SegmentedModel(Regression):
             if shape.bends:
                 return slope_of(self.encoding, rows, self.variable, value)
             values = rows.where(self.variable, value).values[: len(self.encoding.variables)]
-            return self.encoding.matrix(values, slice(None), 2).to_dense()[:, 0]
+            level = self.encoding.matrix(values, slice(None), 2).to_dense()[:, 0]
+            return ~self.encoding.cycles(self.variable) * level
 
         row[self._places(0)] = self.axis.of_effect(self._in_group(self._typical(2), group), figure)
         for place in own[number:] if shape.mirrored else own[:number]:
@@ -160,6 +164,7 @@ class SegmentedModel(Regression):
             rows = self._in_group(self._typical(2), group).where(self.variable, extent)
             low, high = self.axis.of_effect(rows, lambda each: self._design(each, 0))
             contrasts.append((high - low) / np.ptp(extent))
+            contrasts[-1][self._places(0)[self.encoding.cycles(self.variable)]] = 0.0
             if self._shape.jumps:
                 contrasts[-1][[self._column(place) - 1 for place in self._own(group)]] = 0.0
         index = self._keyed([(group, "average") for group in self._groups], "segment")

@@ -96,6 +96,7 @@ def _spline(spline: Spline, x: str, coefficients: np.ndarray) -> str:
 class Writer:
     def __init__(self, dialect: str, model: MixedModel) -> None:
         check_choice("dialect", dialect, _DIALECTS)
+        self.dialect = dialect
         self.model, (self.quote, self.days) = model, _DIALECTS[dialect]
         self.fills = {each.column: each for each in model.fills}
         self.indicators = {each.indicator.label: each.column for each in model.fills}
@@ -118,7 +119,10 @@ class Writer:
         return f"COALESCE({value}, {literal(float(fill.level or fill.number))})"
 
     def _trimmed(self, column: str) -> str:
-        return f"NULLIF(TRIM(CAST({self._name(column)} AS VARCHAR)), '')"
+        text = f"TRIM(CAST({self._name(column)} AS VARCHAR))"
+        for spaces in ("    ", "  ", "  "):  # Any run of up to ten.
+            text = f"REPLACE({text}, '{spaces}', ' ')"
+        return f"NULLIF({text}, '')"
 
     def _as_text(self, column: str) -> str:
         if (fill := self.fills.get(column)) is None:
@@ -239,7 +243,7 @@ class Writer:
         if not all(each.column for each in factor.columns.factors):
             raise OptionError(f"In SQL, the groups {factor.columns.label} must be plain columns.")
         # A float's 7.0 is the level 7.
-        names = [self._trimmed(str(each.column)) for each in factor.columns.factors]
+        names = [self._as_text(str(each.column)) for each in factor.columns.factors]
         key = " || ':' || ".join(
             f"CASE WHEN {each} LIKE '%.0' AND LTRIM({each}, '-0123456789') = '.0' THEN "
             f"REPLACE({each}, '.0', '') ELSE {each} END"
@@ -271,20 +275,16 @@ class Writer:
         mean = _MEANS[family.link_name]
         if not random or family.is_least_squares:
             return mean.format(eta)
-        z, weight, sd = (
-            self._name("(z)"),
-            self._name("(weight)"),
-            _total([each for _, each in random]),
-        )
-        nodes = " UNION ALL ".join(
-            f"SELECT {literal(node)} AS {z}, {literal(share)} AS {weight}"
-            for node, share in zip(NODES, WEIGHTS, strict=True)
-        )
-        link, spread = self._name("(link)"), self._name("(sd)")
-        averaged = mean.format(f"({link} + {z} * {spread})")
+        own, link, spread = (self._name(f"({each})") for each in ("row", "link", "sd"))
+        sd = f"SQRT({_total([each for _, each in random])})"
+        means = (mean.format(f"({own}.{link} + {literal(z)} * {own}.{spread})") for z in NODES)
+        averaged = _total([f"{literal(w)} * ({m})" for w, m in zip(WEIGHTS, means, strict=True)])
+        if self.dialect == "duckdb":  # A subquery would become a join, and reorder the rows.
+            return (
+                f"LIST_TRANSFORM([{{{link}: {eta}, {spread}: {sd}}}], LAMBDA {own}: {averaged})[1]"
+            )
         return (
-            f"(SELECT SUM({weight} * ({averaged})) FROM (SELECT {eta} AS {link}, SQRT({sd}) AS "
-            f"{spread} LIMIT 1) AS score CROSS JOIN ({nodes}) AS nodes)"
+            f"(SELECT {averaged} FROM (SELECT {eta} AS {link}, {sd} AS {spread} LIMIT 1) AS {own})"
         )
 
 

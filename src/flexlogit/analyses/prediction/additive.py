@@ -24,6 +24,8 @@ class Additive:
         if each.is_random and self.allows_random:
             return f"(1 | {quote(each.name)})"
         shape = f', shape="{self.shapes[each.name]}"' if each.name in self.shapes else ""
+        if shape and not each.is_curved:
+            return f"s({each.expression}, order=1{shape})"
         if each.name in self.curved:
             return f"s({each.expression}{self.settings}{shape})"
         return each.expression

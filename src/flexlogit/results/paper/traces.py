@@ -193,6 +193,9 @@ class Trace:
         """The range of a plot, as a user would give it."""
         if given is not None:
             return given
+        if (term := self.terms[0]).is_cyclic and np.ptp(self.variable.extent) > np.ptp(term.knots):
+            middle = self.variable.typical if self.anchor is None else self.anchor
+            return [self.user(middle + side * np.ptp(term.knots)) for side in (-0.5, 0.5)]
         places = [*self.lead.shown_range(self.variable), *self.terms[0].corners, self.anchor]
         return [self.user(each(x for x in places if x is not None)) for each in (min, max)]
 
