@@ -7,7 +7,7 @@ are repeats, as scikit-learn expects, and any others are `weights`.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field, fields, make_dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -36,6 +36,7 @@ from flexlogit.families import Family
 from flexlogit.options import ClusterOptions, Options, SmoothOptions, ThresholdOptions
 from flexlogit.results.model import Model
 from flexlogit.results.smooth import SmoothModel
+from flexlogit.results.threshold import ThresholdModel
 from flexlogit.tables.columns import Labels, Numbers, as_labels, read_column
 from flexlogit.tables.files import open_table
 from flexlogit.tables.levels import places
@@ -269,7 +270,7 @@ class _Thresholds(_Estimator):
 
     def _completed(self, table: Table) -> Table:
         """A row without the threshold's own column is scored at that column's mean."""
-        own = self.result_.variable
+        own = cast(ThresholdModel, self.result_).variable
         return filled(table, [Fill(own.source.label, own.typical, is_date=own.is_date)])
 
 

@@ -174,6 +174,14 @@ def _lasting_share(fit: Fit, at: Residuals) -> float:
     return max(1 - 1 / max(float(excess), 1.0), _LEAST_SHARE)
 
 
+def _with_latent_errors(weights: np.ndarray, scale: float) -> np.ndarray:
+    """w + σ² w², for errors on the link scale (Zeger, 1988). Then the intercept takes up their
+    level;
+    or as ρ nears 1 that level would be one more covariate, and any misfit would pass for a high ρ.
+    """
+    return weights * (1 + (scale - 1) * weights / weights.mean())
+
+
 def estimate_serial(fit: Fit) -> Serial | None:
     """None for an exact fit, or a long series with no correlation to speak of."""
     if fit.is_exact:
@@ -182,8 +190,10 @@ def estimate_serial(fit: Fit) -> Serial | None:
     if fit.family.levels:
         variances = _over_levels(fit.family.at(fit.parameters), at.eta, at.rows.outcome)[0]
     elif fit.dependence.design is None:
-        dispersion = fit.dispersion if fit.departs else None
-        variances = modelled_variances(at, fit.family.at(fit.parameters), dispersion)
+        family, dispersion = fit.family.at(fit.parameters), fit.dispersion if fit.departs else None
+        variances = modelled_variances(at, family, dispersion)
+        if dispersion is not None and fit.weighting is None and fit.scale > 1:
+            variances = _with_latent_errors(modelled_variances(at, family, None), fit.scale)
     else:
         model = fit.units
         variances = model.working.variances(model.chunks.items[0]) / model.working.own
