@@ -70,11 +70,13 @@ def test_an_interaction_is_found_and_the_formula_refits():
     rng = np.random.default_rng(0)
     x = pd.DataFrame(rng.normal(size=(1_500, 4)), columns=list("abcd"))
     y = rng.logistic(size=len(x)) < 2 * (x.a > 0) * (x.b > 0) + x.c - 1
-    found = estimators.SmoothClassifier().fit(x, y).result_
+    model = estimators.SmoothClassifier().fit(x, y)
+    found = model.result_
     (surface,) = (term for term in found.smooths.index if term.startswith("te("))
     assert "clip(a" in surface and "clip(b" in surface
     again = fl.smooth(found.about.formula, x.assign(**{"(outcome)": y}), shrink=True)
     np.testing.assert_allclose(again.predict(x), found.predict(x))
+    np.testing.assert_allclose(model.predict_terms(x).sum(axis=1), model.decision_function(x))
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -69,6 +69,7 @@ each_analysis = pytest.mark.parametrize(
         (fl.smooth, "y ~ x + s(u, k=8) + (1 | pair)", {}),
         (fl.cluster, "split ~ x", {"trials": "m", "k": 2, "weights": "w", "psu": "site"}),
         (fl.smooth, "I(level * exp(2 * u)) ~ x + s(u)", {"family": "gaussian"}),
+        (fl.smooth, "y ~ te(u, o, k=4) + s(x, shape='increasing')", {"missing": "indicator"}),
         (fl.smooth, "y ~ x + s(u, k=10)", {"link": "identity"}),
         (fl.smooth, "I(y * (g != 'c')) ~ x + g", {"link": "probit"}),
         (fl.smooth, "spread ~ x + s(u)", {"family": "negative_binomial"}),
