@@ -69,7 +69,7 @@ each_analysis = pytest.mark.parametrize(
         (fl.smooth, "y ~ x + s(u, k=8) + (1 | pair)", {}),
         (fl.cluster, "split ~ x", {"trials": "m", "k": 2, "weights": "w", "psu": "site"}),
         (fl.smooth, "I(level * exp(2 * u)) ~ x + s(u)", {"family": "gaussian"}),
-        (fl.smooth, "y ~ te(u, o, k=4) + s(x, shape='increasing')", {"missing": "indicator"}),
+        (fl.smooth, "y ~ te(u, o, k=4) + s(x, shape='increasing')", {}),
         (fl.smooth, "y ~ x + s(u, k=10)", {"link": "identity"}),
         (fl.smooth, "I(y * (g != 'c')) ~ x + g", {"link": "probit"}),
         (fl.smooth, "spread ~ x + s(u)", {"family": "negative_binomial"}),
@@ -93,6 +93,11 @@ def test_partitions_give_the_in_memory_fit(client, table, frame, verb, formula, 
     )
     assert_close(found, expected)
     assert found.n_dropped == expected.n_dropped
+
+
+def test_gaps_in_partitions(client, table, frame):
+    found, expected = (fl.smooth("y ~ x + g", each, missing="indicator") for each in (frame, table))
+    np.testing.assert_allclose(found.predict(table), expected.predict(), atol=1e-8)
 
 
 @each_analysis
