@@ -26,7 +26,7 @@ except ImportError as error:
 
 from flexlogit import api, limits
 from flexlogit.analyses.prediction.additive import Additive
-from flexlogit.analyses.prediction.features import Feature, feature
+from flexlogit.analyses.prediction.features import FEWEST_CURVED_VALUES, Feature, feature
 from flexlogit.design.formula import SHAPES
 from flexlogit.design.missing import Fill, filled
 from flexlogit.design.response import NEW_LEVEL
@@ -150,8 +150,9 @@ class _Estimator(BaseEstimator):
         numbers = [
             n for n in kept if isinstance(columns[n], Numbers) and not columns[n].missing().any()
         ]
-        # With few rows some columns are redundant by chance, and shrinkage can use them all.
-        if numbers and (not is_shrunk or values[numbers[0]].size > 10 * len(numbers)):
+        if is_shrunk:  # A curve in a difference of columns is not redundant beside theirs.
+            numbers = [n for n in numbers if np.unique(values[n]).size < FEWEST_CURVED_VALUES]
+        if numbers:
             centred = np.array([values[name] - values[name][0] for name in numbers])
             centred -= centred.mean(axis=1, keepdims=True)
             rest = centred @ centred.T

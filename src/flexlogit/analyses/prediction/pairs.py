@@ -17,6 +17,9 @@ from flexlogit.fitting.reml import Spectrum
 MOST_LEVELS = 8  # Of a factor in an interaction.
 _MOST_COLUMNS = 16  # The most important, among which pairs are sought.
 _RESCREENED = 40
+# For the kth of m pairs, a false discovery rate calls for 2 log(m/k) (Abramovich and others, 2006).
+# More is asked, since the evidence is taken at its best variance.
+_CHARGE = 3.0
 Pair = tuple[Feature, Feature]
 
 
@@ -57,11 +60,12 @@ def helpful_pairs(
     """
     usable = [each for each in ranked if not each.is_factor or each.distinct <= MOST_LEVELS]
     pairs = list(combinations([each for each in usable if each.bins.any()][:_MOST_COLUMNS], 2))
-    needed, chosen = 2 * np.log1p(len(pairs)), list[Pair]()  # Each has prior odds of 1 in so many.
+    count, chosen = len(pairs), list[Pair]()
     while pairs and len(chosen) < most:
+        needed = _CHARGE * np.log(count / (len(chosen) + 1))
         found = [(*_screened(each, residual, weight), each) for each in pairs]
         (evidence, shifts, best), *others = sorted(found, key=lambda each: -round(each[0], 6))
-        if evidence < needed:
+        if evidence <= needed:
             break
         chosen.append(best)
         residual = (
