@@ -114,9 +114,11 @@ def curves(call: Call, model):
         if call.family.has_mean:
             mean = call.predict(model, level | {x: grid}, "response")
             yield from compare(f"{label} at typical values", shown(scale="response"), mean)
-            each = model.predict(call.rows.assign(**level, **{x: grid[1]}))
+            # It is over the population's trials, with any random effects averaged.
+            each = model.predict(call.rows.assign(**level, **{x: grid[1]}), population=True)
+            shares = call.weights * call.rows.get("trials", 1.0)
             average = shown(at=grid[1:2], scale="response", data=call.rows)
-            yield from compare(f"{label} averaged", average, np.average(each, weights=call.weights))
+            yield from compare(f"{label} averaged", average, np.average(each, weights=shares))
 
 
 def curve_intervals(call: Call, model):

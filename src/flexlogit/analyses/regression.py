@@ -284,13 +284,12 @@ def regression_fields(
     found = variance.fit
     summaries, smoothing_variance, correction = summarise_curves(variance, dataset.totals.trials)
     held, freedom = monotone.constrained(found)
-    if held is not found:
-        summaries = [
-            replace(each, edf=max(float(freedom[span.whole].sum()), 0.0))
-            if span.smooth.sign
-            else each
-            for span, each in zip(found.terms.spans, summaries, strict=True)
-        ]
+    for place, span in enumerate(found.terms.spans if held is not found else ()):
+        if span.smooth.sign:  # What the constraint leaves straight is not curved.
+            edf, own = max(float(freedom[span.whole].sum()), 0.0), summaries[place]
+            summaries[place] = replace(
+                own, edf=edf, p_nonlinear=own.p_nonlinear if edf > 1.05 else 1.0
+            )
     if against := monotone.contradicted(found, held):
         said = f"The data plainly run against the shape of {quoted(against)}"
         if len(found.terms.names) > len(encoding.names):

@@ -49,7 +49,7 @@ def doubt(
         at.joint(fit.coefficients, moves_modes=False)
         information = at.at(fit.parameters).information[np.ix_(is_free, is_free)] / at.parts.scale
         found = np.log(np.maximum(variances(at), 1e-290))
-        return np.append(found, np.linalg.slogdet(information)[1])
+        return np.append(found, max(np.linalg.slogdet(information)[1], -1e4))
 
     centre, most = logs(likelihood), max(fit.observations - is_free.sum(), 1.0)
     if parts.fewest_levels > _MANY_LEVELS:

@@ -89,7 +89,7 @@ class _Ascent:
         coefficients = likelihood.coefficients(parameters)
         joint, self.last = likelihood.joint(coefficients), likelihood
         gradient, information = (each.copy() for each in in_parameters(likelihood, joint))
-        least = likelihood.parts.least_squares / likelihood.parts.scale
+        least = likelihood.parts.least_squares / max(likelihood.parts.scale, 1e-290)
         value = joint.loglik - 0.5 * (self.prior @ parameters**2 + least)
         gradient[size] += least
         information[size, size] += 2 * least
