@@ -145,3 +145,5 @@ def test_a_season_is_no_part_of_a_trend(deaths):
     spans = [np.ptp(both.curve(each, scale="link")["estimate"]) for each in ("date", season)]
     np.testing.assert_allclose(spans, [0.4, 0.6], atol=0.04)
     assert season in both.report()
+    late = both.curve(season, scale="link", range=["2010-01-01", "2011-01-01"])
+    assert ((late["band_high"] - late["band_low"]) / late["std_error"]).median() > 5

@@ -94,6 +94,9 @@ def _y_label(trace: Trace) -> str:
     if term.by and term.is_coefficient and not trace.between:
         label += f" {'for' if term.by.levels else 'per unit of'} {term.by.source.label}"
     if trace.anchor is not None:
-        place = axes.spelled(trace.anchor, variable.is_date, 3)
+        is_daily = variable.is_date and np.ptp(variable.extent) > 30
+        place = axes.spelled(
+            np.floor(trace.anchor) if is_daily else trace.anchor, variable.is_date, 3
+        )
         label += f" against {variable.source.label} = {place}"
     return label[0].upper() + label[1:]

@@ -207,6 +207,7 @@ class Trace:
                 variable, np.append(grid, [self.anchor] * (self.anchor is not None)), "values"
             )
         # The band must hold between the reported points too, and most of all between close knots.
+        knots = knots + (ends[0] - knots[0]) * self.terms[0].is_cyclic  # One cycle has it all.
         places = np.linspace(0, knots.size - 1, min(6 * knots.size, 1200))
         path = np.unique(np.clip(np.interp(places, np.arange(knots.size), knots), *ends))
         (along,) = replace(self, data=None).derived(path, "band")
