@@ -171,3 +171,11 @@ def test_a_flag_can_be_monotone(data):
         model = estimators.SmoothClassifier(monotone={"flag": shape}).fit(x, data.u > 0.4)
         gaps.append(np.diff(model.decision_function(pd.DataFrame({"x": 0.0, "flag": [0, 1]})))[0])
     assert gaps[0] > 1 and abs(gaps[1]) < 1e-9
+
+
+def test_codes_are_a_factor_but_a_stray_cell_is_an_error(data):
+    tickets = (data.index % 9).astype(str).where(data.index % 4 > 0, "PC 17")
+    model = estimators.SmoothClassifier().fit(data[["x"]].assign(ticket=tickets), data.y)
+    assert "C(ticket)[PC 17]" in model.result_.coefficients.index
+    with pytest.raises(fl.DataError, match="'<5'"):
+        model.fit(data[["x"]].assign(dose=data.u.astype(str).mask(data.index == 3, "<5")), data.y)

@@ -26,10 +26,10 @@ except ImportError as error:
 
 from flexlogit import api, limits
 from flexlogit.analyses.prediction.additive import Additive
-from flexlogit.analyses.prediction.features import FEWEST_CURVED_VALUES, Feature, feature
+from flexlogit.analyses.prediction.columns import pooled, raw_column, usable
+from flexlogit.analyses.prediction.features import feature
 from flexlogit.design.formula import SHAPES
 from flexlogit.design.missing import Fill, filled
-from flexlogit.design.response import NEW_LEVEL
 from flexlogit.design.syntax import quote
 from flexlogit.errors import DataError, OptionError, check_choice, check_whole, suggestion
 from flexlogit.families import Family
@@ -37,25 +37,14 @@ from flexlogit.options import ClusterOptions, Options, SmoothOptions, ThresholdO
 from flexlogit.results.model import Model
 from flexlogit.results.smooth import SmoothModel
 from flexlogit.results.threshold import ThresholdModel
-from flexlogit.tables.columns import Labels, Numbers, as_labels, read_column
+from flexlogit.tables.columns import Labels, Numbers, as_labels
 from flexlogit.tables.files import open_table
 from flexlogit.tables.levels import places
 from flexlogit.tables.table import Table, Wanted
 
 _OUTCOME, _WEIGHTS, _GROUPS, _EXPOSURE = "(outcome)", "(weight)", "(group)", "(exposure)"
-_MOST_LEVELS = 300  # Where a factor cannot be a random effect, its rarer levels are pooled.
 
 Column = int | str
-
-
-def _column(table: Table, name: str) -> Labels | Numbers:
-    """Text among numbers, as in postal codes, makes a factor."""
-    try:
-        return read_column(table, name)
-    except DataError as error:
-        if "categories, write C(" not in str(error):
-            raise
-        return as_labels(table, name)
 
 
 def _per_row(values: Any, name: str, count: int, dtype: Any = np.float64) -> np.ndarray:
@@ -108,23 +97,25 @@ class _Estimator(BaseEstimator):
             table = table.with_column(_GROUPS, _per_row(groups, "groups", y.size, None))
         is_kept = np.ones(y.size, dtype=bool)
         if exposure is not None:
-            options["offset"], exposure = (
-                f"log({quote(_EXPOSURE)})",
-                _per_row(exposure, "exposure", y.size),
-            )
+            options["offset"] = f"log({quote(_EXPOSURE)})"
+            exposure = _per_row(exposure, "exposure", y.size)
             table, is_kept = table.with_column(_EXPOSURE, exposure), (exposure != 0) | (y != 0)
         if weights is not None:
             weights = _per_row(weights, "sample_weight", y.size)
             if not weights.any() or weights.min() < 0:
                 raise DataError("The sample weights are all zero, or some are negative.")
-            options["weights" if (weights % 1).any() else "freq_weights"] = _WEIGHTS
+            # A class's weight stands for no further rows, even if it is whole.
+            is_real = (weights % 1).any() or getattr(self, "class_weight", None) is not None
+            options["weights" if is_real else "freq_weights"] = _WEIGHTS
             table, is_kept = table.with_column(_WEIGHTS, weights), is_kept & (weights != 0)
         if np.unique(y[is_kept]).size < 2:
             raise DataError("y has only one class or value, so there is nothing to model.")
         table = table if is_kept.all() else table.take(np.flatnonzero(is_kept))
         weights = np.ones(len(table)) if weights is None else weights[is_kept]
-        columns = {name: _column(table, name) for name in self._names}
-        self.result_ = self._analyse(table, self._usable(columns), weights, options)
+        columns = {name: raw_column(table, name) for name in self._names}
+        columns = usable(columns, bool(options.get("shrink")))
+        self.dropped_features_ = [name for name in self._names if name not in columns]
+        self.result_ = self._analyse(table, columns, weights, options)
         return self
 
     def _analyse(
@@ -135,34 +126,6 @@ class _Estimator(BaseEstimator):
         options: dict[str, Any],
     ) -> Model:
         raise NotImplementedError
-
-    def _usable(self, columns: dict[str, Labels | Numbers]) -> dict[str, Labels | Numbers]:
-        """Pipelines hand on constant and redundant columns, such as a full one-hot coding."""
-        values = {n: c.codes if isinstance(c, Labels) else c.values for n, c in columns.items()}
-        known = {name: each[~columns[name].missing()] for name, each in values.items()}
-        # Where only being missing varies, shrinkage can make use of that.
-        is_shrunk = getattr(self, "shrink", False)
-        kept = [
-            n
-            for n, each in known.items()
-            if each.size and (np.ptp(each) or (is_shrunk and each.size < values[n].size))
-        ]
-        numbers = [
-            n for n in kept if isinstance(columns[n], Numbers) and not columns[n].missing().any()
-        ]
-        if is_shrunk:  # A curve in a difference of columns is not redundant beside theirs.
-            numbers = [n for n in numbers if np.unique(values[n]).size < FEWEST_CURVED_VALUES]
-        if numbers:
-            centred = np.array([values[name] - values[name][0] for name in numbers])
-            centred -= centred.mean(axis=1, keepdims=True)
-            rest = centred @ centred.T
-            for place, (name, size) in enumerate(zip(numbers, np.diag(rest).copy(), strict=True)):
-                if rest[place, place] > 1e-9 * size:
-                    rest = rest - np.outer(rest[place], rest[place]) / rest[place, place]
-                else:
-                    kept.remove(name)
-        self.dropped_features_ = [name for name in columns if name not in kept]
-        return {name: columns[name] for name in kept}
 
     def _named(self, column: Column) -> str:
         names = self._names
@@ -210,8 +173,7 @@ class _Classifier(ClassifierMixin, _Estimator):
             by_class = compute_class_weight(
                 self.class_weight, classes=self.classes_, y=y, sample_weight=own
             )
-            # As sampling weights, whose scale claims no more rows than there are.
-            sample_weight = own * by_class[codes] / (1 if np.ptp(by_class) == 0 else np.pi)
+            sample_weight = own * by_class[codes]
         return self._fit(table, codes, sample_weight, groups, None)
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -301,8 +263,8 @@ class _Smooths(_Estimator):
             given["k"] = 5  # So many curves on so few rows can each bend but little.
         settings = "".join(f", {k}={each}" for k, each in given.items() if each != _DEFAULTS[k])
         allows_random = not {"weights", "groups"} & options.keys()
-        for each in features if not allows_random else ():
-            table = _pooled(table, each, columns[each.name], weights)
+        for name in columns if not allows_random else ():
+            table = pooled(table, name, columns[name], weights)
 
         def fit(terms: list[str]) -> SmoothModel:
             return api.smooth(_formula(terms), table, **options)
@@ -310,16 +272,6 @@ class _Smooths(_Estimator):
         additive = Additive(features, [*curved, *shapes], settings, shapes, allows_random)
         most = check_whole("interactions", self.interactions, 0, limits.TERMS)
         return additive.fitted(fit, most * self.shrink)
-
-
-def _pooled(table: Table, each: Feature, column: Labels, weights: np.ndarray) -> Table:
-    """The rarest levels become the one that stands for any new level."""
-    if not each.is_factor or each.distinct <= _MOST_LEVELS:
-        return table
-    totals = np.bincount(column.codes + 1, weights, len(column.levels) + 1)[1:]
-    names = np.array([*column.levels, None], dtype=object)
-    names[np.argsort(-totals, kind="stable")[_MOST_LEVELS:]] = NEW_LEVEL
-    return table.with_column(each.name, names[column.codes])
 
 
 # The parameters that no verb has, and those whose default differs from the verb's.

@@ -292,7 +292,7 @@ def regression_fields(
             )
     if against := monotone.contradicted(found, held):
         said = f"The data plainly run against the shape of {quoted(against)}"
-        if len(found.terms.names) > len(encoding.names):
+        if len(found.terms.names) > len(encoding.names):  # With the columns of changes.
             raise DataError(f"{said}, so a threshold would only make up for it. Leave out shape.")
         notes = [*notes, f"{said}. The fit obeys it, but its intervals and tests do not hold."]
     untested = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -134,6 +135,7 @@ class _Restricted:
         series of large counts could pass for a random walk beside noise.
         """
 
+        @cache  # Each call moves the smoothing a little, and the bracket must keep its signs.
         def excess(log_rest: float) -> float:
             scale = self(replace(correlation, share=-np.expm1(log_rest)))[1]
             return log_rest + np.log(scale / most)

@@ -106,15 +106,11 @@ def _one_sided(p_value: float, span: Span, working: Working) -> float:
     """The statistic is even in the scores and a line's score is odd, so under the null its sign is
     a fair coin.
     """
-    line = span.hypotheses[1][0]
-    slope = float(line[:, -1] @ working.scores) if line.size else np.nan
-    return (
-        p_value / 2
-        if span.smooth.sign * slope > 0
-        else 1 - p_value / 2
-        if slope == slope
-        else p_value
-    )
+    lines = span.hypotheses[1][0]
+    if not lines.size:  # Another term supplies the line.
+        return p_value
+    is_agreeing = span.smooth.sign * (lines[:, -1] @ working.scores) > 0
+    return p_value / 2 if is_agreeing else 1 - p_value / 2
 
 
 def _smoothing_doubt(spectrum: Spectrum, z: np.ndarray, penalty: float, scale: float) -> np.ndarray:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from flexlogit.design.formula import read_formula
 from flexlogit.errors import require
 from flexlogit.report.document import Section, number
 from flexlogit.results.scoring import ScoringModel
@@ -118,7 +119,7 @@ class Regression(ScoringModel):
             sentences.append(
                 "Each curve's linear part had a second penalty (Marra and Wood, 2011)."
             )
-        if "shape=" in self.about.formula.replace(" ", ""):
+        if any(each.shape for each in read_formula(self.about.formula).smooths):
             sentences.append(
                 "Monotone curves were fitted under order constraints on their B-spline "
                 "coefficients, with the smoothing and covariance of the unconstrained fit and a "

@@ -169,7 +169,8 @@ class SurvivalModel(MixedModel):
         response = replace(self.response, family=Family.of("binomial", "cloglog"), horizon=check)
         model = with_intercepts(self, found.factors, values, slopes, variances, response)
         origin = self.origin and replace(self.origin, horizon=check)
-        return replace(model, origin=origin, known_hazards=[], known_concordance=[])
+        found_anew: dict[str, Any] = {"known_hazards": [], "known_concordance": []}
+        return replace(model, origin=origin, term_moments=dict(self.term_moments), **found_anew)
 
     def survival(
         self,

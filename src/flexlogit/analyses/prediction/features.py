@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flexlogit.design.syntax import quote
+from flexlogit.tables import dates, numbers
 from flexlogit.tables.columns import Labels, Numbers
 
 FEWEST_CURVED_VALUES = 5
@@ -63,8 +64,8 @@ def feature(name: str, column: Labels | Numbers, weights: np.ndarray, is_robust:
 
 
 def _reads_as_numbers(column: Labels) -> bool:
-    """Then only C() keeps another table's column of the same codes a factor."""
-    return column.declared and all(each.lstrip("-").isdigit() for each in column.levels)
+    """Then only C() keeps a column of these codes a factor."""
+    return any(numbers.readings(each) or dates.looks_like_date(each) for each in column.levels)
 
 
 def _skewness(values: np.ndarray, weights: np.ndarray) -> float:
