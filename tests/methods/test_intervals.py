@@ -35,7 +35,8 @@ def test_the_bands_multiplier_against_simulation(formula, family, rows):
     data, rng, draws = samples.mixed(rows), np.random.default_rng(0), 40_000
     model = fl.smooth(formula, data, family=family, cov_type="model")
     grid = np.linspace(data.u.min(), data.u.max(), 150)
-    (path,) = Trace([model], None, "link").derived(grid, "band")
+    kind = model.band_kind(model.variable_named("u"), 0)
+    (path,) = Trace([model], None, "link").derived(grid, kind)
     values, vectors = np.linalg.eigh(path.covariance / np.outer(path.std_errors, path.std_errors))
     errors = rng.normal(size=(draws, grid.size)) * np.sqrt(np.maximum(values, 0)) @ vectors.T
     maxima = np.abs(errors).max(axis=1)

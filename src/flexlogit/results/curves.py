@@ -31,6 +31,8 @@ _NEAR = 0.1  # Of the distance between the 1st and 99th percentiles.
 # Whether a figure is corrected for the smoothing's bias, and how much of the doubt in the smoothing
 # is added to its variance. A corrected curve depends less on that: see docs/methods/curves.md.
 _KINDS = {"plain": (False, 0.0), "curve": (False, 1.0), "band": (True, 0.5), "test": (True, 0.0)}
+_KINDS["unclear band"] = True, 1.0  # What REML may have flattened, no correction restores.
+_CLEARLY_CURVED = 0.001
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +120,13 @@ class CurvedModel(Model):
         if doubt and self.smoothing_variance.size:
             covariance = covariance + doubt * self.smoothing_variance
         return Derived.of(replace(self.estimates, covariance=covariance), gradients, values)
+
+    def band_kind(self, variable: Variable, part: int) -> str:
+        pairs = zip(self._terms, self.summaries[part * len(self._terms) :], strict=False)
+        own = (
+            each for term, each in pairs if term.covariate.source.columns == variable.source.columns
+        )
+        return "band" if all(each.p_nonlinear < _CLEARLY_CURVED for each in own) else "unclear band"
 
     def curve_terms(self, name: str | None = None) -> list[CurveTerm]:
         """For plots: every smooth term, or the one that `name` means."""

@@ -210,9 +210,10 @@ class Trace:
         knots = knots + (ends[0] - knots[0]) * self.terms[0].is_cyclic  # One cycle has it all.
         places = np.linspace(0, knots.size - 1, min(6 * knots.size, 1200))
         path = np.unique(np.clip(np.interp(places, np.arange(knots.size), knots), *ends))
-        (along,) = replace(self, data=None).derived(path, "band")
+        kind = self.lead.band_kind(variable, self.lead._part(self.cluster))
+        (along,) = replace(self, data=None).derived(path, kind)
         multiplier = simultaneous_multiplier(along, level)
-        found, corrected = self.derived(grid, self._kind, "band")
+        found, corrected = self.derived(grid, self._kind, kind)
         interval = self._interval(found, level)
         band = corrected.values + _SIDES * multiplier * corrected.std_errors
         band = _SIDES * np.maximum(_SIDES * band, _SIDES * interval)
