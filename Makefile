@@ -8,7 +8,7 @@ demo: .venv/.runtime
 	$(BIN)/flexlogit cluster example:heating "gas ~ temperature" --family gaussian
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses logical --maxprocesses 4
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

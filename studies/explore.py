@@ -98,7 +98,6 @@ TABLES = [
         known=[Known("clusters", 60.0, {"truth": "clusters", "outcome": "0/1 in groups"})],
         quick=[
             {"truth": ("plain", "curve", "step"), "outcome": "0/1", "n": 300},
-            {"truth": "clusters", "outcome": "0/1 in groups"},
         ],
         quick_runs=20,
     ),

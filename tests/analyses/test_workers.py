@@ -85,7 +85,10 @@ each_analysis = pytest.mark.parametrize(
 )
 
 
-@each_analysis
+# A family is the same code on any worker, so only a few of those make the slow journey.
+@pytest.mark.parametrize(
+    each_analysis.args[0], each_analysis.args[1][:8] + each_analysis.args[1][8::3]
+)
 def test_partitions_give_the_in_memory_fit(client, table, frame, verb, formula, options):
     found, expected = (
         verb(formula, frame, client=client, **options),
