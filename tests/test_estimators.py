@@ -179,3 +179,12 @@ def test_codes_are_a_factor_but_a_stray_cell_is_an_error(data):
     assert "C(ticket)[PC 17]" in model.result_.coefficients.index
     with pytest.raises(fl.DataError, match="'<5'"):
         model.fit(data[["x"]].assign(dose=data.u.astype(str).mask(data.index == 3, "<5")), data.y)
+
+
+def test_many_flags_beside_names():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame(rng.integers(2, size=(600, 10))).add_prefix("flag")
+    y = rng.logistic(size=600) < 2 * x.flag0 - 1
+    x = x.assign(name=[f"n{i}" for i in range(600)], twins=[f"t{i // 4}{y[i]}" for i in range(600)])
+    model = estimators.SmoothClassifier().fit(x, y)
+    assert model.dropped_features_ == ["name"] and model.score(x, y) > 0.7

@@ -6,7 +6,8 @@ are repeats, as scikit-learn expects, and any others are `weights`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import field, fields, make_dataclass
+from contextlib import suppress
+from dataclasses import field, fields, make_dataclass, replace
 from typing import Any, ClassVar, Self, cast
 
 import narwhals.stable.v2 as nw
@@ -31,7 +32,7 @@ from flexlogit.analyses.prediction.features import feature
 from flexlogit.design.formula import SHAPES
 from flexlogit.design.missing import Fill, filled
 from flexlogit.design.syntax import quote
-from flexlogit.errors import DataError, OptionError, check_choice, check_whole, suggestion
+from flexlogit.errors import DataError, FitError, OptionError, check_choice, check_whole, suggestion
 from flexlogit.families import Family
 from flexlogit.options import ClusterOptions, Options, SmoothOptions, ThresholdOptions
 from flexlogit.results.model import Model
@@ -184,7 +185,7 @@ class _Classifier(ClassifierMixin, _Estimator):
         return special.logit(np.clip(self._predicted(X, "response"), 1e-300, 1 - 1e-16))
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        second = self._predicted(X, "response")
+        second = np.minimum(self._predicted(X, "response"), 1.0)  # An average may round past it.
         return np.column_stack([1 - second, second])
 
     def predict(self, X: Any) -> np.ndarray:
@@ -262,16 +263,18 @@ class _Smooths(_Estimator):
         if self.shrink and self.k is None and max(rows / 150, 24) < len(curved):
             given["k"] = 5  # So many curves on so few rows can each bend but little.
         settings = "".join(f", {k}={each}" for k, each in given.items() if each != _DEFAULTS[k])
-        allows_random = not {"weights", "groups"} & options.keys()
-        for name in columns if not allows_random else ():
-            table = pooled(table, name, columns[name], weights)
+        additive = Additive(features, [*curved, *shapes], settings, shapes)
+        most = check_whole("interactions", self.interactions, 0, limits.TERMS) * self.shrink
 
         def fit(terms: list[str]) -> SmoothModel:
             return api.smooth(_formula(terms), table, **options)
 
-        additive = Additive(features, [*curved, *shapes], settings, shapes, allows_random)
-        most = check_whole("interactions", self.interactions, 0, limits.TERMS)
-        return additive.fitted(fit, most * self.shrink)
+        if any(each.is_random for each in features) and not {"weights", "groups"} & options.keys():
+            with suppress(DataError, FitError):  # The rows may not identify a random effect.
+                return additive.fitted(fit, most)
+        for name, column in columns.items():
+            table = pooled(table, name, column, weights)
+        return replace(additive, allows_random=False).fitted(fit, most)
 
 
 # The parameters that no verb has, and those whose default differs from the verb's.

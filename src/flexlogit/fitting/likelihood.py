@@ -195,14 +195,14 @@ class Likelihood:
     def remember(
         self, parameters: np.ndarray, sweep: Sweep, information: np.ndarray | None = None
     ) -> Sweep:
+        if sweep.information.size:
+            self._informed_at, self._age = parameters.copy(), 0
         if self.basis is None:
             self._last = (
                 parameters.tobytes(),
                 sweep if information is None else sweep._replace(information=information),
             )
             return self._last[1]
-        if sweep.information.size:
-            self._informed_at, self._age = parameters.copy(), 0
         if information is None:
             information = self.in_parameters(sweep.information)
         sweep = Sweep(sweep.loglik, self.in_parameters(sweep.gradient), information, *sweep[3:])

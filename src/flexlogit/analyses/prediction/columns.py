@@ -32,6 +32,8 @@ def usable(columns: dict[str, Column], is_shrunk: bool) -> dict[str, Column]:
             column.codes if isinstance(column, Labels) else column.values,
             column.missing(),
         )
+        if isinstance(column, Labels) and np.bincount(values[~gaps], minlength=1).max() < 2:
+            continue  # It names the rows.
         # Where only being missing varies, shrinkage can make use of that.
         if not gaps.all() and (np.ptp(values[~gaps]) or (is_shrunk and gaps.any())):
             kept[name] = column
