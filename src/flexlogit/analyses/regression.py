@@ -3,7 +3,7 @@
 import itertools
 import math
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -99,13 +99,11 @@ def fit_rows(
         centred = request.by is None or level is not None or request.by in linear
         penalty = None if request.lam is None else 2 * dataset.totals.trials * request.lam**2
         is_selected = dataset.shrink or (dataset.select and not request.df)
+        is_nested, sign = request.by is not None, SHAPES.get(request.shape or "", 0)
+        centred = centred and not request.partner
         smooths.append(
-            Smooth(
-                label, curve.basis, centred and not request.partner, penalty, request.by is not
-                None,
-                request.df, SHAPES.get(request.shape or "", 0), is_selected,
-            )
-        )  # fmt: skip
+            Smooth(label, curve.basis, centred, penalty, is_nested, request.df, sign, is_selected)
+        )
     known = known_dispersion(dataset, dispersion)
     return fit(
         rows, dataset.family, encoding.names, smooths, observations=dataset.totals.observations,
@@ -183,13 +181,13 @@ class _Knots:
 
     def curve(self, linear: Encoding) -> Curve:
         if self._curve is None:
-            request, splines = self.request, [*map(self._spline, self.sketches), None]
+            request, (spline, *across) = self.request, map(self._spline, self.sketches)
             by, partner = (
                 linear.inputs.index(each) if each else None
                 for each in (request.by, request.partner)
             )
             own = linear.inputs.index(request.covariate)
-            self._curve = Curve(own, by, cast(Spline, splines[0]), partner, splines[1])
+            self._curve = Curve(own, by, spline, partner, *across)
         return self._curve
 
     def grow(self, spline: Spline, edf: float, misfits: bool) -> bool:

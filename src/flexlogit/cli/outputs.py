@@ -19,7 +19,7 @@ class Outputs:
     save: Path | None = None
     """Save the fitted model as JSON, for `flexlogit predict`."""
     output: Path | None = None
-    """Write CSV: the rows with their fit; for change-test the process; for explore the findings."""
+    """Write CSV or Parquet: the rows with their fit, a test's process, or explore's findings."""
     curves: Path | None = None
     """Write each curve, with its band, as CSV."""
     table: Path | None = None

@@ -65,8 +65,9 @@ def _described(table: Table, names: list[str], labels: Sequence[str]) -> list[tu
     for name in names:
         is_label = name in labels
         column = as_labels(table, name) if is_label else read_column(table, name)
-        present = column.take(np.flatnonzero(~column.missing()))
-        gaps = int(column.missing().sum())
+        known = np.flatnonzero(~column.missing())
+        present = column.take(known)
+        gaps = len(table) - known.size
         if gaps == len(table):
             found.append((gaps, None))
         elif isinstance(present, Labels):

@@ -177,9 +177,10 @@ def _lasting_share(fit: Fit, at: Residuals) -> float:
 
 
 def _with_latent_errors(weights: np.ndarray, scale: float) -> np.ndarray:
-    """w + σ² w², for errors on the link scale (Zeger, 1988). Then the intercept takes up their
-    level;
-    or as ρ nears 1 that level would be one more covariate, and any misfit would pass for a high ρ.
+    """w + σ² w², for errors on the link scale (Zeger, 1988).
+
+    The intercept then takes up their level. Otherwise, as ρ nears 1, that level would be one more
+    covariate, and any misfit would pass for a high ρ.
     """
     return weights * (1 + (scale - 1) * weights / weights.mean())
 
@@ -193,9 +194,10 @@ def estimate_serial(fit: Fit) -> Serial | None:
         variances = _over_levels(fit.family.at(fit.parameters), at.eta, at.rows.outcome)[0]
     elif fit.dependence.design is None:
         family, dispersion = fit.family.at(fit.parameters), fit.dispersion if fit.departs else None
-        variances = modelled_variances(at, family, dispersion)
         if dispersion is not None and fit.weighting is None and fit.scale > 1:
             variances = _with_latent_errors(modelled_variances(at, family, None), fit.scale)
+        else:
+            variances = modelled_variances(at, family, dispersion)
     else:
         model = fit.units
         variances = model.working.variances(model.chunks.items[0]) / model.working.own

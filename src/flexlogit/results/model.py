@@ -189,11 +189,8 @@ class Model(Result):
         """None for a factor, and in a model of format 1."""
         key, frame = variable.source.source, self.training
         if key not in self.percentiles and frame is not None and not variable.levels:
-            frame = (
-                frame.take(np.flatnonzero(~gaps))
-                if (gaps := self.gaps_in(variable)).any()
-                else frame
-            )
+            if (gaps := self.gaps_in(variable)).any():
+                frame = frame.take(np.flatnonzero(~gaps))
             count = self.n_rows * (1 - gaps.mean())
             self.percentiles[key] = Percentiles.of(
                 variable.read(frame), self.response.shares(frame), count
