@@ -1,6 +1,6 @@
 """From rows to a `Fit`: its start, its smoothing, and any weighting for over-dispersion."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +22,7 @@ from flexlogit.fitting.smoothing import Smoother
 from flexlogit.fitting.terms import Penalty, Smooth, Terms
 
 _LEAST_EFFICIENCY = 2 / 3  # Below it, over-dispersed rows are weighted by their fitted variance.
+_MUCH_FITTED = 0.2  # Of the rows' noise. Past it, the fit may be hiding their over-dispersion.
 LIKELIHOODS = {None: Likelihood, "times": Cox, "sets": Matched}
 
 
@@ -144,20 +145,31 @@ def _independent(start: Fit, is_level: bool) -> Fit:
 
     is_tested = family.distribution.variance == "tested" and not start.known
     found = settled(start, start.known or (None if family.has_scale or is_tested else 1.0))
-    if is_tested and terms.adaptive and found.residual_df < 0.8 * found.observations:
-        # A curve through the largest rows hides their excess variance, which a stiffer one shows.
-        penalty = terms.moderate_penalty(found.information)
-        stiff = replace(
-            found, parameters=found.likelihood.maximum(start.flat, penalty), penalty=penalty
-        )
-        if stiff.dispersion is not None and stiff.dispersion.is_evident:
-            pilot = weighted(stiff, stiff.dispersion)
-            if pilot.residual_df > found.residual_df + 0.1 * found.observations:
-                return weighted(pilot, pilot.dispersion or stiff.dispersion)
+    if found.dispersion is not None and terms.adaptive and found.fitted_share > _MUCH_FITTED:
+        found = _smoothest(found, settled)
     if found.dispersion is not None and found.dispersion.efficiency < _LEAST_EFFICIENCY:
         return weighted(found, found.dispersion)
     if found.dispersion is not None and not found.departs and terms.adaptive:
         return replace(settled(found, 1.0), passed=True)
+    return found
+
+
+def _smoothest(found: Fit, settled: Callable[[Fit, float], Fit]) -> Fit:
+    """Smoothing and dispersion can have several fixed points: a curve through the largest counts
+    hides their excess variance, and so earns more bends still. From straight lines, this stops at
+    the first.
+    """
+    penalty = found.penalty.copy()
+    for part in (each.penalised for each in found.terms.adaptive):
+        penalty[part] = 1e5 * np.diag(found.information)[part].mean() or 1.0
+    pilot = replace(
+        found, parameters=found.likelihood.maximum(found.flat, penalty), penalty=penalty
+    )
+    while pilot.departs:
+        scale = pilot.scale
+        pilot = settled(pilot, scale)
+        if pilot.scale > 0.9 * scale:
+            return pilot if pilot.residual_df > found.residual_df + 1 else found
     return found
 
 

@@ -119,6 +119,11 @@ class Fit:
         return estimate_dispersion(self.residuals, self.family)
 
     @property
+    def fitted_share(self) -> float:
+        """The leverage, averaged by information: how much of its rows' noise the fit takes up."""
+        return 1 - self.residuals.total(_moments)[1] / self.sweep.moments[1]
+
+    @property
     def departs(self) -> bool:
         """Whether the variance is taken from the residuals, and not from the family alone."""
         if self.dispersion is not None:

@@ -91,7 +91,8 @@ class Hypotheses:
         fit = self.fit
         if self.variance.cov_type == "moderated":
             parts = self.variance.rows.total(_levers)
-        elif fit.departs:
+        elif fit.departs or fit.residual_df < 0.9 * fit.observations:
+            # A row that the curve has absorbed shows only when it is left out.
             parts = fit.residuals.total(_outliers, fit.scale)
         else:
             arguments = fit.family.expected, fit.coefficients
