@@ -6,18 +6,36 @@ import numpy as np
 from scipy import linalg
 
 
-def invert(information: np.ndarray) -> np.ndarray:
-    """The inverse of a positive semi-definite matrix; huge where it is flat."""
-    scale = 1 / np.sqrt(np.maximum(np.abs(np.diag(information)), 1e-100))
-    scaled = information * scale * scale[:, None]
+def _inverse_root(information: np.ndarray) -> np.ndarray:
+    """R, with R′R the inverse of a positive semi-definite matrix; huge where it is flat."""
+    scale = 1 / np.sqrt(np.maximum(np.abs(information.diagonal()), 1e-100))
+    scaled = information * scale
+    scaled *= scale[:, None]
     factor, failed = linalg.lapack.dpotrf(scaled, lower=True)
     if failed:
         values, vectors = np.linalg.eigh(scaled)
-        inverse = (vectors / np.maximum(values, 1e-15)) @ vectors.T
-    else:
-        root = linalg.lapack.dtrtri(factor, lower=True)[0]
-        inverse = root.T @ root
-    return inverse * scale * scale[:, None]
+        return (vectors / np.sqrt(np.maximum(values, 1e-15))).T * scale
+    return linalg.lapack.dtrtri(factor, lower=True, overwrite_c=True)[0] * scale
+
+
+def invert(information: np.ndarray) -> np.ndarray:
+    root = _inverse_root(information)
+    return root.T @ root
+
+
+def variances(information: np.ndarray) -> np.ndarray:
+    """The diagonal of the inverse."""
+    root = _inverse_root(information)
+    return np.einsum("ij,ij->j", root, root)
+
+
+def explained(information: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+    """s′H⁻¹s, and log det H."""
+    factor, failed = linalg.lapack.dpotrf(information, lower=True)
+    if failed:
+        return scores @ invert(information) @ scores, np.linalg.slogdet(information)[1]
+    z = linalg.lapack.dtrtrs(factor, scores, lower=True)[0]
+    return z @ z, 2 * np.log(factor.diagonal()).sum()
 
 
 def whitening(information: np.ndarray, ridge: float = 0.0) -> np.ndarray:

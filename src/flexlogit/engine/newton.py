@@ -55,10 +55,12 @@ def maximize(
     max_steps: int = 200,
     damping: float = 0.0,
     slack: float = 0.0,
+    reach: Callable[[np.ndarray, np.ndarray], float] | None = None,
 ) -> Ascent:
     """Climb from each row of `starts` until a step promises less than `tolerance`.
 
-    An objective that is only approximate may fall by `slack` in a step.
+    An objective that is only approximate may fall by `slack` in a step. `reach` gives the share of
+    a step from a point that can be taken before it meets a wall.
     """
     points = np.array(starts, dtype=float, order="C")
     active = np.arange(len(points))
@@ -72,8 +74,33 @@ def maximize(
         active = (status == _RUNNING).nonzero()[0]
         if not active.size or taken == max_steps:
             break
+        if reach is not None:
+            shares = np.array([reach(points[run], steps[run]) for run in active])
+            steps[active] *= shares[:, None]
+            control[active, _EXPECTED] *= shares
         trial = objective(points[active] + steps[active], active)
     return Ascent(points, reached, status == _CONVERGED, steps)
+
+
+class Secant:
+    """What an approximate curvature leaves out, learned from the gradients along the way.
+
+    This is the symmetric rank-one update (Nocedal and Wright, 2006, section 6.2).
+    """
+
+    def __init__(self, size: int) -> None:
+        self.missing = np.zeros((size, size))
+        self._point = self._gradient = np.full(size, np.nan)
+
+    def update(self, point: np.ndarray, gradient: np.ndarray, information: np.ndarray) -> None:
+        step = point - self._point
+        if (length := step @ information @ step) < 0.1:  # A longer one meets other curvatures.
+            error = self._gradient - gradient - (information + self.missing) @ step
+            if abs(error @ step) > 0.01 * length > 0:
+                self.missing += np.outer(error, error) / (error @ step)
+        else:
+            self.missing[:] = 0.0
+        self._point, self._gradient = point.copy(), gradient
 
 
 @summing

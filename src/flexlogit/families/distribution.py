@@ -77,12 +77,15 @@ def _through_mean(
             score[i] -= weight[i] * past
     if family[IS_EXPECTED]:
         # That is infinite at a bound, and would pass for certainty. So the observed information
-        # (Efron and Hinkley, 1978) takes over as the mean nears one.
+        # (Efron and Hinkley, 1978) takes over as the mean nears one. But it is no score's variance,
+        # so for a test at a null fit the expected one is only capped.
+        is_null, cap = family[IS_EXPECTED] > 1.0, low_wall if low_wall else high_wall
         for i in range(n):
             room = inside[i] - low if low_wall else math.inf
             room = high - inside[i] if high_wall and high - inside[i] < room else room
             share = (room + 1e-9) / _NEAR_A_BOUND if room < _NEAR_A_BOUND else 1.0
-            weight[i] = share * expected[i] + (1.0 - share) * rest[i]
+            capped = expected[i] if expected[i] < cap * trials[i] else cap * trials[i]
+            weight[i] = capped if is_null else share * expected[i] + (1.0 - share) * rest[i]
         if beyond:  # The wall's push holds the row in place, and is no part of its residual.
             call(family[INVERSE], (n, inside, mean, rest, d1, d2))
             call(family[DENSITY], (n, family, y, trials, mean, rest, inside, score, d2, expected))

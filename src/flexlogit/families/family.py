@@ -18,7 +18,6 @@ from flexlogit.families.links import LINKS, Link
 from flexlogit.families.outcome import Outcome
 
 _MARGIN = 1e-9  # How near the mean may come to a bound that its link could cross.
-_WALL = 1e9  # The curvature, per trial, that holds it there.
 
 
 class RowTerms(NamedTuple):
@@ -51,6 +50,8 @@ class Family:
     is_held: bool = False  # Whether a single fit leaves the extra parameters as they are.
     is_expected: bool = False  # Whether weights are expected ones, for a covariance.
     limits: tuple[float, ...] = ()  # The floor and ceiling of a censored measurement.
+    wall: float = 1e9  # The curvature, per trial, that keeps a mean within its bounds.
+    is_null: bool = False  # Whether expected weights are variances even near a bound, up to `wall`.
 
     @classmethod
     def of(cls, name: str, link: str | None = None) -> Self:
@@ -153,13 +154,9 @@ class Family:
         """As kernels take it: see `rowmath.ROWS`."""
         extras = self.extras or (0.0,) * self.extra_count
         limits = self.limits or (-math.inf, math.inf)
-        settings = (
-            *_range(self.name, self.link_name),
-            self.is_expected,
-            *limits,
-            len(extras),
-            *extras,
-        )
+        low, high, *walls = _range(self.name, self.link_name)
+        ends = low, high, *(self.wall * each for each in walls)
+        settings = *ends, self.is_expected * (1 + self.is_null), *limits, len(extras), *extras
         return np.array(_addresses(self.name, self.link_name, self.is_canonical) + settings)
 
     def rows(self, eta: np.ndarray, outcome: Outcome) -> RowTerms:
@@ -278,7 +275,7 @@ def _addresses(name: str, link_name: str, is_canonical: bool) -> tuple[float, ..
 
 @cache
 def _range(name: str, link_name: str) -> tuple[float, ...]:
-    """Of eta, and the wall at each end: none where the link keeps the mean in range by itself."""
+    """Of eta, and 1 for a wall at each end where the link would take the mean out of range."""
     distribution, link = DISTRIBUTIONS[name], LINKS[link_name]
     ends, walls = list(link.limits), [0.0, 0.0]
     margin = 1e-80 if distribution.has_scale else _MARGIN  # A measurement may be in any units.
@@ -286,7 +283,7 @@ def _range(name: str, link_name: str) -> tuple[float, ...]:
         bound = distribution.means[side]
         if inward * (bound - link.means[side]) > 0:
             ends[side] = float(link.function(np.array(bound + inward * margin)))
-            walls[side] = 0.0 if distribution.has_scale else _WALL
+            walls[side] = 0.0 if distribution.has_scale else 1.0
     return (*ends, *walls)
 
 

@@ -178,6 +178,16 @@ class Fit:
         rough = self.likelihood.climb(self.parameters, penalty, tolerance=1.0, max_steps=30)
         return replace(self, parameters=rough.points[0], penalty=penalty)
 
+    @property
+    def as_null(self) -> Self:
+        """For a score test. No row's mean counts as nearer a bound than one event in all rows."""
+        family, likelihood = self.family, self.likelihood
+        if not family.is_bounded or family.has_scale or not likelihood.is_by_row:
+            return self
+        family = replace(family, is_null=True, wall=likelihood.chunks.total(_trials))
+        likelihood = likelihood.on(likelihood.chunks, family, likelihood.basis)
+        return replace(self, likelihood=likelihood, units=None)
+
     def without_rows(self) -> Self:
         """Only a start for another fit."""
         likelihood = self.likelihood.on(Chunks([]), self.family, None)
@@ -221,6 +231,10 @@ def _precision_constant(rows: Rows) -> float:
         return 0.0
     weights = rows.outcome.weights
     return 0.5 * float(rows.counted(np.log(weights) + (weights - 1) * np.log(2 * np.pi)).sum())
+
+
+def _trials(rows: Rows) -> float:
+    return float(rows.outcome.counts @ rows.outcome.trials)
 
 
 def _moments(at: Residuals) -> np.ndarray:

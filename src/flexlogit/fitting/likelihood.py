@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +16,12 @@ from flexlogit.engine.jit import kernel
 from flexlogit.engine.rowmath import BLOCK, dot, packed
 from flexlogit.errors import FitError
 from flexlogit.families import Family, Outcome
-from flexlogit.fitting.rows import SATURATED_WEIGHT, Rows
+from flexlogit.fitting.rows import SATURATED_WEIGHT, Rows, first_wall
 
 _DIFFERENCE = 1e-3  # In eta.
-_MOST_STEPS = 500
+_MOST_STEPS, _MOST_REFINEMENTS = 500, 20
 _MOST_LAGGED = 5
+_FEW_WALLS, _SOFT_WALLS = 20, (1e1, 1e3, 1e5, 1e7)
 _NONE = np.zeros(0)
 
 
@@ -268,6 +271,7 @@ class Likelihood:
         """
         extras = self.family.estimated
         is_penalised = np.count_nonzero(penalty) > 0
+        secant = newton.Secant(start.size * firth)
 
         def objective(points: np.ndarray, _starts: np.ndarray) -> newton.Evaluation:
             point = points[0]
@@ -285,6 +289,9 @@ class Likelihood:
                 metric, own = information.copy(), np.arange(-extras, 0)
                 metric[own], metric[:, own] = 0.0, 0.0
                 metric[own, own] = np.abs(information[own, own]) + 1.0
+            if firth:
+                secant.update(point, gradient, information)
+                information = information + secant.missing
             return newton.Evaluation(
                 np.array([value]), gradient[None], information[None], metric[None]
             )
@@ -295,10 +302,33 @@ class Likelihood:
         elif scale is not None:
             tolerance *= scale
         tolerance = max(tolerance, 1e-5 * self.slack)
+        if self.family.is_least_squares and self.is_by_row:  # Later steps only refine the first.
+            max_steps = min(max_steps, _MOST_REFINEMENTS)
+        has_walls = self.family.is_bounded and self.is_by_row and self.family.wall > _SOFT_WALLS[-1]
+        run = partial(
+            newton.maximize, objective, tolerance=tolerance, slack=self.slack,
+            reach=self._reach if has_walls else None,
+        )  # fmt: skip
         with np.errstate(over="ignore", invalid="ignore"):  # A wild trial step is simply refused.
-            return newton.maximize(
-                objective, start[None], tolerance=tolerance, max_steps=max_steps, slack=self.slack
-            )
+            ascent = run(start[None], max_steps=min(max_steps, _FEW_WALLS) if has_walls else max_steps)
+            if has_walls and max_steps > _FEW_WALLS and not ascent.converged[0]:
+                near = self._through_walls(ascent.points[0], penalty, firth)
+                again = run(near[None], max_steps=max_steps)
+                return again if again.reached.value[0] >= ascent.reached.value[0] else ascent
+        return ascent
+
+    def _through_walls(self, point: np.ndarray, penalty: np.ndarray, firth: bool) -> np.ndarray:
+        """Newton's steps meet the rows' bounds one at a time. Where these are many, walls that
+        stiffen by stages find them together (the quadratic penalty method).
+        """
+        for wall in _SOFT_WALLS:
+            soft = self.on(self.chunks, replace(self.family, wall=wall), self.basis)
+            point = soft.climb(point, penalty, firth=firth, tolerance=1e-4, max_steps=40).points[0]
+        return point
+
+    def _reach(self, parameters: np.ndarray, step: np.ndarray) -> float:
+        arguments = self.family, self.coefficients(parameters), self.coefficients(step)
+        return min(self.chunks.map(first_wall, *arguments))
 
     def maximum(self, start: np.ndarray, penalty: np.ndarray, *, firth: bool = False) -> np.ndarray:
         """The maximiser, to full precision."""

@@ -6,12 +6,13 @@ from typing import Self
 import numpy as np
 
 from flexlogit.engine.matrix import Matrix
-from flexlogit.engine.rowmath import HIGH, LOW
+from flexlogit.engine.rowmath import HIGH, HIGH_WALL, LOW, LOW_WALL
 from flexlogit.families import Family, Outcome, RowTerms
 from flexlogit.fitting.sample import Sample
 
 # A row with less weight than this is fitted at 0 or 1, and tells nothing more.
 SATURATED_WEIGHT = 1e-7
+_PAST = 1e-11  # In eta: enough for a row to count as on a bound, and too little to cost anything.
 
 
 @dataclass(frozen=True)
@@ -86,3 +87,17 @@ def on_boundary(rows: Rows, family: Family, coefficients: np.ndarray) -> float:
     """How many rows are fitted at an end of the link's range."""
     eta, (low, high) = rows.eta(coefficients), family.compiled[[LOW, HIGH]]
     return float(rows.counted((eta < low + 1e-7) | (eta > high - 1e-7)).sum())
+
+
+def first_wall(rows: Rows, family: Family, coefficients: np.ndarray, step: np.ndarray) -> float:
+    """The share of a step that takes the first row just onto a bound of its mean.
+
+    This is the ratio test of an active-set method. Only a row whose outcome is at that bound can
+    get there, since the likelihood keeps the others away.
+    """
+    eta, move, y = rows.eta(coefficients), rows.matrix.times(step), rows.outcome.y
+    low, high, low_wall, high_wall = family.compiled[[LOW, HIGH, LOW_WALL, HIGH_WALL]]
+    falls = (y == 0) & (eta > low) & (eta + move < low - _PAST) & bool(low_wall)
+    rises = (y == rows.outcome.trials) & (eta < high) & (eta + move > high + _PAST) & bool(high_wall)
+    room = np.where(falls, low - _PAST, high + _PAST) - eta
+    return float(np.min(room[falls | rises] / move[falls | rises], initial=1.0))

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 lazy from scipy import optimize
 
-from flexlogit.engine.algebra import each_part, invert
+from flexlogit.engine.algebra import each_part, explained, invert
 from flexlogit.families import Family, Outcome
 from flexlogit.fitting.correlation import Correlation, Serial, Times
 from flexlogit.fitting.dispersion import modelled_variances
@@ -110,22 +110,23 @@ class _Restricted:
         gram, penalty = white.T @ white, self.penalty
         information, beta = gram[:-1, :-1] + np.diag(self.ridge), self.parameters
 
-        def squares() -> float:
+        def squares() -> tuple[float, float]:
+            """The least penalised sum, and the log determinant of the penalised information."""
             gradient = gram[-1, :-1] - penalty * beta
-            explained = gradient @ invert(information + np.diag(penalty)) @ gradient
-            return max(gram[-1, -1] + penalty @ beta**2 - explained, 1e-10 * gram[-1, -1], 1e-290)
+            gain, volume = explained(information + np.diag(penalty), gradient)
+            left = gram[-1, -1] + penalty @ beta**2 - gain
+            return max(left, 1e-10 * gram[-1, -1], 1e-290), volume
 
-        sides = (gram[-1, :-1] + information @ beta)[:, None]
+        sides, (total, volume) = (gram[-1, :-1] + information @ beta)[:, None], squares()
         for _ in range(2 if self.parts else 0):
-            scale, found = squares() / self.df, each_part(information, sides, penalty, self.parts)
+            found = each_part(information, sides, penalty, self.parts)
             for part, (own, adjusted) in zip(self.parts, found, strict=True):
                 spectrum = Spectrum.of(own, information[part, part].trace())
                 if spectrum.values.size:
                     z = adjusted[:, 0] @ spectrum.vectors
-                    penalty[part] = np.exp(spectrum.best(z**2 / scale))
-        log_det += np.linalg.slogdet(information + np.diag(penalty))[1]
-        total = squares()
-        log_det -= np.log(penalty[penalty > 0]).sum()
+                    penalty[part] = np.exp(spectrum.best(z**2 * (self.df / total)))
+            total, volume = squares()
+        log_det += volume - np.log(penalty[penalty > 0]).sum()
         return log_det + self.df * np.log(total), total / self.df
 
     def capped(self, correlation: Correlation, most: float) -> Correlation:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flexlogit import progress
-from flexlogit.engine.algebra import each_part, invert
+from flexlogit.engine.algebra import each_part, invert, variances
 from flexlogit.engine.matrix import MANY_BANDS
 from flexlogit.fitting import separation
 from flexlogit.fitting.likelihood import Likelihood, Sweep
@@ -19,6 +19,7 @@ MUCH_INFORMATION = 1_000  # Past this total weight, the weights hardly depend on
 _SETTLED = 1e-6  # A squared step, in standard errors.
 _DRIFTED = 0.05  # A smaller move, in the same units, leaves Laplace's correction as it was.
 _FREE_ROUNDS = 4  # After these, a smoothing that turns back may go only half as far.
+_STEADY = 0.01  # In degrees of freedom.
 _SAFE_MOVE = 2.0  # In log lambda.
 _LAG = 0.1  # In eta: how far the fit may move before a costly information is renewed.
 _MOST_ROUNDS = 50
@@ -68,6 +69,7 @@ class Smoother:
         self._drift: tuple[np.ndarray, np.ndarray] | None = None  # Where, and its value there.
         # For each span, in log lambda: its last move, and the longest that it may make.
         self._moves, self._radii = np.zeros(len(self.spans)), np.full(len(self.spans), np.inf)
+        self._change = 0.0  # The most that the last moves did to a term's degrees of freedom.
 
     def settle(
         self, parameters: np.ndarray, penalty: np.ndarray, is_level: bool
@@ -96,7 +98,7 @@ class Smoother:
             climb = partial(likelihood.climb, parameters, tolerance=_SETTLED, scale=scale)
             proposed = self.smoothed(parameters, penalty, scale, number)
             pending, move = climb(proposed, max_steps=0), np.abs(self._moves).max()
-            steady += number > 1 and move < 0.02
+            steady += number > 1 and (move < 0.02 or self._change < _STEADY)
             if pending.converged[0]:
                 sweep, is_free = likelihood.at(parameters), penalty == 0
                 return (
@@ -104,7 +106,7 @@ class Smoother:
                     proposed,
                     not separation.is_possible(likelihood.family, sweep, is_free),
                 )
-            if steady > 2 * _FREE_ROUNDS:
+            if steady > _FREE_ROUNDS:
                 return parameters, proposed, False
             if move >= 0.02 and self._is_as_promised(parameters, pending.steps[0], scale):
                 parameters, penalty, is_at_top = parameters + pending.steps[0], proposed, False
@@ -154,8 +156,7 @@ class Smoother:
 
     def _scale(self, parameters: np.ndarray, penalty: np.ndarray) -> float:
         family, sweep = self.likelihood.family, self._working(parameters)
-        inverse = invert(sweep.information + np.diag(penalty))
-        used = np.clip(1 - np.diag(inverse) * penalty, 0, 1).sum()
+        used = np.clip(1 - variances(sweep.information + np.diag(penalty)) * penalty, 0, 1).sum()
         residual_df = self.observations - used
         squares, weight = sweep.moments
         pearson = squares / (weight or 1.0) * self.observations
@@ -197,6 +198,7 @@ class Smoother:
         if self.noise is not None:
             sides = np.hstack([sides, np.eye(penalty.size)])
         penalty, parts = penalty.copy(), [span.penalised for span in self.spans]
+        self._change = 0.0
         for place, (own, adjusted) in enumerate(each_part(information, sides, penalty, parts)):
             part = parts[place]
             spectrum = Spectrum.of(own, information[part, part].trace())
@@ -219,7 +221,11 @@ class Smoother:
             # The criterion shifts with the weights, and could chase two maxima for ever.
             if number >= _FREE_ROUNDS and move * self._moves[place] < 0:
                 self._radii[place] = max(abs(self._moves[place]) / 2, min(abs(move), 0.01))
+            elif abs(self._moves[place]) == self._radii[place] and number >= _FREE_ROUNDS:
+                self._radii[place] *= 1.4  # Held back twice in one direction.
             self._moves[place] = np.clip(move, -self._radii[place], self._radii[place])
+            ends = np.log(penalty[part.start]) + np.array([0.0, self._moves[place]])
+            self._change = max(self._change, np.ptp(spectrum.freedom(ends)))
             penalty[part] *= np.exp(self._moves[place])
         return penalty
 

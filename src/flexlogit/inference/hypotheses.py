@@ -139,7 +139,7 @@ class Hypotheses:
         if is_flattened and not tested.size and not span.is_void:
             return 1.0  # The ratio is zero.
         if is_skewed and not is_flattened:
-            at_null = Hypotheses(replace(self.variance, fit=self._null_fit(span, assumed)))
+            at_null = Hypotheses(replace(self.variance, fit=self._null_fit(span, assumed).as_null))
             return at_null._p_value(place, assumed, tested, False)
         return self._p_value(place, assumed, tested, is_flattened)
 

@@ -44,7 +44,8 @@ def ratio_test(fit: Fit, model: Linearised) -> RatioTest:
 
 def score_test(null: Null, shape: Shape, sampling: Sampling) -> Verdict:
     """For one more threshold, at any of the null's candidates."""
-    fit = null.fit
+    fit = null.fit.as_null
+    null = null if fit is null.fit else replace(null, fit=fit)
     if not null.is_tied and fit.dependence.design is None and fit.serial is None:
         return independent_test(null, shape, sampling)
     test = _DependentTest(null, shape, sampling, None if fit.serial else MOST_KINKS)
