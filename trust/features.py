@@ -12,6 +12,10 @@ class Family:
     ratios: bool = True  # Whether effects are shown as exp(link), rather than as differences.
     has_mean: bool = True  # Whether `predict` gives one number a row on the response scale.
 
+    @property
+    def label(self) -> str:
+        return f"{self.name}-{self.link}" if self.link else self.name
+
 
 FAMILIES = [
     Family("binomial", ("binary", "trials")),

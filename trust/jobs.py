@@ -73,6 +73,7 @@ class Outcome:
 
     job: Job
     source: str = ""
+    family: str = ""
     misses: dict[str, str | None] = field(default_factory=dict)
     events: dict[str, list[bool]] = field(default_factory=dict)  # A placebo's, by draw.
     refused: bool = False
@@ -86,6 +87,7 @@ class Outcome:
 def run(job: Job, calls: Iterator[Call], wanted: set[str], seconds: float) -> Outcome:
     outcome = Outcome(job)
     for draw, call in enumerate(calls):
+        outcome.family = call.family.label
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             before = dict(outcome.misses)

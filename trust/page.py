@@ -32,6 +32,15 @@ def scoreboard(rows: dict[str, Row], standings: dict[str, str], outcomes: list[O
         names = [f"{kind}/{verb}/{check}" for kind in KINDS]
         cells = [_cell(rows[name], standings[name]) if name in rows else "" for name in names]
         lines.append(f"| {verb} | {check} | {' | '.join(cells)} |")
+    by_family = [name.split("/", 1) for name in rows if name.split("/")[0] not in KINDS]
+    tests = sorted({test for _, test in by_family})
+    heads = [test.replace("/placebo-", ": ").removesuffix("-5%") for test in tests]
+    if tests:
+        lines += ["", f"| family | {' | '.join(heads)} |", "|---" * (1 + len(tests)) + "|"]
+    for family in sorted({family for family, _ in by_family}):
+        names = [f"{family}/{test}" for test in tests]
+        cells = [_cell(rows[name], standings[name]) if name in rows else "" for name in names]
+        lines.append(f"| {family} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

@@ -9,6 +9,7 @@ from scipy import stats
 from trust.jobs import Outcome
 from trust.known import Mark
 from trust.placebos import BOUNDS
+from trust.problems import KINDS
 
 # One-sided confidence that a rate is out of bounds, and that it is within them. No true rate is
 # likely to give both, so a mark does not come and go with the seed.
@@ -34,7 +35,10 @@ class Row:
     @property
     def bounds(self) -> tuple[float, float] | None:
         """A placebo's events must come at a rate between these. Other misses must not come."""
-        return BOUNDS[self.name.rsplit("-", 1)[1]] if "/placebo-" in self.name else None
+        if "/placebo-" not in self.name:
+            return None
+        least, most = BOUNDS[self.name.rsplit("-", 1)[1]]
+        return least * (self.name.split("/")[0] in KINDS), most
 
     def limits(self, confidence: float) -> tuple[float, float]:
         """Clopper and Pearson's, at the effective size: draws on one problem are alike."""
@@ -74,8 +78,8 @@ class Row:
 def tally(outcomes: list[Outcome], selects: Callable[[str], bool]) -> dict[str, Row]:
     rows: dict[str, Row] = {}
 
-    def add(outcome: Outcome, check: str, misses: int, trials: int, message: str | None) -> None:
-        if selects(name := outcome.job.row(check)):
+    def add(name: str, outcome: Outcome, misses: int, trials: int, message: str | None) -> None:
+        if selects(name):
             row = rows.setdefault(name, Row(name))
             row.counts.append((misses, trials))
             if misses:
@@ -83,12 +87,14 @@ def tally(outcomes: list[Outcome], selects: Callable[[str], bool]) -> dict[str, 
 
     for outcome in outcomes:
         for check, miss in outcome.misses.items():
-            add(outcome, check, bool(miss), 1, miss)
-        # The problems with the most events come first below, as the likeliest to show a cause.
+            add(outcome.job.row(check), outcome, bool(miss), 1, miss)
         for check, events in outcome.events.items():
-            add(
-                outcome, check, sum(events), len(events), f"in {sum(events)} of {len(events)} draws"
-            )
+            counted = sum(events), len(events), f"in {sum(events)} of {len(events)} draws"
+            add(outcome.job.row(check), outcome, *counted)
+            # One family's fault would be lost among the others.
+            if check.endswith("-5%") and outcome.job.kind != "risk":
+                add(f"{outcome.family}/{outcome.job.verb}/{check}", outcome, *counted)
+    # The problems with the most events come first, as the likeliest to show a cause.
     for name, row in rows.items():
         if row.bounds:
             check = name.rsplit("/", 1)[1]

@@ -30,6 +30,10 @@ def separation_note(names: Sequence[str], has_firth: bool, where: str = "") -> l
     ]
 
 
+def untested_note(labels: Sequence[str]) -> list[str]:
+    return [f"Too few distinct values are left to test {quoted(labels)} in full."] * bool(labels)
+
+
 def _names(fit: Fit, encoding: Encoding, directions: np.ndarray) -> list[str]:
     """Of the terms that move along any of the directions. Any change's columns come first."""
     own, linear = len(fit.terms.names) - len(encoding.names), len(fit.terms.names)

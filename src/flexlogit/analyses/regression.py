@@ -5,19 +5,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from flexlogit import limits
-from flexlogit.analyses.notes import fit_notes, shown_dispersion
+from flexlogit.analyses.bases import spline_count, starting_bases
+from flexlogit.analyses.notes import fit_notes, shown_dispersion, untested_note
 from flexlogit.analyses.sampling import random_fields
 from flexlogit.design.dataset import Dataset
-from flexlogit.design.encoding import Curve, Encoding
-from flexlogit.design.formula import SHAPES, Formula, Input, SmoothRequest
-from flexlogit.design.frame import Frame
-from flexlogit.engine import parallel
-from flexlogit.engine.chunks import CHUNK_ROWS, Chunks
-from flexlogit.engine.splines import Sketch, Spline
-from flexlogit.errors import DataError, FormulaError, LimitError, OptionError, quoted
+from flexlogit.design.encoding import Encoding
+from flexlogit.design.formula import SHAPES, Formula
+from flexlogit.engine.chunks import Chunks
+from flexlogit.errors import DataError, FormulaError, OptionError, quoted
 from flexlogit.fitting import knots, monotone
 from flexlogit.fitting.estimation import fit
 from flexlogit.fitting.fit import Fit
@@ -25,19 +20,6 @@ from flexlogit.fitting.rows import Rows
 from flexlogit.fitting.terms import Penalty, Smooth
 from flexlogit.inference.curves import summarise_curves
 from flexlogit.inference.variance import Variance
-
-
-def _sketches(frame: Frame, sources: list[tuple[Input, float | None]]) -> list[Sketch]:
-    """Each within any period, where values that differ by rounding alone are one."""
-    columns = [
-        period * np.mod(np.round(np.mod(frame.numbers(source) / period, 1), 11), 1)
-        if period
-        else frame.numbers(source)
-        for source, period in sources
-    ]
-    if len(frame) > CHUNK_ROWS:
-        return list(parallel.in_order(Sketch.of, columns))
-    return [Sketch.of(column) for column in columns]
 
 
 def completed(
@@ -120,126 +102,10 @@ def _ridges(encoding: Encoding) -> tuple[Penalty, ...]:
     )
 
 
-class _Knots:
-    """One smooth term's knots, and how many it is to have: a surface's, along each margin."""
-
-    def __init__(
-        self,
-        dataset: Dataset,
-        request: SmoothRequest,
-        sketches: list[Sketch],
-        room: int,
-        curves: int,
-    ) -> None:
-        self.request, self.sketches, self.room = request, sketches, room
-        self._curve: Curve | None = None
-        self._edf = -np.inf  # With the last, fewer knots.
-        self.distinct = distinct = max(each.distinct for each in sketches)
-        self._check()
-        if dataset.dependence and distinct <= 2 * room and not request.df:
-            # A curve with a knot for each group could take the place of their variance.
-            groups = max(map(dataset.groups_holding, request.covariates))
-            groups = math.sqrt(2 * groups) if request.partner else groups
-            self.room = room = int(min(room, max(groups / 2, 5)))
-        trials = dataset.totals.trials / _copies(dataset, request)
-        usual = max(min(knots.starting_knots(request.order, trials, curves), room), 5)
-        if request.partner:
-            self.room = min(room, limits.SURFACE_KNOTS // 2)
-            usual = min(knots.SURFACE_KNOTS, max(room, 3))
-        self.count = distinct if request.all_knots else request.k or usual
-
-    def _check(self) -> None:
-        request = self.request
-        for source, sketch in zip(request.covariates, self.sketches, strict=True):
-            if sketch.distinct <= (
-                1 if request.shape and request.order == 1 else max(request.order, 2)
-            ):
-                raise DataError(
-                    f"{source.label!r} has only {sketch.distinct} distinct values, too few for "
-                    f"{request.label} of order {request.order}. Use it as a linear term or as a "
-                    f"factor, C({source.label})."
-                )
-        if request.all_knots and self.distinct > limits.KNOTS:
-            raise LimitError(
-                f'knots="all" allows {limits.KNOTS:,} distinct values, and '
-                f"{request.covariate.label!r} has {self.distinct:,}. Leave it out: the default "
-                "basis grows as the data need."
-            )
-        most = math.prod(min(each.distinct, request.k or self.room) - 1 for each in self.sketches)
-        least = 1 if request.period else (request.order - 1) ** len(self.sketches)
-        if request.df and not least <= request.df <= most:
-            raise DataError(
-                f"{request.label} can have from {least} to {most} df, not {request.df:g}."
-            )
-
-    def _spline(self, sketch: Sketch) -> Spline:
-        request = self.request
-        is_generous = request.k is None and 2 * self.count < self.room and not request.partner
-        at = sketch.knots(self.count, is_generous)
-        at = np.append(at, at[0] + request.period) if request.period else at
-        return Spline(at, request.order, bool(request.period))
-
-    def curve(self, linear: Encoding) -> Curve:
-        if self._curve is None:
-            request, (spline, *across) = self.request, map(self._spline, self.sketches)
-            by, partner = (
-                linear.inputs.index(each) if each else None
-                for each in (request.by, request.partner)
-            )
-            own = linear.inputs.index(request.covariate)
-            self._curve = Curve(own, by, spline, partner, *across)
-        return self._curve
-
-    def grow(self, spline: Spline, edf: float, misfits: bool) -> bool:
-        """Whether it needed more knots, and could have them."""
-        # A misfit that more knots did nothing for is not in this curve.
-        needed = knots.needed_knots(spline, edf, misfits and edf > 1.2 * self._edf)
-        margin = 2.5 if edf > 0.6 * self.count else 1.3  # Too few knots hold the edf down.
-        has = spline.knots.size
-        if self.request.partner:
-            needed, margin, has = knots.needed_surface_knots(edf), 1.0, self.count + 1
-        if self.request.k is None and self.count < min(self.room, self.distinct) and needed > has:
-            self.count = min(round(max(margin * needed, 1.5 * self.count)), self.room)
-            self._curve, self._edf = None, edf
-            return True
-        return False
-
-    def is_full(self, edf: float) -> bool:
-        size = self.count ** len(self.sketches)
-        return 0.7 * size < edf and self.count < self.distinct and not self.request.df
-
-
-def _copies(dataset: Dataset, request: SmoothRequest) -> int:
-    return dataset.variables[request.by].width(True) if request.by else 1
-
-
-def _starting_knots(
-    dataset: Dataset, formula: Formula, linear: Encoding, most: int
-) -> list[_Knots]:
-    curves = sum(_copies(dataset, each) for each in formula.smooths)
-    surfaces = [(each.k or knots.SURFACE_KNOTS) + 2 for each in formula.smooths if each.partner]
-    taken = len(linear.names) + sum(each**2 for each in surfaces)
-    room = min((limits.COEFFICIENTS - taken) // max(curves, 1) - 4, most)
-    wanted = [[(c, each.period) for c in each.covariates] for each in formula.smooths]
-    sources = list(dict.fromkeys(itertools.chain(*wanted)))
-    parts = zip(*(dataset.frames.map(_sketches, sources) if sources else []), strict=True)
-    sketches = dict(zip(sources, map(Sketch.merged, parts), strict=True))
-    return [
-        _Knots(
-            dataset,
-            each,
-            [sketches[key] for key in own],
-            room if not each.partner else min(room, most // 2),
-            curves,
-        )
-        for each, own in zip(formula.smooths, wanted, strict=True)
-    ]
-
-
 def fixed_encoding(dataset: Dataset, formula: Formula, most: int, centered: bool) -> Encoding:
     """With at most so many knots a curve, unless the formula gives their number."""
     linear = dataset.encoding(formula, centered)
-    terms = _starting_knots(dataset, formula, linear, most)
+    terms = starting_bases(dataset, formula, linear, most)
     return replace(linear, curves=tuple(term.curve(linear) for term in terms))
 
 
@@ -248,8 +114,11 @@ def fit_regression(
 ) -> tuple[Encoding, Fit, list[str]]:
     """Fit, and fit again with more knots for any curve that has too few."""
     formula, notes = completed(dataset, formula)
-    linear, copies = dataset.encoding(formula), [_copies(dataset, each) for each in formula.smooths]
-    terms, found = _starting_knots(dataset, formula, linear, knots.MOST_KNOTS), None
+    linear, copies = (
+        dataset.encoding(formula),
+        [spline_count(dataset, each) for each in formula.smooths],
+    )
+    terms, found = starting_bases(dataset, formula, linear, knots.MOST_KNOTS), None
     while True:
         encoding = replace(linear, curves=tuple(term.curve(linear) for term in terms))
         coarser = found and found.without_rows()  # Or two encodings would be in memory at once.
@@ -276,7 +145,12 @@ def fit_regression(
 
 
 def regression_fields(
-    variance: Variance, encoding: Encoding, dataset: Dataset, notes: list[str], level: float
+    variance: Variance,
+    encoding: Encoding,
+    dataset: Dataset,
+    notes: list[str],
+    level: float,
+    has_changes: bool = False,
 ) -> dict[str, Any]:
     """Those that a single regression's result takes from its fit."""
     found = variance.fit
@@ -290,7 +164,7 @@ def regression_fields(
             )
     if against := monotone.contradicted(found, held):
         said = f"The data plainly run against the shape of {quoted(against)}"
-        if len(found.terms.names) > len(encoding.names):  # With the columns of changes.
+        if has_changes:
             raise DataError(f"{said}, so a threshold would only make up for it. Leave out shape.")
         notes = [*notes, f"{said}. The fit obeys it, but its intervals and tests do not hold."]
     untested = [
@@ -298,13 +172,11 @@ def regression_fields(
         for span, each in zip(found.terms.spans, summaries, strict=True)
         if math.isnan(each.p_value + each.p_nonlinear) and not found.diverging.size
     ]
-    if untested and not dataset.shrink:
-        notes = [*notes, f"Too few distinct values are left to test {quoted(untested)} in full."]
+    notes = notes if dataset.shrink else [*notes, *untested_note(untested)]
     return {
         "notes": [*notes, *fit_notes(variance, encoding)],
         "encoding": encoding,
         "loglik": held.loglik_and_deviance[0],
-        "deviance": held.loglik_and_deviance[1],
         "estimates": replace(variance.estimates, values=held.coefficients),
         "edf": float(freedom.sum())
         - found.family.is_relative
@@ -316,4 +188,5 @@ def regression_fields(
         "cov_type": variance.cov_type,
         "firth": found.without_firth is not None,
         **random_fields(dataset, held, level),
+        **({} if has_changes else {"deviance": held.loglik_and_deviance[1]}),
     }

@@ -151,7 +151,7 @@ def prepare(
         formula, kept = missing.with_indicators(formula, fills)
         fills |= missing.unnamed_levels(formula.random_factors)
         tables = tables.derive(missing.filled, list(fills))
-        first = missing.filled(first, list(fills))
+        first = tables.items[0] if tables.is_local else missing.filled(first, list(fills))
     terms = list(dict.fromkeys([*formula.inputs, *extra, *named.values()]))
     raw = raw_inputs(terms)
     factors = [*formula.random_factors, *filter(None, [plan.groups])]

@@ -48,6 +48,15 @@ def whitening(information: np.ndarray, ridge: float = 0.0) -> np.ndarray:
     return linalg.lapack.dtrtri(factor, lower=True)[0].T
 
 
+def square_root(covariance: np.ndarray) -> np.ndarray:
+    """R, with R′R the matrix less any negative part. It has no signs for rounding to flip."""
+    factor, failed = linalg.lapack.dpotrf(covariance)
+    if not failed:
+        return factor
+    values, vectors = np.linalg.eigh(covariance)
+    return vectors * np.sqrt(np.maximum(values, 0.0)) @ vectors.T
+
+
 def symmetric(square: np.ndarray) -> np.ndarray:
     """To the last digit, since a saved file holds one triangle."""
     return (square + square.T) / 2

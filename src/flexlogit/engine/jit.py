@@ -10,6 +10,7 @@ from typing import Any
 
 import numba
 from numba.core import caching, ccallback, event
+from numba.core.runtime import rtsys
 
 # Numba renews a cached kernel only when the kernel's own file changes. Kernels in other files
 # call these helpers, so the helpers' text goes into the name under which each kernel is cached.
@@ -23,8 +24,12 @@ class _OptionalCache(caching.FunctionCache):
     """Numba's own lets a full disk stop the call, although the kernel is compiled by then."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba's own first imports all that it can compile, which takes a fifth of a second.
+        Compiled code needs only its run time.
+        """
+        rtsys.initialize(context)
         with suppress(OSError):
-            return super().load_overload(signature, context)
+            return self._load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:

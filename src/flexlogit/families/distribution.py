@@ -78,7 +78,7 @@ def _through_mean(
     if family[IS_EXPECTED]:
         # That is infinite at a bound, and would pass for certainty. So the observed information
         # (Efron and Hinkley, 1978) takes over as the mean nears one. But it is no score's variance,
-        # so for a test at a null fit the expected one is only capped.
+        # so for a test at a null fit the expected one is only capped, and the score with it.
         is_null, cap = family[IS_EXPECTED] > 1.0, low_wall if low_wall else high_wall
         for i in range(n):
             room = inside[i] - low if low_wall else math.inf
@@ -91,6 +91,9 @@ def _through_mean(
             call(family[DENSITY], (n, family, y, trials, mean, rest, inside, score, d2, expected))
             for i in range(n):
                 score[i] *= d1[i]
+        for i in range(n if is_null else 0):
+            usual = expected[i] * d1[i] * d1[i] if beyond else expected[i]
+            score[i] *= weight[i] / usual if usual > weight[i] else 1.0
 
 
 @Routine

@@ -8,7 +8,7 @@ import numpy as np
 
 from flexlogit.engine.algebra import first_dependent, invert
 from flexlogit.engine.chunks import Chunks
-from flexlogit.families import Family
+from flexlogit.families import Family, Outcome
 from flexlogit.fitting import separation
 from flexlogit.fitting.conditional.likelihood import Conditioned
 from flexlogit.fitting.correlation import Serial
@@ -20,6 +20,7 @@ from flexlogit.fitting.smoothing import stiff_penalty
 from flexlogit.fitting.terms import Span, Terms
 
 _MOST_CENTRED = 5e6  # Entries of the model matrix.
+_MOST_WEIGHT = 10.0  # Of a trial near a bound, over that of one at the overall mean.
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,11 +181,14 @@ class Fit:
 
     @property
     def as_null(self) -> Self:
-        """For a score test. No row's mean counts as nearer a bound than one event in all rows."""
+        """For a score test, in which rows near a link's bound must not outweigh all others."""
         family, likelihood = self.family, self.likelihood
         if not family.is_bounded or family.has_scale or not likelihood.is_by_row:
             return self
-        family = replace(family, is_null=True, wall=likelihood.chunks.total(_trials))
+        family, (y, trials) = replace(family, is_null=True), likelihood.chunks.total(_outcome_sums)
+        mean = np.array([y / trials])
+        usual = family.at(self.parameters).expected.rows(family.eta(mean), Outcome.of(mean)).weight
+        family = replace(family, wall=_MOST_WEIGHT * usual.item())
         likelihood = likelihood.on(likelihood.chunks, family, likelihood.basis)
         return replace(self, likelihood=likelihood, units=None)
 
@@ -233,8 +237,8 @@ def _precision_constant(rows: Rows) -> float:
     return 0.5 * float(rows.counted(np.log(weights) + (weights - 1) * np.log(2 * np.pi)).sum())
 
 
-def _trials(rows: Rows) -> float:
-    return float(rows.outcome.counts @ rows.outcome.trials)
+def _outcome_sums(rows: Rows) -> np.ndarray:
+    return np.array([rows.outcome.y, rows.outcome.trials]) @ rows.outcome.shares
 
 
 def _moments(at: Residuals) -> np.ndarray:

@@ -310,7 +310,9 @@ class Likelihood:
             reach=self._reach if has_walls else None,
         )  # fmt: skip
         with np.errstate(over="ignore", invalid="ignore"):  # A wild trial step is simply refused.
-            ascent = run(start[None], max_steps=min(max_steps, _FEW_WALLS) if has_walls else max_steps)
+            ascent = run(
+                start[None], max_steps=min(max_steps, _FEW_WALLS) if has_walls else max_steps
+            )
             if has_walls and max_steps > _FEW_WALLS and not ascent.converged[0]:
                 near = self._through_walls(ascent.points[0], penalty, firth)
                 again = run(near[None], max_steps=max_steps)

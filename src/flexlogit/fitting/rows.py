@@ -98,6 +98,8 @@ def first_wall(rows: Rows, family: Family, coefficients: np.ndarray, step: np.nd
     eta, move, y = rows.eta(coefficients), rows.matrix.times(step), rows.outcome.y
     low, high, low_wall, high_wall = family.compiled[[LOW, HIGH, LOW_WALL, HIGH_WALL]]
     falls = (y == 0) & (eta > low) & (eta + move < low - _PAST) & bool(low_wall)
-    rises = (y == rows.outcome.trials) & (eta < high) & (eta + move > high + _PAST) & bool(high_wall)
+    rises = (
+        (y == rows.outcome.trials) & (eta < high) & (eta + move > high + _PAST) & bool(high_wall)
+    )
     room = np.where(falls, low - _PAST, high + _PAST) - eta
     return float(np.min(room[falls | rises] / move[falls | rises], initial=1.0))

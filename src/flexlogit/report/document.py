@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,19 @@ class Document:
     notes: list[str]
     method: str = ""
 
+    def relabelled(self, labels: Mapping[str, str] | None) -> Document:
+        """With the user's words for the names of columns, in the finding and the tables."""
+        worded = partial(_worded, labels or {})
+        sections = [
+            replace(
+                each,
+                title=worded(each.title),
+                rows=[[*map(worded, row[: each.labels]), *row[each.labels :]] for row in each.rows],
+            )
+            for each in self.sections
+        ]
+        return replace(self, finding=list(map(worded, self.finding)), sections=sections)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -80,17 +94,20 @@ class Panel:
 
     def relabelled(self, labels: Mapping[str, str] | None) -> Panel:
         """With the user's words for the names of columns."""
-        if not labels:
-            return self
-        names = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
-
-        def worded(text: str) -> str:
-            text = re.sub(rf"^s\(({names})\)$", r"\1", text)
-            return re.sub(rf"(?<!\w)({names})(?!\w)", lambda found: str(labels[found[0]]), text)
-
+        worded = partial(_worded, labels or {})
         texts = {name: worded(getattr(self, name)) for name in ("title", "x_label", "y_label")}
         lines = tuple((worded(name), *cells) for name, *cells in self.lines)
         return replace(self, lines=lines, **texts)  # type: ignore[arg-type]
+
+
+def _worded(labels: Mapping[str, str], text: str) -> str:
+    """Words that are there already stay, though they may hold their column's name."""
+    if not labels:
+        return text
+    words = {str(each): str(each) for each in labels.values()} | dict(labels)
+    names = "|".join(map(re.escape, sorted(filter(None, words), key=len, reverse=True)))
+    text = re.sub(rf"^s\(({names})\)$", r"\1", text)
+    return re.sub(rf"(?<!\w)(?!p [=<])({names})(?!\w)", lambda found: str(words[found[0]]), text)
 
 
 def printable(text: str) -> str:

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 lazy from scipy import spatial
 
-from flexlogit.design.scenario import Scenario
 from flexlogit.errors import OptionError, check_choice, check_whole, quoted
 from flexlogit.report.document import Layer, Panel, p_phrase
 from flexlogit.results import axes
@@ -25,28 +24,24 @@ def surface_terms(model: CurvedModel, name: str | None) -> list[CurveTerm]:
     return found
 
 
-def _grid(model: CurvedModel, term: CurveTerm, points: int) -> tuple[Scenario, list[np.ndarray]]:
+def _sides(model: CurvedModel, term: CurveTerm, points: int) -> list[np.ndarray]:
     assert term.partner is not None
-    pair = term.covariate, term.partner
-    sides = [np.linspace(*model.shown_range(each), points) for each in pair]
-    rows = model._typical(points**2)
-    for variable, values in zip(pair, np.meshgrid(*sides), strict=True):
-        rows = rows.where(variable, values.ravel())
-    return rows, sides
+    return [np.linspace(*model.shown_range(v), points) for v in (term.covariate, term.partner)]
 
 
 def table(
     model: CurvedModel, term: CurveTerm, scale: str, points: int, level: float, part: int
 ) -> pd.DataFrame:
     check_choice("scale", scale, ("response", "link"))
-    rows, sides = _grid(model, term, check_whole("points", points, 2, 1_000))
+    assert term.partner is not None
+    nodes = np.meshgrid(*_sides(model, term, check_whole("points", points, 2, 1_000)))
+    rows, places = model._typical(points**2), {}
+    for variable, values in zip((term.covariate, term.partner), nodes, strict=True):
+        rows = rows.where(variable, values.ravel())
+        places[variable.source.label] = axes.on_axis(values.ravel(), variable.is_date)
     eta, error = model._linear(rows.values, np.zeros(rows.size), scale, part)
     family = model._random_part(rows, None, part).family if scale == "response" else None
-    assert error is not None and term.partner is not None
-    places = {
-        each.source.label: axes.on_axis(values.ravel(), each.is_date)
-        for each, values in zip((term.covariate, term.partner), np.meshgrid(*sides), strict=True)
-    }
+    assert error is not None
     cells = interval_columns(eta, error, model.estimates.multiplier(level), family)
     return pd.concat([pd.DataFrame(places), pd.DataFrame(cells)], axis=1)
 
@@ -54,7 +49,7 @@ def table(
 def panel(model: CurvedModel, term: CurveTerm, scale: str, part: int, points: int = 60) -> Panel:
     """Blank where no row is near, since there the surface is a guess."""
     assert term.partner is not None
-    pair, sides = (term.covariate, term.partner), _grid(model, term, points)[1]
+    pair, sides = (term.covariate, term.partner), _sides(model, term, points)
     heights = (
         table(model, term, scale, points, model.about.level, part).iloc[:, 2].to_numpy(copy=True)
     )

@@ -115,10 +115,16 @@ def _differences(model: ThresholdTables) -> list[str]:
     return [f"The groups' thresholds {claim} ({p_phrase(model.p_differ)})."]
 
 
+def _slope_unit(model: ThresholdTables) -> tuple[str, float]:
+    variable = model.variable
+    return axes.time_unit(variable) if variable.is_date else (f"unit of {variable.source.label}", 1)
+
+
 def _effects(model: ThresholdTables) -> str:
     is_one, variable, family = len(model.found) == 1, model.variable, model.fitted_family()
     values = (model.effects[:2] if is_one else model.segments)["estimate"].to_numpy()
-    per = "day" if variable.is_date else f"unit of {variable.source.label}"
+    per, length = _slope_unit(model)
+    values = values * (length if model.shape != "step" else 1.0)
     sides = ("up to there", "beyond") if model.shape == "step" else ("below it", "above")
     is_mean, ratio = model.shape == "step" and not model.axis.effect_of, family.ratio_name
     with np.errstate(over="ignore"):
@@ -157,7 +163,9 @@ def _is_bent(model: ThresholdTables) -> bool:
 
 def sections(model: ThresholdTables) -> list[Section]:
     name, level = model.variable.source.label, model.about.level
-    line = model.single_line.to_frame().T
+    unit, length = _slope_unit(model)
+    per, factors = f" per {unit}" * model.variable.is_date, [length] * (len(COLUMNS) - 1) + [1]
+    line = model.single_line.to_frame().T * factors
     title = (
         f"Association with {name}"
         if not model.axis.effect
@@ -165,7 +173,7 @@ def sections(model: ThresholdTables) -> list[Section]:
     )
     if not model.choice.may_have_thresholds:
         shown = for_display(line, model.family, np.zeros(1, dtype=bool))
-        return [_tests(model), section(f"{title} (slope)", shown, level)]
+        return [_tests(model), section(f"{title} (slope{per})", shown, level)]
     if len(model.found) == 1:
         table, count = model.effects[COLUMNS], 2
     else:
@@ -173,9 +181,10 @@ def sections(model: ThresholdTables) -> list[Section]:
         count = len(table)
     is_level = (np.arange(-1, len(table)) >= 0) & (np.arange(-1, len(table)) < count)
     is_level &= model.shape == "step" and not model.axis.effect_of
-    table = pd.concat([line, table])
+    table = pd.concat([line, table if model.shape == "step" else table * factors])
     table.loc[is_level, "p_value"] = np.nan
-    title += " (levels, but for the single line)" if model.shape == "step" else " (slopes)"
+    kinds = "levels, but for the single line" if model.shape == "step" else "slopes"
+    title += f" ({kinds}{per})"
     effects = section(title, for_display(table, model.family, is_level), level)
     return [_thresholds(model), _tests(model), effects, *_percentages(model)]
 

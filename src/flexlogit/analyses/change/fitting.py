@@ -179,9 +179,9 @@ def _model(
 ) -> ThresholdModel:
     dataset, fit, steps = problem.dataset, found.variance.fit, len(found.moved)
     notes = [*problem.notes, *notes]
-    fields = regression_fields(found.variance, problem.encoding, dataset, notes, options.level)
+    arguments = problem.encoding, dataset, notes, options.level
+    fields = regression_fields(found.variance, *arguments, has_changes=True)
     fields["edf"] += len(found.sets)  # The locations.
-    del fields["deviance"]
     held = np.pad(fields["estimates"].values - fit.coefficients, (steps, 0))  # By monotone curves.
     fields["estimates"] = replace(found.estimates, values=found.estimates.values + held)
     if fit.terms.spans:

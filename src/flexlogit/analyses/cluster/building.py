@@ -8,7 +8,7 @@ import numpy as np
 from flexlogit.analyses.cluster import surveys
 from flexlogit.analyses.cluster.choosing import Choice, estimates_of
 from flexlogit.analyses.cluster.problem import MixtureProblem, frame_units
-from flexlogit.analyses.notes import separation_note
+from flexlogit.analyses.notes import separation_note, untested_note
 from flexlogit.design.formula import Input
 from flexlogit.design.frame import Frame
 from flexlogit.engine.algebra import symmetric
@@ -85,6 +85,10 @@ def built(
         partition=choice.partition,
     )
     plain.notes.extend(plain.gaps())
+    void = (
+        [s.smooth.label for s in problem.curved.terms.spans if s.is_void] if problem.curved else []
+    )
+    plain.notes.extend(untested_note(void))
     if not plain.estimates.diverging.size:
         return plain
     has_firth = options.firth is None and appraisal is not None and layout.family.can_separate

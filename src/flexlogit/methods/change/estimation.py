@@ -11,6 +11,7 @@ from flexlogit.engine.algebra import eliminate, invert
 from flexlogit.fitting.estimation import refit
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Residuals
+from flexlogit.fitting.serial import estimate_serial
 from flexlogit.inference import generalised
 from flexlogit.inference.estimates import Estimates
 from flexlogit.inference.moderated import Variances
@@ -67,6 +68,8 @@ def fit_thresholds(
     if shape.is_continuous and (located.maxima or located.tamed):
         series = null.unweighted.weighted(stepped.weighting)
         stepped, columns, moved = with_moving_kinks(stepped, series, shape, changes)
+        if moved and stepped.serial:  # REML must allow for the noise that the locations take up.
+            stepped = replace(stepped, serial=estimate_serial(stepped))
         moving = _like(variance, stepped, columns) if moved else moving
     own, count = variance.estimates, len(moved)
     if not (located.maxima or located.tamed) and generalised.is_possible(variance.fit):
@@ -87,6 +90,12 @@ def fit_thresholds(
         inflated, df = _inflation(variance, changes[place], neighbours, stepped, moving, column)
         cutoff = inflated * ratio_cutoff(shape.jumps, level, df) / 2
         found.inflations.append(inflated)
+        for _ in range(2 if stepped.serial and shape.is_continuous else 0):
+            # A long move adds a smoother column than a step, and correlation inflates that more.
+            inside = profile.grid.stops[profile.falls <= cutoff]
+            for stop in {*inside[:1], *inside[-1:]} - {changes[place].location}:
+                other = changes[place]._replace(location=float(stop))
+                cutoff = max(cutoff, _cutoff_toward(found, stepped, other, level))
         found.sets.append(ConfidenceSet.of(profile, candidates, shape.jumps, cutoff, neighbours))
         grid, falls = profile.grid, profile.falls
         is_near = (
@@ -105,6 +114,18 @@ def fit_thresholds(
                 )
                 found.rivals.append(Rival(float(falls[stop] / cutoff), estimates))
     return found
+
+
+def _cutoff_toward(found: ThresholdFit, stepped: Fit, other: Change, level: float) -> float:
+    """In a series, from the design effect of a further kink at `other`."""
+    located, variance = found.located, found.variance
+    columns = partial(located.shape.columns, changes=[other, *located.changes])
+    fit = widened(variance.fit, located.null.unweighted.weighted(stepped.weighting), columns, 1)
+    if _first_spanned(fit, 1) is not None:
+        return 0.0
+    estimates = _like(variance, replace(fit, serial=stepped.serial), columns)
+    inflated, df = _inflation(variance, other, (-np.inf, np.inf), fit, estimates, 0)
+    return inflated * ratio_cutoff(False, level, df) / 2
 
 
 def _elsewhere(found: ThresholdFit, changes: list[Change], firth: bool | None) -> Estimates:
@@ -213,7 +234,7 @@ def _like(variance: Variance, fit: Fit, columns: Columns) -> Estimates:
     """Of a fit with other `columns` in front, whose rows' variances are as `variance` found."""
     best = variance.fit
     if best.dependence:
-        fit = replace(fit, serial=best.serial, design_effects=best.design_effects)
+        fit = replace(fit, serial=fit.serial or best.serial, design_effects=best.design_effects)
         return Variance(fit, variance.cov_type).estimates
     if variance.is_family:
         return as_estimates(fit, variance.scale * fit.inverse, variance.residual_df, None)

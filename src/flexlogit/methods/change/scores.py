@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from flexlogit.engine import parallel
+from flexlogit.engine.algebra import square_root
 from flexlogit.errors import FitError
 from flexlogit.families import RowTerms
 from flexlogit.fitting.rows import Rows
@@ -151,8 +152,7 @@ class ScoreTest:
             sd = np.sqrt(np.maximum(moments[0], 1e-300)) * self.contrasts.informative
             scale = np.divide(1, sd, out=np.zeros_like(sd), where=sd > 0)
             correlation = covariance * scale * scale[:, None] + 1e-6 * np.eye(len(sd))
-            # Unlike eigenvectors, a Cholesky factor has no signs for rounding to flip.
-            root = np.linalg.cholesky(correlation).T * sd
+            root = square_root(correlation) * sd
 
             def sample(rng: np.random.Generator, count: int) -> np.ndarray:
                 scores = rng.standard_normal((count, len(sd))) @ root

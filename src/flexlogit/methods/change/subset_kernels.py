@@ -141,16 +141,18 @@ def beside(
     places: np.ndarray,
     shifts: np.ndarray,
     loose: bool,
+    skipped: int,
     out: np.ndarray,
 ) -> float:
+    """The gain of those thresholds but one; and in `out`, that of one more at each stop."""
     state, basis = np.empty(start.shape), np.empty((2 * places.size, 2, table.shape[1]))
-    zero, none = np.int64(0), np.int64(-1)
+    zero = np.int64(0)
     _copy(start, state)
     gain, _ = _take_all(
-        table, left, right, state, basis, zero, jumps or loose, places, shifts, none
+        table, left, right, state, basis, zero, jumps or loose, places, shifts, skipped
     )
     _gains(table, state, jumps, left.shape[0] == 2, zero, out)
-    _exclude(spacing, places, none, out)
+    _exclude(spacing, places, skipped, out)
     return gain
 
 
@@ -168,14 +170,11 @@ def ascend(
     sweeps: int,
     out: np.ndarray,
 ) -> float:
-    state, basis = np.empty(start.shape), np.empty((2 * places.size, 2, table.shape[1]))
-    value, still, zero = -np.inf, 0, np.int64(0)
+    """Each threshold in turn goes to its best place beside the others."""
+    value, still = -np.inf, 0
     for turn in range(sweeps * places.size):
         own = turn % places.size
-        _copy(start, state)
-        gain, _ = _take_all(table, left, right, state, basis, zero, jumps, places, shifts, own)
-        _gains(table, state, jumps, left.shape[0] == 2, zero, out)
-        _exclude(spacing, places, own, out)
+        gain = beside(table, left, right, start, spacing, jumps, places, shifts, jumps, own, out)
         best = 0
         for g in range(table.shape[1]):
             best = g if out[BEST, g] > out[BEST, best] + slack else best

@@ -51,7 +51,7 @@ class Subsets:
     def beside(self, others: tuple[float, ...], loose: bool = False) -> tuple[float, np.ndarray]:
         """The value with these thresholds, and `_gains` of one more. `loose` kinks may move."""
         found = np.empty((3, len(self.grid)))
-        gain = kernels.beside(*self._arguments, *self._placed(others), loose, found)
+        gain = kernels.beside(*self._arguments, *self._placed(others), loose, -1, found)
         return self.model.value + gain, found
 
     def profile(self, others: tuple[float, ...], loose: bool = False) -> np.ndarray:

@@ -10,7 +10,7 @@ import pandas as pd
 from flexlogit.design import editing
 from flexlogit.errors import OptionError
 from flexlogit.options import StudyOptions
-from flexlogit.report.document import Panel, Section, section
+from flexlogit.report.document import Document, Panel, Section, section
 from flexlogit.report.tables import flattened
 from flexlogit.results import axes
 from flexlogit.results.base import Result
@@ -106,6 +106,9 @@ class Study(Result):
     @property
     def _results(self) -> list[Result]:
         return [each for each in self.parts.values() if isinstance(each, Result)]
+
+    def _document(self) -> Document:
+        return super()._document().relabelled(self.options.labels)
 
     def _finding(self) -> list[str]:
         sentences = self.model._finding()

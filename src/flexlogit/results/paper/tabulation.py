@@ -250,7 +250,9 @@ def _adjustments(
 ) -> list[str]:
     notes, leads = [], [each[0] for each in fits.values()]
     for name, lead in zip(fits, leads, strict=True):
-        notes.append(f"{name}: {', '.join(labels.get(each, each) for each in columns_of(lead))}.")
+        others = [labels.get(each, each) for each in columns_of(lead) if [each] != shown]
+        lead_in = "adjusted for" if len(shown) == 1 else "includes"
+        notes.append(f"{name}: {lead_in} {', '.join(others) or 'nothing'}.")
     crossed = [
         c for c in shown for m in leads if c in columns_of(m) and m._interacts(m.variable_named(c))
     ]
