@@ -108,6 +108,18 @@ def in_explore(rng, model):
     }
 
 
+def near_a_bound(rng, link, low, high):
+    x, z = rng.uniform(0, 1, (2, 800))
+    risk = low + (high - low) * x if link == "identity" else low * (high / low) ** x
+    given = {"data": pd.DataFrame({"y": rng.binomial(1, risk), "x": x, "z": z}), "link": link}
+    tests = {
+        name: fl.change_test("y ~ x", at="z", shape=shape, draws=199, n_jobs=1, **given).p_value
+        for name, shape in (("step", "step"), ("kink", "segmented"))
+    }
+    tests["curve"] = fl.smooth("y ~ x + s(z)", n_jobs=1, **given).smooths["p_value"].item()
+    return {name: p <= 0.05 for name, p in tests.items()}
+
+
 CELLS = [{"model": model} for model in MODELS]
 TITLE = "Study: families and links"
 TABLES = [
@@ -133,6 +145,22 @@ TABLES = [
             Bound(("step", "kink"), SIZE),
             Bound(("location covered", "step covered"), COVERAGE),
         ],
+    ),
+    Table(
+        "Near a link's bound",
+        "Rejections (%) of true nulls in 800 rows, where another covariate takes the risk from "
+        "`low` to `high`.",
+        near_a_bound,
+        [
+            {"link": link, "low": low, "high": high}
+            for link, low, high in (
+                ("identity", 0.02, 0.12),
+                ("identity", 0.001, 0.5),
+                ("log", 0.85, 0.97),
+            )
+        ],
+        200,
+        bounds=[Bound(("step", "kink", "curve"), AT_MOST_SIZE)],
     ),
     Table(
         "cluster",

@@ -335,5 +335,10 @@ def test_the_table_of_pairs_is_true(place):
     assert combinations.refused_pair(verb, pair) == expected
 
 
+@pytest.mark.parametrize("verb", ["smooth", "threshold", "cluster"])
+def test_commands_and_estimators_agree_with_the_functions(verb):
+    assert combinations.refusal(verb, ("poisson", "weights"), others=True) is None
+
+
 def test_an_ordinal_series_is_tested():
     assert combinations.refusal("change_test", ("ordinal", "serial")) is None

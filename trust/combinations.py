@@ -6,7 +6,8 @@ it raises one of the library's own errors. Anything else is a fault, and stops t
 
 import tempfile
 import warnings
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 import flexlogit as fl
+from trust import interfaces
 
 PAGE = Path(__file__).parents[1] / "docs" / "combinations.md"
 VERBS = {
@@ -89,8 +91,10 @@ def rows(n=320):
     )
 
 
-def refusal(verb, names, draws=False):
-    """None if it works. With `draws`, it must give a report too."""
+def refusal(verb, names, draws=False, others=False):
+    """None if it works. With `draws`, it must give a report too; and with `others`, the command
+    and any estimator must agree.
+    """
     features, data = [FEATURES[name] for name in names], rows()
     outcome = max(each.outcome for each in features) or "y"
     formula = " + ".join([f"{outcome} ~ x", *(each.term for each in features if each.term)])
@@ -99,8 +103,13 @@ def refusal(verb, names, draws=False):
         try:
             result = getattr(fl, verb)(formula, data, n_jobs=1, **options)
         except (fl.OptionError, fl.FormulaError, fl.DataError) as error:
+            if others:
+                interfaces.check_command(verb, formula, data, options, error)
             return str(error).split(". ")[0].removesuffix(".")
         assert result.to_json() and (result.report() if draws else result.summary())
+        if others:
+            interfaces.check_command(verb, formula, data, options, result)
+            interfaces.check_estimator(verb, formula, data, options, result)
         if verb != "change_test":
             model = getattr(result, "best", result)
             with tempfile.TemporaryDirectory() as folder:
@@ -111,13 +120,13 @@ def refusal(verb, names, draws=False):
 
 
 def line(name, draws=False):
-    cells = (refusal(verb, [name], draws) or "yes" for verb in VERBS)
+    cells = (refusal(verb, [name], draws, draws) or "yes" for verb in VERBS)
     return f"| {name} | {' | '.join(cells)} |".replace("(1 | ", "(1 \\| ")
 
 
-def refused_pair(verb, pair):
+def refused_pair(verb, pair, others=False):
     """Its refusal, unless one of the two is refused alone."""
-    return None if any(_alone(verb, name) for name in pair) else refusal(verb, pair)
+    return None if any(_alone(verb, name) for name in pair) else refusal(verb, pair, others=others)
 
 
 @cache
@@ -125,12 +134,16 @@ def _alone(verb, name):
     return refusal(verb, [name])
 
 
+def _reasons(pair):
+    return {verb: refused_pair(verb, pair, others=True) for verb in VERBS}
+
+
 def main():
-    singles, refused = [line(name, draws=True) for name in FEATURES], {}
-    for pair in PAIRS:
-        for verb in VERBS:
-            if reason := refused_pair(verb, pair):
-                refused.setdefault((" with ".join(pair), reason), []).append(verb)
+    with ProcessPoolExecutor() as pool:
+        singles, refused = list(pool.map(partial(line, draws=True), FEATURES)), {}
+        for pair, reasons in zip(PAIRS, pool.map(_reasons, PAIRS), strict=True):
+            for verb in filter(reasons.get, reasons):
+                refused.setdefault((" with ".join(pair), reasons[verb]), []).append(verb)
     PAGE.write_text(page(singles, refused), "utf-8")
 
 
@@ -140,7 +153,8 @@ def page(singles, refused):
         [
             "# What combines with what\n",
             "Written by `python -m trust.combinations`, which tries each verb with each feature, "
-            "and with each pair.\n",
+            "and with each pair. The command gives the function's finding or refusal, and an "
+            "estimator that has the features predicts as the function's model does.\n",
             f"| Feature | {' | '.join(VERBS)} |",
             "|---" * (len(VERBS) + 1) + "|",
             *singles,

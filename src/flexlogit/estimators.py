@@ -22,7 +22,7 @@ try:
     from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 except ImportError as error:
     raise ImportError(
-        'flexlogit.estimators needs the extra sklearn: pip install "scikit-learn>=1.7"'
+        'flexlogit.estimators needs the extra sklearn: pip install "scikit-learn>=1.10"'
     ) from error
 
 from flexlogit import api, limits

@@ -291,3 +291,18 @@ def test_filled_values_are_not_counted_as_seen():
     quartiles = loans.income.quantile([0.25, 0.75])
     assert model.effect("income", per="iqr").index[0] == "{1:g} vs {0:g}".format(*quartiles)
     assert model.subgroups("assets > 0", "age")["n"].iloc[1:].sum() == loans.assets.count()
+
+
+def test_a_study_speaks_in_its_labels_and_names_only_the_adjusters():
+    eyes, words = fl.datasets.load("wesdr"), {"dur": "the dur of diabetes"}
+    study = fl.smooth("ret ~ gly + s(dur)", eyes).study(exposure="dur", labels=words)
+    assert "association with the dur of diabetes is" in " ".join(study.summary().split())
+    assert "the the" not in study.summary() and "Adjusted: adjusted for gly." in study.notes
+
+
+def test_a_summary_along_dates_gives_its_slopes_per_year():
+    years = np.arange(120) / 12
+    rise = np.maximum(years - 5, 0) * 3 + np.random.default_rng(0).normal(0, 0.01, 120)
+    data = pd.DataFrame({"day": pd.date_range("2010", periods=120, freq="MS"), "y": rise})
+    text = " ".join(fl.threshold("y ~ day", data, "day", family="gaussian").summary().split())
+    assert "The slope per year is" in text and "and 3.00 above" in text and "per day" not in text

@@ -173,7 +173,7 @@ def _advance(
         gain = trial_value[trial] - value[run]
         # Near the top the true gain is smaller than the rounding error of a long sum.
         rounding = 1e-14 * abs(value[run])
-        if gain >= -rounding - slack:
+        if gain >= -rounding - slack and trial_value[trial] < np.inf:
             value[run] = trial_value[trial]
             for a in range(size):
                 points[run, a] += steps[run, a]

@@ -26,7 +26,7 @@ from flexlogit.results import axes
 from flexlogit.results.model import Model
 
 _HEADER = pd.Index(["edf", "p_value", "p_nonlinear", "lam", "knots"])
-_DIFFERENCE = 1e-4  # Of the distance between knots.
+_DIFFERENCE = 2e-3  # Of the distance between knots.
 _NEAR = 0.1  # Of the distance between the 1st and 99th percentiles.
 # Whether a figure is corrected for the smoothing's bias, and how much of the doubt in the smoothing
 # is added to its variance. A corrected curve depends less on that: see docs/methods/curves.md.

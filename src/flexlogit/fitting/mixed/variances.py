@@ -95,7 +95,7 @@ class _Ascent:
         information[size, size] += 2 * least
         if self.has_determinant and np.isfinite(value + information.sum() + joint.log_det):
             determinant = self._determinant(likelihood, joint)
-            value -= determinant
+            value = value - determinant if np.isfinite(determinant) else -np.inf
             if value > self._best - 1:
                 self._expand(likelihood, coefficients, determinant)
             gradient[size:] -= self._slope + self._bend @ (theta - self._slope_at)

@@ -23,7 +23,7 @@ from flexlogit.methods.change.cells import above
 from flexlogit.methods.change.contrasts import MOST_KINKS
 from flexlogit.methods.change.mixed import adjusted, with_candidates
 from flexlogit.methods.change.null import Null
-from flexlogit.methods.change.resampling import Sampling, Verdict
+from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict
 from flexlogit.methods.change.scores import ScoreTest, independent_test
 from flexlogit.methods.change.shapes import Change, Shape
 
@@ -164,11 +164,15 @@ class _DependentTest(ScoreTest):
         # Under a strong correlation a jump shows at its own row only, which a grid may miss.
         # Bonferroni's bound over all rows gets a small share of the level.
         jump = test.run((z > self._likeliest_jumps()) * slope, _each_alone, False)
-        bound = self.series.ends.size * special.chdtrc(1, jump.statistic) / _SHARE_OF_LEVEL
+        factor = self.series.ends.size / _SHARE_OF_LEVEL
+        bound = factor * special.chdtrc(1, jump.statistic)
         if bound >= verdict.p_value:
             return verdict, ratio
-        found = {"statistic": jump.statistic**0.5, "p_value": max(bound, SMALLEST_P), "draws": 0}
-        return replace(verdict, **found), jump
+        critical = np.sqrt(special.chdtri(1, np.divide(LEVELS, factor))).tolist
+        return replace(
+            verdict, statistic=jump.statistic**0.5, p_value=max(bound, SMALLEST_P), draws=0,
+            critical_values=critical,
+        ), jump  # fmt: skip
 
     def _likeliest_jumps(self) -> np.ndarray:
         """Where the residuals' means differ most, and where two neighbours do."""
