@@ -12,7 +12,7 @@ import numpy as np
 from flexlogit import progress
 from flexlogit.engine import newton
 from flexlogit.engine.algebra import eliminate
-from flexlogit.errors import FitError
+from flexlogit.errors import DataError, FitError
 from flexlogit.families import Family
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed.marginal import Components, Joint, Marginal, predicted
@@ -23,6 +23,7 @@ from flexlogit.fitting.smoothing import Smoother
 DIFFERENCE = 0.02  # These three are in the sizes of θ's entries.
 _NEW_SLOPE, _NEW_CURVATURE = 0.004, 0.2
 _MOST_STEPS, _MOST_ROUNDS = 50, 30
+_BOUNDLESS_SD = 20.0  # In log odds, an intraclass correlation of over 0.99.
 _PLAIN_EXCESS = 3.0  # The z statistic at which counts are taken to be over-dispersed.
 
 
@@ -113,6 +114,17 @@ class _Ascent:
         return newton.Evaluation(np.array([value]), gradient[None], information[None], metric[None])
 
 
+def _check_bounded(parts: Components, family: Family) -> None:
+    """If the terms separate each level's own rows, they and the SD grow together for ever."""
+    for term, root in zip(parts.terms, parts.roots, strict=True):
+        if family.can_separate and abs(root[0, 0]) > _BOUNDLESS_SD:
+            raise DataError(
+                f"The data cannot identify a random effect of {term.label!r}: within nearly every "
+                "level the terms predict the outcome perfectly, as when it switches once and for "
+                "all. Use groups= in its place, or model the time to the switch with Surv()."
+            )
+
+
 def maximum(fit: Fit, tolerance: float) -> Fit:
     """Under the fit's penalty."""
     assert isinstance(fit.likelihood, Marginal)
@@ -127,6 +139,7 @@ def maximum(fit: Fit, tolerance: float) -> Fit:
                 objective, point[None], tolerance=tolerance, max_steps=_MOST_STEPS, slack=slack
             )
         point = ascent.points[0]
+        _check_bounded(replace(objective.likelihood.parts, theta=point[size:]), fit.family)
         if ascent.converged[0] or ascent.steps[0] @ ascent.reached.gradient[0] < close:
             break
     else:
