@@ -120,6 +120,14 @@ def near_a_bound(rng, link, low, high):
     return {name: p <= 0.05 for name, p in tests.items()}
 
 
+def few_ordinal_rows(rng, n, levels):
+    x, z = rng.normal(size=n), rng.lognormal(size=n)
+    y = np.argsort(np.argsort(2 * x + rng.logistic(size=n))) * levels // n
+    data = pd.DataFrame({"y": y, "x": x, "z": z})
+    curve = fl.smooth("y ~ x + s(z)", data, family="ordinal", n_jobs=1).smooths.iloc[0]
+    return {"any effect": curve.p_value <= 0.05, "non-linear": curve.p_nonlinear <= 0.05}
+
+
 CELLS = [{"model": model} for model in MODELS]
 TITLE = "Study: families and links"
 TABLES = [
@@ -161,6 +169,14 @@ TABLES = [
         ],
         200,
         bounds=[Bound(("step", "kink", "curve"), AT_MOST_SIZE)],
+    ),
+    Table(
+        "Few ordinal rows",
+        "Rejections (%) of a curve in a skewed covariate that has no effect, beside a strong one.",
+        few_ordinal_rows,
+        [{"n": n, "levels": levels} for n in (40, 100) for levels in (3, 8)],
+        600,
+        bounds=[Bound(("any effect", "non-linear"), AT_MOST_SIZE)],
     ),
     Table(
         "cluster",

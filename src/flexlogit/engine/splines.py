@@ -52,7 +52,7 @@ class Sketch:
         If `generous`, values beside a wide gap get knots too, on top of `count`.
         """
         if count >= self.values.size:
-            return self.values
+            return _apart(self.values)
         gaps = np.diff(self.values)
         # No gap may draw much more than one knot's share, or an outlier would use them all up.
         gaps = np.minimum(gaps, gaps.sum() / count)
@@ -64,7 +64,13 @@ class Sketch:
         wide = np.flatnonzero(
             generous & (gaps > 0.7 * gaps.sum() / count) & (steps > 4 / steps.size)
         )
-        return self.values[np.unique(np.concatenate([picks, wide, wide + 1]))]
+        return _apart(self.values[np.unique(np.concatenate([picks, wide, wide + 1]))])
+
+
+def _apart(knots: np.ndarray) -> np.ndarray:
+    """Less those that rounding would join, once all are scaled to run from 0 to 1."""
+    unit = (knots - knots[0]) / (knots[-1] - knots[0])
+    return knots[np.append(True, np.diff(unit) > 0)]
 
 
 @dataclass(frozen=True)

@@ -226,7 +226,11 @@ class Fit:
             ]
             start = start if heights[0] > heights[1] else self.flat
         parameters = self.likelihood.maximum(start, penalty, firth=True)
-        return replace(self, parameters=parameters, penalty=penalty, without_firth=self)
+        # What the penalty leaves of a perfect fit's residuals is no measure of their variance.
+        passed = self.passed or self.loglik_and_deviance[1] < 1e-3
+        return replace(
+            self, parameters=parameters, penalty=penalty, without_firth=self, passed=passed
+        )
 
 
 def _precision_constant(rows: Rows) -> float:

@@ -1,6 +1,6 @@
 """A chunk of rows: their model columns and their outcomes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -70,17 +70,48 @@ class Residuals:
     residual: np.ndarray  # The score in eta.
     weight: np.ndarray
     leverage: np.ndarray  # Of one observation; kept off 0 and 1.
+    # (cut points, rows): their entries in each ordinal row's column.
+    cuts: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
     @classmethod
     def of(cls, rows: Rows, family: Family, coefficients: np.ndarray, inverse: np.ndarray) -> Self:
         """`inverse` is that of the penalised information."""
         eta = rows.eta(coefficients)
-        _, residual, weight = family.at(coefficients).expected.rows(eta, rows.outcome)
-        leverage = np.clip(weight * rows.matrix.variances(inverse), 1e-15, 1 - 1e-6)
-        return cls(rows, eta, residual, weight, leverage)
+        here, cuts = family.at(coefficients), np.zeros((0, len(rows)))
+        _, residual, weight = here.expected.rows(eta, rows.outcome)
+        variances = rows.matrix.variances(inverse)
+        if family.levels and (count := family.estimated):
+            # A row is measured from the cut points around its own level, and not from the first.
+            across = here.extra_rows(eta, rows.outcome, rows.outcome.counts).across
+            cuts = across / np.maximum(weight, 1e-200)
+            with_eta = np.array([rows.matrix.times(each) for each in inverse[-count:]])
+            variances += (cuts * (2 * with_eta + inverse[-count:, -count:] @ cuts)).sum(axis=0)
+        return cls(rows, eta, residual, weight, np.clip(weight * variances, 1e-15, 1 - 1e-6), cuts)
 
     def total(self, values: np.ndarray) -> float:
         return float(self.rows.counted(values).sum())
+
+
+def over_levels(family: Family, eta: np.ndarray, outcome: Outcome) -> tuple[np.ndarray, ...]:
+    """E r², E r s and Σ (E s s′ − E r s E r s′ / E r²), for scores r in eta and s in the cuts."""
+    moments = np.zeros((family.estimated + 1, eta.size))
+    corner = np.zeros((family.estimated, family.estimated))
+    for level, chance in enumerate(family.chances(eta)):
+        seen = replace(outcome, y=np.full(eta.size, float(level)))
+        residual, scores = family.rows(eta, seen)[1], family.extra_rows(eta, seen, chance).scores
+        scores = scores[: family.estimated]  # None, if the cut points are held.
+        moments += chance * residual * np.vstack([residual, scores])
+        corner += scores * (chance * outcome.counts) @ scores.T
+    weight, across = np.maximum(moments[0], 1e-100), moments[1:]
+    return weight, across, corner - across * (outcome.counts / weight) @ across.T
+
+
+def ordinal_information(rows: Rows, family: Family, coefficients: np.ndarray) -> np.ndarray:
+    """The expected one. The observed is least just where a score is largest."""
+    weight, across, rest = over_levels(
+        family.at(coefficients), rows.eta(coefficients), rows.outcome
+    )
+    return rows.bordered(rows.gram(weight), across, rest + rows.counted(across / weight) @ across.T)
 
 
 def on_boundary(rows: Rows, family: Family, coefficients: np.ndarray) -> float:

@@ -9,12 +9,11 @@ import numpy as np
 lazy from scipy import optimize
 
 from flexlogit.engine.algebra import each_part, explained, invert
-from flexlogit.families import Family, Outcome
 from flexlogit.fitting.correlation import Correlation, Serial, Times
 from flexlogit.fitting.dispersion import modelled_variances
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
-from flexlogit.fitting.rows import Residuals
+from flexlogit.fitting.rows import Residuals, over_levels
 
 LOWEST, HIGHEST = -1.0, 3.0  # Of atanh ρ: from −0.76 to 0.995.
 ENOUGH_ROWS = 20_000  # They fix ρ to within 0.007.
@@ -43,7 +42,7 @@ class Linearised:
         own = slice(fit.parameters.size - family.estimated, None)
         across, rest = np.zeros((family.estimated, len(rows))), fit.information[own, own]
         if family.levels:
-            weight, across, rest = _over_levels(here, eta, rows.outcome)
+            weight, across, rest = over_levels(here, eta, rows.outcome)
         columns = np.vstack([rows.matrix.to_dense() * weight, across]).T
         if (basis := fit.likelihood.basis) is not None:
             columns = columns @ basis.matrix
@@ -51,20 +50,6 @@ class Linearised:
         return cls(
             times, columns / sd[:, None], residual / sd, np.maximum(weight, 1e-100) / sd, rest
         )
-
-
-def _over_levels(family: Family, eta: np.ndarray, outcome: Outcome) -> tuple[np.ndarray, ...]:
-    """E r², E r s and Σ (E s s′ − E r s E r s′ / E r²), for scores r in eta and s in the cuts."""
-    moments = np.zeros((family.estimated + 1, eta.size))
-    corner = np.zeros((family.estimated, family.estimated))
-    for level, chance in enumerate(family.chances(eta)):
-        seen = replace(outcome, y=np.full(eta.size, float(level)))
-        residual, scores = family.rows(eta, seen)[1], family.extra_rows(eta, seen, chance).scores
-        scores = scores[: family.estimated]  # None, if the cut points are held.
-        moments += chance * residual * np.vstack([residual, scores])
-        corner += scores * chance @ scores.T
-    weight, across = np.maximum(moments[0], 1e-100), moments[1:]
-    return weight, across, corner - across / weight @ across.T
 
 
 def minimum(deviance: Callable[[float], float], low: float, high: float) -> tuple[float, float]:
@@ -192,7 +177,7 @@ def estimate_serial(fit: Fit) -> Serial | None:
         return None
     (at,) = fit.residuals.items
     if fit.family.levels:
-        variances = _over_levels(fit.family.at(fit.parameters), at.eta, at.rows.outcome)[0]
+        variances = over_levels(fit.family.at(fit.parameters), at.eta, at.rows.outcome)[0]
     elif fit.dependence.design is None:
         family, dispersion = fit.family.at(fit.parameters), fit.dispersion if fit.departs else None
         if dispersion is not None and fit.weighting is None and fit.scale > 1:

@@ -44,6 +44,9 @@ class _ByUnit(Hypotheses):
 
     def tested(self, place: int, assumed: np.ndarray, tested: np.ndarray) -> float:
         fit, span, working = self.fit, self.fit.terms.spans[place], self.working[place]
+        if fit.family.is_bounded and not (fit.family.is_null or fit.family.has_scale):
+            at_null = replace(self.variance, fit=self._null_fit(span, assumed).as_null)
+            return _ByUnit(at_null).tested(place, assumed, tested)
         model = self.variance.unit_model
         noise = self.score_variance(span, working, model.modelled)
         directions = Directions.of(working.information, assumed, tested, span.free, noise)

@@ -10,7 +10,7 @@ from flexlogit.engine.algebra import each_part, eliminate, invert
 from flexlogit.families import Family
 from flexlogit.fitting import separation
 from flexlogit.fitting.fit import Fit
-from flexlogit.fitting.rows import Residuals, Rows
+from flexlogit.fitting.rows import Residuals, Rows, ordinal_information
 from flexlogit.fitting.smoothing import MUCH_INFORMATION
 from flexlogit.fitting.terms import Span
 from flexlogit.inference.moderated import FEW_ROWS, ONE_ROW, Variances
@@ -35,7 +35,8 @@ class _Influential(NamedTuple):
     def among(cls, at: Residuals, influence: np.ndarray, *moderation: np.ndarray) -> list[Self]:
         rows = np.flatnonzero(influence)
         rows = rows[np.argsort(-influence[rows])[:_MOST_INFLUENTIAL]]
-        columns, counts = at.rows.matrix.take(rows).to_dense().T, at.rows.outcome.counts[rows]
+        columns = np.vstack([at.rows.matrix.take(rows).to_dense(), at.cuts[:, rows]]).T
+        counts = at.rows.outcome.counts[rows]
         more = np.reshape([each[rows] for each in moderation], (len(moderation), rows.size)).T
         return [cls(influence[rows], counts, columns, at.residual[rows], at.weight[rows], more)]
 
@@ -157,11 +158,17 @@ class Hypotheses:
             meat = meat + self._toward_events
         elif self.weights_matter and not (is_line and self.is_saturated):
             point = self._nearer_null(span, assumed, to_null)
-            _, gradient, information, *_ = fit.likelihood.expected(point)
+            likelihood = fit.likelihood
+            _, gradient, information, *_ = likelihood.expected(point)
+            if fit.family.levels and fit.family.estimated:
+                arguments = ordinal_information, fit.family, likelihood.coefficients(point)
+                information = likelihood.in_parameters(likelihood.chunks.total(*arguments))
             is_own = (np.arange(point.size) >= span.start) & (np.arange(point.size) < span.stop)
             own, adjust = eliminate(information, np.eye(point.size), is_own, fit.penalty)
             working = Working(adjust, own, adjust @ (gradient + information @ point))
-            meat = variance.scale * information
+            # Cut points set the errors' scale, which maximum likelihood understates by (n − p)/n.
+            bias = max(fit.residual_df / fit.observations, 0.5) if fit.family.levels else 1.0
+            meat = variance.scale * information / bias
         rows, own = self._influential, self.score_variance(span, working, meat)
         shift = rows.weight * (rows.columns @ to_null)
         rest = 1 - self._null_leverages(place, assumed)

@@ -332,7 +332,8 @@ def _of_coefficients(units: Moderated, directions: np.ndarray, extras: int) -> L
 
 def _correlation(covariance: np.ndarray) -> np.ndarray:
     sd = np.sqrt(np.maximum(np.diag(covariance), 1e-290))
-    correlation = np.clip(covariance / sd / sd[:, None], -1.0, 1.0)
+    bound = sd * sd[:, None]
+    correlation = np.clip(covariance, -bound, bound) / bound
     np.fill_diagonal(correlation, 1.0)
     return correlation
 

@@ -24,6 +24,7 @@ from flexlogit.fitting.sample import Grouping
 
 # A level gets more nodes the wider its posterior is in eta, since it is then less like a normal.
 _WIDTHS = np.array([0.55, 0.9, 1.4, 2.8, 6.0])
+_LOGISTIC = np.pi**2 / 3  # The latent variance that those are for. A probit's edge is sharper.
 _NODES = {1: (5, 9, 15, 61, 141, 321), 2: (5, 7, 9, 15, 31, 41), 3: (4, 5, 6, 7, 9, 11)}
 _NODES |= {4: (3, 4, 4, 5, 6, 6)}
 # The widest have a sharp edge and a long tail, for which the trapezoid rule does better.
@@ -89,6 +90,7 @@ def integrate(
     rows, projections = np.empty((2 + degree + size, eta.size)), np.zeros((degree, levels, size))
     means, roots = np.empty((levels, terms)), np.empty((levels, terms, terms))
     counts, rules = outcome.counts * precision, _rules(terms, family.is_least_squares)
+    widths = _WIDTHS * np.sqrt((family.link.latent_variance or _LOGISTIC) / _LOGISTIC)
     given = (
         *map(packed, (eta, outcome.y, outcome.trials, counts, grouping.z)),
         grouping.order.copy(),
@@ -100,7 +102,7 @@ def integrate(
         totals, corner = np.zeros((count, size + 1)), np.zeros((count, size, size))
         _integrate(
             family.compiled.copy(), *given, grouping.starts.copy(), first, last, packed(root),
-            entries, *rules, _WIDTHS, modes, rows, projections, totals, corner, means, roots,
+            entries, *rules, widths, modes, rows, projections, totals, corner, means, roots,
             wanted == "loglik",
         )  # fmt: skip
         return totals, corner

@@ -77,7 +77,7 @@ def starting_components(fit: Fit) -> tuple[Components, float]:
     if len(terms) > 1:
         _check_distinct(chunks.items[0], terms)
     if fit.is_exact:
-        raise DataError("The fixed terms fit the outcome exactly, and leave no random effect.")
+        raise DataError("The fixed terms fit the rows exactly, and leave no random effect.")
     scale = fit.scale if family.has_scale else 1.0
     theta, units, total = [], [], 0.0
     for term, sums in zip(terms, found, strict=True):

@@ -153,6 +153,7 @@ class ScannedProfile(Profile):
         if not inside:
             self._known[:2, stop, 0] = anchor.value, 0.0
 
+    @np.errstate(over="ignore", invalid="ignore")  # A regime may be absurd far from its own rows.
     def _scan(self, parameters: np.ndarray, jump: float, slope: float, cut: float) -> np.ndarray:
         fit, grid, likelihood = self.null.fit, self.grid, self.null.fit.likelihood
         regimes = likelihood.coefficients(parameters), jump, slope, cut
