@@ -40,3 +40,10 @@ def test_a_maximum_on_many_bounds_is_that_of_a_constrained_solver():
     inside = optimize.LinearConstraint(x, ub=0)
     best = optimize.minimize(deviance, [-1.0, 0, 0, 0], method="SLSQP", constraints=inside)
     assert model.loglik == pytest.approx(-best.fun, abs=0.01)
+
+
+def test_rows_fitted_at_a_rate_of_zero_are_no_sign_of_another_dispersion():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.uniform(size=300), "g": rng.random(300) < 0.2})
+    data["y"] = rng.poisson(np.where(data.g, 0, 2 + 3 * data.x))
+    assert fl.smooth("y ~ x * g", data, family="poisson", link="identity").dispersion == 1

@@ -253,3 +253,14 @@ def test_a_small_share_is_not_shown_as_none():
     data = two_lines(20_000).assign(y=lambda d: d.x + np.random.default_rng(1).normal(size=len(d)))
     data.loc[:59, "y"] += 30
     assert "99.7% and 0.3%" in fl.cluster("y ~ x", data, k=2, **GAUSSIAN).summary()
+
+
+def test_a_curve_that_is_flat_does_not_hide_distinct_clusters():
+    rng, person = np.random.default_rng(0), np.arange(1200) // 20
+    data = pd.DataFrame(rng.uniform(-1, 1, (1200, 2)), columns=["x", "u"]).assign(id=person)
+    data["y"] = rng.binomial(1, 0.45 + 0.15 * data.x + 0.225 * (-1.0) ** person)
+    found = [
+        fl.cluster(formula, data, k=[1, 2], groups="id", link="log").k
+        for formula in ("y ~ x", "y ~ x + s(u)")
+    ]
+    assert found == [2, 2]

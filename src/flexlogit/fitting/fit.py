@@ -117,7 +117,7 @@ class Fit:
         is_tested = self.family.distribution.variance == "tested" and not self.passed
         if self.known or not is_tested or self.residual_df < 1 or self.dependence.is_weighted:
             return None
-        return estimate_dispersion(self.residuals, self.family)
+        return estimate_dispersion(self._weighted_by_variance(1e12).residuals, self.family)
 
     @property
     def fitted_share(self) -> float:
@@ -182,13 +182,17 @@ class Fit:
     @property
     def as_null(self) -> Self:
         """For a score test, in which rows near a link's bound must not outweigh all others."""
+        return self._weighted_by_variance(_MOST_WEIGHT)
+
+    def _weighted_by_variance(self, most: float) -> Self:
+        """Even near a link's bound, up to `most` times the weight at the overall mean."""
         family, likelihood = self.family, self.likelihood
         if not family.is_bounded or family.has_scale or not likelihood.is_by_row:
             return self
         family, (y, trials) = replace(family, is_null=True), likelihood.chunks.total(_outcome_sums)
         mean = np.array([y / trials])
         usual = family.at(self.parameters).expected.rows(family.eta(mean), Outcome.of(mean)).weight
-        family = replace(family, wall=_MOST_WEIGHT * usual.item())
+        family = replace(family, wall=most * usual.item())
         likelihood = likelihood.on(likelihood.chunks, family, likelihood.basis)
         return replace(self, likelihood=likelihood, units=None)
 

@@ -85,7 +85,7 @@ class Contest:
     def _verdict(self, test: Callable[..., bool], k: int) -> bool:
         appraisal = self[k].appraisal
         if (key := (test, k, appraisal.value)) not in self._verdicts:
-            self._verdicts[key] = test(self._evidence, appraisal.layout, appraisal.point)
+            self._verdicts[key] = test(self._evidence, appraisal)
         return self._verdicts[key]
 
     def is_distinct(self, k: int) -> bool:

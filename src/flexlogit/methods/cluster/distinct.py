@@ -14,6 +14,7 @@ from scipy import special
 
 from flexlogit.families import Outcome
 from flexlogit.methods.cluster import mixture
+from flexlogit.methods.cluster.inference import Appraisal
 from flexlogit.methods.cluster.layout import Layout, Spread
 from flexlogit.methods.cluster.unimodal import best_mixture, best_unimodal
 from flexlogit.methods.cluster.units import Units
@@ -33,18 +34,21 @@ _FEWEST_EVENTS = 0.05  # A unit that expects fewer is as good as separated.
 _KEPT = 0.01  # Of the pair's own density, so that a unit beyond the grid cannot decide.
 
 
-def are_distinct(units: Units, layout: Layout, point: np.ndarray) -> bool:
+def are_distinct(units: Units, fitted: Appraisal) -> bool:
+    layout, point = fitted.layout, fitted.point
+    shrunk = (1 - fitted.freedom[layout.slots[:, layout.varying]]).sum() / layout.k
+    shaping = layout.lead - sum(layout.shared) - layout.triangle.sum() - shrunk
     return all(
         pair.overlap < _MOST_OVERLAP
         and _has_valley(units, layout, point, pair)
-        and _beats_rivals(units, layout, pair)
+        and _beats_rivals(units, layout, pair, shaping)
         for pair in _neighbours(units, layout, point)
     )
 
 
-def are_bumpy(units: Units, layout: Layout, point: np.ndarray) -> bool:
+def are_bumpy(units: Units, fitted: Appraisal) -> bool:
     """Whether some pair's line has peaks that the pair misses, and more clusters might fit."""
-    for pair in _neighbours(units, layout, point):
+    for pair in _neighbours(units, fitted.layout, fitted.point):
         *_, (ratios, peaks) = pair.lines()
         bar = best_mixture(ratios, units.counts) - _BUMPY - _BUMPY_EACH * units.counts.sum()
         if bar > 0 and best_unimodal(ratios, units.counts, peaks, bar) < bar:
@@ -155,10 +159,11 @@ class _Pair:
         return layout, steps, table
 
 
-def _beats_rivals(units: Units, layout: Layout, pair: _Pair) -> bool:
+def _beats_rivals(units: Units, layout: Layout, pair: _Pair, shaping: float) -> bool:
+    """Each of a cluster's `shaping` degrees of freedom gains it about ½ by chance, and its rival
+    may not.
+    """
     margin = _MARGIN * (1 + (layout.family.has_scale and not units.is_grouped))
-    # Each parameter that shapes a cluster gains it about ½ by chance, and its rival may not.
-    shaping = layout.lead - sum(layout.shared) - layout.triangle.sum()
     bar = -margin - _MARGIN_EACH * pair.smaller - shaping / 2
     if units.is_grouped and not layout.plain_family.extra_count:
         # A few groups show no shape, and BIC against normal effects is then protection enough.
