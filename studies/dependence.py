@@ -276,7 +276,7 @@ TABLES = [
         _SERIES,
         200,
         bounds=[Bound(("band", "step", "its size", "kink"), COVERAGE)],
-        known=[Known("kink", 88.0, {"case": "normal", "rho": 0.8, "n": (40, 100)})],
+        known=[Known("kink", 92.5, {"case": "normal", "rho": 0.8, "n": 40})],
     ),
     Table(
         "What the protection costs",

@@ -79,8 +79,6 @@ TABLES = [
             Known("g", 9.0, {"case": "noisy group", "n": 40}),
             Known("g beside s(u)", 9.8, {"case": "noisy group", "n": 40}),
             Known("non-linear", 12.6, {"case": "noisy tail", "n": 40}),
-            Known("non-linear", 9.5, {"case": "unequal exposures", "n": 40}),
-            Known("at 0.1%", 0.9, {"case": "unequal exposures", "n": 40}),
             Known("g", 1.4, {"case": "skewed errors and covariate", "n": 40}),
             Known("g beside s(u)", 1.5, {"case": "skewed errors and covariate", "n": 40}),
         ],

@@ -94,3 +94,12 @@ def test_a_perfect_fit_to_counts_is_no_evidence_for_another_term():
     data = pd.DataFrame({"y": rng.integers(0, 2, 600), "flag": np.arange(600) < 18})
     model = fl.smooth("y ~ x + flag", data.assign(x=1 - data.y), family="poisson")
     assert model.coefficients["p_value"].iloc[-1] > 0.5
+
+
+def test_a_curve_weighted_for_unequal_trials_reports_a_curves_likelihood():
+    rng = np.random.default_rng(3)
+    data = pd.DataFrame({"u": rng.uniform(-1, 1, 40), "m": np.ceil(rng.lognormal(5, 2, 40))})
+    eta = 2 * np.sin(3 * data.u) + rng.normal(0, 0.3, 40)
+    data["y"] = rng.binomial(data.m.astype(int), 1 / (1 + np.exp(-eta)))
+    curve, line = (fl.smooth(each, data, trials="m") for each in ("y ~ s(u)", "y ~ u"))
+    assert curve.smooths["edf"].item() < 10 and curve.deviance < line.deviance / 3

@@ -145,8 +145,18 @@ def _independent(start: Fit, is_level: bool) -> Fit:
 
     is_tested = family.distribution.variance == "tested" and not start.known
     found = settled(start, start.known or (None if family.has_scale or is_tested else 1.0))
-    if found.dispersion is not None and terms.adaptive and found.fitted_share > _MUCH_FITTED:
-        found = _smoothest(found, settled)
+    if is_tested and terms.adaptive and found.fitted_share > _MUCH_FITTED:
+        # A curve through the largest counts hides their excess variance, and so earns more bends.
+        pilot = _straightened(found)
+        if (first := pilot.dispersion) is not None and first.efficiency < _LEAST_EFFICIENCY:
+            pilot = weighted(pilot, first)
+            if pilot.residual_df > found.residual_df + 1:
+                last = pilot.dispersion or first
+                pilot = weighted(pilot, last)
+                plain = _under(found, pilot.penalty * _adaptive(terms, last.average))
+                return replace(pilot, unweighted=plain)
+        else:
+            found = _smoothest(pilot, found, settled)
     if found.dispersion is not None and found.dispersion.efficiency < _LEAST_EFFICIENCY:
         return weighted(found, found.dispersion)
     if found.dispersion is not None and not found.departs and terms.adaptive:
@@ -154,22 +164,25 @@ def _independent(start: Fit, is_level: bool) -> Fit:
     return found
 
 
-def _smoothest(found: Fit, settled: Callable[[Fit, float], Fit]) -> Fit:
-    """Smoothing and dispersion can have several fixed points: a curve through the largest counts
-    hides their excess variance, and so earns more bends still. From straight lines, this stops at
-    the first.
-    """
-    penalty = found.penalty.copy()
-    for part in (each.penalised for each in found.terms.adaptive):
-        penalty[part] = 1e5 * np.diag(found.information)[part].mean() or 1.0
-    pilot = replace(
-        found, parameters=found.likelihood.maximum(found.flat, penalty), penalty=penalty
-    )
-    while pilot.departs:
+def _straightened(fit: Fit) -> Fit:
+    penalty = fit.penalty.copy()
+    for part in (each.penalised for each in fit.terms.adaptive):
+        penalty[part] = 1e5 * np.diag(fit.information)[part].mean() or 1.0
+    return _under(fit, penalty)
+
+
+def _under(fit: Fit, penalty: np.ndarray) -> Fit:
+    return replace(fit, parameters=fit.likelihood.maximum(fit.flat, penalty), penalty=penalty)
+
+
+def _smoothest(pilot: Fit, found: Fit, settled: Callable[[Fit, float], Fit]) -> Fit:
+    """Smoothing and dispersion can have several fixed points. This is the first from `pilot`."""
+    scale = np.inf
+    while pilot.departs and pilot.residual_df > found.residual_df + 1:
+        if pilot.scale > 0.9 * scale:
+            return pilot
         scale = pilot.scale
         pilot = settled(pilot, scale)
-        if pilot.scale > 0.9 * scale:
-            return pilot if pilot.residual_df > found.residual_df + 1 else found
     return found
 
 
