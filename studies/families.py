@@ -5,7 +5,7 @@ import pandas as pd
 from scipy import special
 
 import flexlogit as fl
-from studies.bounds import AT_MOST_SIZE, COVERAGE, SIZE, Bound, at_least
+from studies.bounds import AT_MOST_SIZE, COVERAGE, SIZE, Bound, Known, at_least
 from studies.tables import Table
 
 # For each model: the mean's inverse link, the intercept, and the size of a unit of signal.
@@ -181,7 +181,8 @@ TABLES = [
     Table(
         "cluster",
         "Percentages, for 60 people with 20 rows each. With two clusters, each has a curve in a "
-        "covariate that has no effect.",
+        "covariate that has no effect. Under the binomial's log link they are under four standard "
+        "deviations apart.",
         in_cluster,
         CELLS,
         100,
@@ -190,6 +191,7 @@ TABLES = [
             Bound("slopes covered", COVERAGE),
             Bound(("any effect", "non-linear"), SIZE),
         ],
+        known=[Known("two of two", 69.0, {"model": "binomial, log"})],
     ),
     Table(
         "explore",

@@ -342,3 +342,7 @@ def test_commands_and_estimators_agree_with_the_functions(verb):
 
 def test_an_ordinal_series_is_tested():
     assert combinations.refusal("change_test", ("ordinal", "serial")) is None
+
+
+def test_a_kink_is_located_in_many_series():
+    assert combinations.refusal("threshold", ("groups", "serial")) is None

@@ -14,6 +14,7 @@ from flexlogit.fitting.dispersion import modelled_variances
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
 from flexlogit.fitting.rows import Residuals, over_levels
+from flexlogit.fitting.units import unit_model
 
 LOWEST, HIGHEST = -1.0, 3.0  # Of atanh ρ: from −0.76 to 0.995.
 ENOUGH_ROWS = 20_000  # They fix ρ to within 0.007.
@@ -185,7 +186,7 @@ def estimate_serial(fit: Fit) -> Serial | None:
         else:
             variances = modelled_variances(at, family, dispersion)
     else:
-        model = fit.units
+        model = unit_model(fit)
         variances = model.working.variances(model.chunks.items[0]) / model.working.own
     times = fit.serial.times if fit.serial else Times.of(at.rows.sample)
     if len(times) >= ENOUGH_ROWS / 2 and times.starts.size == 1:
