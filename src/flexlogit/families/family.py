@@ -235,7 +235,8 @@ class Family:
         if self.is_canonical:  # Then it is μ″/μ′, which keeps its digits near 0 and 1.
             _, _, slope, bend = self.inverse(eta)
             return bend / slope
-        eta = np.clip(eta, *_range(self.name, self.link_name)[:2])  # As in `rows`.
+        low, high, *_ = _range(self.name, self.link_name)
+        eta = np.clip(eta, low, high)  # As in `rows`.
         return self.distribution.skewness(self.mean(eta)) * self.inverse(eta)[2]
 
     def saturated(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
