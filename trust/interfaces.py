@@ -38,11 +38,11 @@ def check_command(verb, formula, data, options, result):
 
 
 def check_estimator(verb, formula, data, options, result):
-    """Whether there is an estimator of this model. If so, it must predict as the model does."""
+    """Any estimator of this model must predict as the model does."""
     outcome, terms = formula.split(" ~ ")
     columns, options = terms.split(" + "), {k: v for k, v in options.items() if k != "missing"}
     if verb not in _KINDS or "serial" in options or not {outcome, *columns} <= set(data):
-        return False
+        return
     given = [name for name in options if name in _PER_ROW]
     per_row = {_PER_ROW[name]: data[options.pop(name)] for name in given}
     is_binary = "family" not in options
@@ -50,11 +50,10 @@ def check_estimator(verb, formula, data, options, result):
     if verb == "smooth":
         options = {"smooth": [], "interactions": 0, "shrink": False} | options
     if len(per_row) < len(given) or not options.keys() <= estimator.get_params().keys():
-        return False
+        return
     x = data[[*columns, *["t"] * (verb == "threshold")]]
     estimator = pickle.loads(
         pickle.dumps(estimator.set_params(**options).fit(x, data[outcome], **per_row))
     )
     found = estimator.predict_proba(x)[:, 1] if is_binary else estimator.predict(x)
     np.testing.assert_allclose(found, result.predict(data), rtol=1e-4, atol=1e-6)
-    return True

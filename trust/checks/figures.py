@@ -106,13 +106,9 @@ def curves(call: Call, model):
             yield from compare(f"{label} against the median", ratio, change, floor)
 
         h = 1e-6 * (np.ptp(grid[1:4]) or np.ptp(call.rows[x]))
-        slope, coarser = (
-            np.subtract(*(call.predict(model, level | {x: grid + each}) for each in (s, -s)))
-            / (2 * s)
-            for s in (h, 2 * h)
-        )
-        # Where knots are as close as h, this difference has an error of its own.
-        floor = 1e-5 * floor / h + 1e-3 * np.abs(slope).max() + np.abs(coarser - slope).max()
+        above, below = (call.predict(model, level | {x: grid + each}) for each in (h, -h))
+        slope = (above - below) / (2 * h)
+        floor = 1e-5 * floor / h + 1e-3 * np.abs(slope).max()
         yield from compare(f"{label}'s derivative", shown(derivative=True), slope, floor)
 
         if call.family.has_mean:

@@ -147,7 +147,7 @@ def _independent(start: Fit, is_level: bool) -> Fit:
     found = settled(start, start.known or (None if family.has_scale or is_tested else 1.0))
     if is_tested and terms.adaptive and found.fitted_share > _MUCH_FITTED:
         # A curve through the largest counts hides their excess variance, and so earns more bends.
-        pilot = _straightened(found)
+        pilot = _under(found, terms.moderate_penalty(found.information, 1e5))  # Straight lines.
         if (first := pilot.dispersion) is not None and first.efficiency < _LEAST_EFFICIENCY:
             pilot = weighted(pilot, first)
             if pilot.residual_df > found.residual_df + 1:
@@ -162,13 +162,6 @@ def _independent(start: Fit, is_level: bool) -> Fit:
     if found.dispersion is not None and not found.departs and terms.adaptive:
         return replace(settled(found, 1.0), passed=True)
     return found
-
-
-def _straightened(fit: Fit) -> Fit:
-    penalty = fit.penalty.copy()
-    for part in (each.penalised for each in fit.terms.adaptive):
-        penalty[part] = 1e5 * np.diag(fit.information)[part].mean() or 1.0
-    return _under(fit, penalty)
 
 
 def _under(fit: Fit, penalty: np.ndarray) -> Fit:

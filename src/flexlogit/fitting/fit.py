@@ -187,7 +187,7 @@ class Fit:
     def _weighted_by_variance(self, most: float) -> Self:
         """Even near a link's bound, up to `most` times the weight at the overall mean."""
         family, likelihood = self.family, self.likelihood
-        if not family.is_bounded or family.has_scale or not likelihood.is_by_row:
+        if not family.is_bounded or not likelihood.is_by_row:
             return self
         family, (y, trials) = replace(family, is_null=True), likelihood.chunks.total(_outcome_sums)
         mean = np.array([y / trials])

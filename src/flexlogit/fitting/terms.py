@@ -145,12 +145,14 @@ class Terms:
                 found.append(Penalty(span.penalised, "surface" if is_joint else "bend", df))
         return found
 
-    def moderate_penalty(self, information: np.ndarray) -> np.ndarray:
-        """On each parameter: any that the user fixed, or one that allows a few bends."""
+    def moderate_penalty(self, information: np.ndarray, share: float | None = None) -> np.ndarray:
+        """On each parameter: any that the user fixed, or that `share` of the information. The
+        default allows a few bends.
+        """
         penalty = np.zeros(self.size)
         for span in self.spans:
             penalty[span.penalised] = span.smooth.penalty or 0.0
-        share = 1e-3 if self.ridges is None else 0.1
+        share = share or (1e-3 if self.ridges is None else 0.1)
         for part in (each.penalised for each in self.adaptive):
             penalty[part] = share * np.diag(information)[part].mean() or 1.0
         return penalty

@@ -44,7 +44,7 @@ class _ByUnit(Hypotheses):
 
     def tested(self, place: int, assumed: np.ndarray, tested: np.ndarray) -> float:
         fit, span, working = self.fit, self.fit.terms.spans[place], self.working[place]
-        if fit.family.is_bounded and not (fit.family.is_null or fit.family.has_scale):
+        if fit.family.is_bounded and not fit.family.is_null:
             at_null = replace(self.variance, fit=self._null_fit(span, assumed).as_null)
             return _ByUnit(at_null).tested(place, assumed, tested)
         model = self.variance.unit_model

@@ -90,10 +90,12 @@ def fit_thresholds(
         inflated, df = _inflation(variance, changes[place], neighbours, stepped, moving, column)
         cutoff = inflated * ratio_cutoff(shape.jumps, level, df) / 2
         found.inflations.append(inflated)
+        tried = {changes[place].location}
         for _ in range(2 if stepped.serial and shape.is_continuous else 0):
             # A long move adds a smoother column than a step, and correlation inflates that more.
             inside = profile.grid.stops[profile.falls <= cutoff]
-            for stop in {*inside[:1], *inside[-1:]} - {changes[place].location}:
+            for stop in {*inside[:1], *inside[-1:]} - tried:
+                tried.add(stop)
                 other = changes[place]._replace(location=float(stop))
                 cutoff = max(cutoff, _cutoff_toward(found, stepped, other, level))
         found.sets.append(ConfidenceSet.of(profile, candidates, shape.jumps, cutoff, neighbours))
