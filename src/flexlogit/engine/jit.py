@@ -39,13 +39,15 @@ class _OptionalCache(caching.FunctionCache):
                 self.flush()  # The index is written first, and could now name an older kernel.
 
 
-def _compiler(flags: set[str], entry: bool) -> Callable[[Callable[..., Any]], Any]:
+def _compiler(flags: set[str], entry: bool, allocates: bool) -> Callable[[Callable[..., Any]], Any]:
     options: dict[str, Any] = {
         "nogil": True,
         "fastmath": flags,
         "error_model": "numpy",
         "no_cfunc_wrapper": True,
         "no_cpython_wrapper": not entry,
+        # Numba counts references to every view of an array, which can cost more than a short loop.
+        "_nrt": allocates,
     }
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -61,9 +63,10 @@ def _compiler(flags: set[str], entry: bool) -> Callable[[Callable[..., Any]], An
 
 # No flag lets the compiler assume finite numbers. `summing` may reorder additions, which
 # vectorises sums but would undo the range reductions of exp and log.
-kernel = _compiler({"contract"}, entry=True)
-helper = _compiler({"contract"}, entry=False)
-summing = _compiler({"contract", "reassoc", "nsz"}, entry=False)
+kernel = _compiler({"contract"}, entry=True, allocates=True)
+allocating = _compiler({"contract"}, entry=False, allocates=True)
+helper = _compiler({"contract"}, entry=False, allocates=False)
+summing = _compiler({"contract", "reassoc", "nsz"}, entry=False, allocates=False)
 
 
 class Routine:

@@ -88,6 +88,30 @@ def family_rows(
     call(family[ROWS], (y.size, family, eta, y, trials, loglik, score, weight))
 
 
+@helper
+def fill(into: np.ndarray, value: float, size: int) -> None:
+    for i in range(size):
+        into[i] = value
+
+
+@helper
+def copy(into: np.ndarray, source: np.ndarray, size: int) -> None:
+    for i in range(size):
+        into[i] = source[i]
+
+
+@helper
+def multiply(into: np.ndarray, left: np.ndarray, right: np.ndarray, size: int) -> None:
+    for i in range(size):
+        into[i] = left[i] * right[i]
+
+
+@helper
+def add_multiple(into: np.ndarray, factor: float, source: np.ndarray, size: int) -> None:
+    for i in range(size):
+        into[i] += factor * source[i]
+
+
 @summing
 def dot(left: np.ndarray, right: np.ndarray, size: int) -> float:
     total = 0.0

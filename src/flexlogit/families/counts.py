@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import special
 
-from flexlogit.engine.jit import Pointer, Routine, helper
+from flexlogit.engine.jit import Pointer, Routine, allocating, helper
 from flexlogit.engine.rowmath import EXTRAS, exp, log, log1p
 from flexlogit.families.distribution import Belief, Distribution
 from flexlogit.families.outcome import Outcome
@@ -176,7 +176,7 @@ def _shift(x: float) -> tuple[float, float, float]:
     return value, slope * inverse, (slope * inverse) ** 2 - bend * inverse
 
 
-@helper
+@allocating
 def _rising(n: int, a: Pointer, count: Pointer) -> np.ndarray:
     """log(Γ(a + count) / (Γ(a) a^count)), and ψ(a + count) − ψ(a) with minus its slope in a.
 

@@ -5,7 +5,7 @@ The lowest cut point is 0, since eta has an intercept. The others are the extra 
 
 import numpy as np
 
-from flexlogit.engine.jit import Pointer, Routine, helper
+from flexlogit.engine.jit import Pointer, Routine, allocating
 from flexlogit.engine.rowmath import EXTRA_COUNT, EXTRAS, HIGH, INVERSE, LOW, log
 from flexlogit.engine.simd import call
 from flexlogit.families.distribution import Distribution
@@ -15,7 +15,7 @@ from flexlogit.families.outcome import Outcome
 _CHANCE, _UPPER, _LOWER, _UPPER_BEND, _LOWER_BEND = range(5)
 
 
-@helper
+@allocating
 def _interval(n: int, family: Pointer, eta: Pointer, y: Pointer) -> np.ndarray:
     """Each row's chance F(upper) − F(lower), and F′ and F″ at both cuts over that chance."""
     work, out, top = np.empty((5, 2 * n)), np.empty((5, n)), int(family[EXTRA_COUNT]) + 1

@@ -7,16 +7,20 @@ where shared ones coincide, and -1 marks one that is fixed at zero.
 
 import numpy as np
 
-from flexlogit.engine.jit import helper, kernel
+from flexlogit.engine.jit import allocating, helper, kernel
 from flexlogit.engine.rowmath import (
     EXTRA_COUNT,
     EXTRA_ROWS,
     EXTRAS,
     add_gram,
+    add_multiple,
+    copy,
     dot,
     exp,
     family_rows,
+    fill,
     log1p,
+    multiply,
     scratch,
     tiled,
 )
@@ -26,30 +30,6 @@ from flexlogit.engine.simd import call
 @helper
 def _own(point: np.ndarray, slots: np.ndarray, place: int) -> float:
     return point[slots[place]] if slots[place] >= 0 else 0.0
-
-
-@helper
-def _add_multiple(into: np.ndarray, factor: float, source: np.ndarray, size: int) -> None:
-    for i in range(size):
-        into[i] += factor * source[i]
-
-
-@helper
-def _multiply(into: np.ndarray, left: np.ndarray, right: np.ndarray, size: int) -> None:
-    for i in range(size):
-        into[i] = left[i] * right[i]
-
-
-@helper
-def _copy(into: np.ndarray, source: np.ndarray, size: int) -> None:
-    for i in range(size):
-        into[i] = source[i]
-
-
-@helper
-def _fill(into: np.ndarray, value: float, size: int) -> None:
-    for i in range(size):
-        into[i] = value
 
 
 @helper
@@ -67,11 +47,11 @@ def _normalise(
     joint: np.ndarray, units: int, top: np.ndarray, total: np.ndarray, counts: np.ndarray
 ) -> float:
     """Turn log weights into probabilities; return the counted sum of the log normalisers."""
-    _copy(top, joint[0], units)
+    copy(top, joint[0], units)
     for cluster in range(1, joint.shape[0]):
         for i in range(units):
             top[i] = joint[cluster, i] if joint[cluster, i] > top[i] else top[i]
-    _fill(total, 0.0, units)
+    fill(total, 0.0, units)
     for cluster in range(joint.shape[0]):
         for i in range(units):
             # Exactly zero far out, where a floor would let an astronomic score leak through.
@@ -98,7 +78,7 @@ def _scatter(
                 into[slots[a], slots[b]] += sign * (gram[a, b] if a <= b else gram[b, a])
 
 
-@helper
+@allocating
 def _ranks(slots: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, int]:
     """The parameters that `slots` names, each one's place among them, and their number."""
     used, rank, count = np.arange(size), np.arange(size), 0
@@ -128,7 +108,7 @@ def _add_extras(
 
     So `complete` gets 2 a row on the diagonal, as for a gaussian log σ, and `missing` the rest.
     """
-    _fill(across[extras], 1.0, rows)
+    fill(across[extras], 1.0, rows)
     size = dot(shares, across[extras], rows)
     for j in range(extras):
         own = place[columns + j]
@@ -136,7 +116,7 @@ def _add_extras(
         missing[own, own] += 2.0 * size
         for other in range(extras):
             missing[own, place[columns + other]] -= corner[j * extras + other]
-        _multiply(across[extras], across[j], shares, rows)
+        multiply(across[extras], across[j], shares, rows)
         for column in range(columns):
             between = dot(across[extras], plain[column], rows)
             missing[own, place[column]] -= between
@@ -203,14 +183,14 @@ def mixture_pass(
         low, high = starts[first], starts[first + units]
         rows, bounds, times, copies = high - low, starts[first:], repeats[low:], counts[first:]
         for column in range(columns):
-            _copy(plain[column], x[present[column]][low:], rows)
+            copy(plain[column], x[present[column]][low:], rows)
         for run in range(points.shape[0]):
             point = points[run]
             for cluster in range(clusters):
                 here, place, eta = joint[cluster], slots[cluster], etas[cluster if extras else 0]
-                _copy(eta, offset[low:], rows)
+                copy(eta, offset[low:], rows)
                 for column in range(columns):
-                    _add_multiple(eta, _own(point, place, column), plain[column], rows)
+                    add_multiple(eta, _own(point, place, column), plain[column], rows)
                 for j in range(extras):
                     family[EXTRAS + j] = _own(point, place, columns + j)
                 family_rows(
@@ -220,9 +200,9 @@ def mixture_pass(
                 if grouped:
                     _sum_by_unit(here, times, bounds, units)
                 for column in range(lead, own):
-                    _add_multiple(here, _own(point, place, column), z[column - lead][first:], units)
+                    add_multiple(here, _own(point, place, column), z[column - lead][first:], units)
                 if joints.shape[0]:
-                    _copy(joints[run, cluster][first:], here, units)
+                    copy(joints[run, cluster][first:], here, units)
             if joints.shape[0]:
                 continue
 
@@ -235,28 +215,28 @@ def mixture_pass(
             else:
                 value[run] += _normalise(joint, units, work, share, copies)
                 for slot in range(size):
-                    _fill(mean_scores[slot], 0.0, units)
+                    fill(mean_scores[slot], 0.0, units)
 
             for cluster in range(clusters):
                 place, slope, bend = slots[cluster], residual[cluster], weight[cluster]
-                _multiply(share, joint[cluster], copies, units)
+                multiply(share, joint[cluster], copies, units)
                 if grouped:
                     for unit in range(units):
                         for row in range(bounds[unit] - low, bounds[unit + 1] - low):
                             row_share[row] = share[unit] * times[row]
                 else:
-                    _copy(row_share, share, units)
-                _fill(curvature.reshape(-1), 0.0, curvature.size)
-                _multiply(work, row_share, bend, rows)
+                    copy(row_share, share, units)
+                fill(curvature.reshape(-1), 0.0, curvature.size)
+                multiply(work, row_share, bend, rows)
                 for column in range(columns):
-                    _multiply(scores[column], plain[column], slope, rows)
+                    multiply(scores[column], plain[column], slope, rows)
                 is_concave = True
                 for i in range(rows if extras > 1 else 0):
                     is_concave, work[i] = is_concave & (work[i] >= 0.0), abs(work[i])
                 add_gram(curvature, plain, work, columns, rows)
                 _scatter(complete[run], 1.0, curvature, place, columns)
                 if not is_concave:  # `complete` must be positive, so `missing` makes up for that.
-                    _fill(curvature.reshape(-1), 0.0, curvature.size)
+                    fill(curvature.reshape(-1), 0.0, curvature.size)
                     for i in range(rows):
                         work[i] -= row_share[i] * bend[i]
                     add_gram(curvature, plain, work, columns, rows)
@@ -264,7 +244,7 @@ def mixture_pass(
                 if extras:
                     for j in range(extras):
                         family[EXTRAS + j] = _own(point, place, columns + j)
-                    _fill(corner, 0.0, corner.size)
+                    fill(corner, 0.0, corner.size)
                     given = (rows, family, etas[cluster], y[low:], trials[low:], room)
                     call(family[EXTRA_ROWS], (*given, scores[columns], across, row_share, corner))
                     _add_extras(
@@ -273,7 +253,7 @@ def mixture_pass(
                     )  # fmt: skip
                 for column in range(own):
                     if column >= lead:
-                        _copy(scores[column], z[column - lead][first:], units)
+                        copy(scores[column], z[column - lead][first:], units)
                     elif grouped:
                         _sum_by_unit(scores[column], times, bounds, units)
                     if place[column] < 0:
@@ -286,11 +266,11 @@ def mixture_pass(
                         mean = mean_scores[rank[place[column]]]
                         for i in range(units):
                             mean[i] += joint[cluster, i] * scores[column, i]
-                _fill(outer.reshape(-1), 0.0, outer.size)
+                fill(outer.reshape(-1), 0.0, outer.size)
                 add_gram(outer, scores, share, own, units)
                 _scatter(missing[run], 1.0, outer, place, own)
             if not labels.shape[0]:
-                _fill(whole.reshape(-1), 0.0, whole.size)
+                fill(whole.reshape(-1), 0.0, whole.size)
                 add_gram(whole, mean_scores, copies, size, units)
                 _scatter(missing[run], -1.0, whole, used, size)
 
@@ -314,20 +294,20 @@ def membership_pass(
     plain = np.zeros((tiled(size), room))
     gram = np.zeros((tiled(size), tiled(size)))
     for run in range(points.shape[0]):
-        _fill(gram.reshape(-1), 0.0, gram.size)
+        fill(gram.reshape(-1), 0.0, gram.size)
         for first in range(0, counts.size, room):
             units, copies = min(room, counts.size - first), counts[first:]
             for cluster in range(clusters):
-                _fill(chances[cluster], 0.0, units)
+                fill(chances[cluster], 0.0, units)
                 for a in range(columns):
                     coefficient = _own(points[run], slots[cluster], a)
-                    _add_multiple(chances[cluster], coefficient, z[a][first:], units)
+                    add_multiple(chances[cluster], coefficient, z[a][first:], units)
             value[run] -= _normalise(chances, units, top, total, copies)
             for cluster in range(1, clusters):
                 for a in range(columns):
                     at, slot = cluster * columns + a, slots[cluster, a]
-                    _multiply(plain[at], chances[cluster], z[a][first:], units)
-                    _multiply(total, plain[at], copies, units)
+                    multiply(plain[at], chances[cluster], z[a][first:], units)
+                    multiply(total, plain[at], copies, units)
                     gradient[run, slot] -= dot(plain[at], copies, units)
                     for b in range(columns):
                         complete[run, slot, slots[cluster, b]] += dot(total, z[b][first:], units)
