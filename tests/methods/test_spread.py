@@ -264,3 +264,26 @@ def test_a_curve_that_is_flat_does_not_hide_distinct_clusters():
         for formula in ("y ~ x", "y ~ x + s(u)")
     ]
     assert found == [2, 2]
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1.0, 1e5])
+def test_a_level_that_is_all_censored_gets_firths_estimate(unit):
+    rng = np.random.default_rng(0)
+    x, is_odd = rng.normal(size=300), np.arange(300) < 8
+    y = np.maximum(0.5 + x + rng.normal(size=300), 0) * ~is_odd
+    data = pd.DataFrame({"x": x, "odd": 1.0 * is_odd, "y": unit * y})
+    model = fl.cluster("y ~ x + odd", data, family="gaussian")
+    intercept, slope, found = model.coefficients["estimate"] / unit
+
+    def tobit(intercept, slope, sigma):
+        seen = stats.norm.logpdf(y, intercept + slope * x, sigma)
+        return np.where(y > 0, seen, stats.norm.logcdf(0, intercept + slope * x, sigma))[8:].sum()
+
+    sigma = optimize.fminbound(lambda each: -tobit(intercept, slope, each), 0.5, 2)
+    grid = np.linspace(-6, 0, 6001)
+    z = -(intercept + slope * x[is_odd] + grid[:, None]) / sigma
+    ratio = stats.norm.pdf(z) / stats.norm.cdf(z)
+    heights = stats.norm.logcdf(z).sum(axis=1) + np.log((ratio * (ratio + z)).sum(axis=1)) / 2
+    assert found == pytest.approx(grid[heights.argmax()], abs=0.002)
+    plain = fl.cluster("y ~ x + odd", data, family="gaussian", firth=False)
+    assert plain.coefficients["estimate"].iloc[-1] == -np.inf

@@ -91,7 +91,8 @@ def built(
     plain.notes.extend(untested_note(void))
     if not plain.estimates.diverging.size:
         return plain
-    has_firth = options.firth is None and appraisal is not None and layout.family.can_separate
+    can_separate = layout.family.can_separate or bool(layout.family.limits)
+    has_firth = options.firth is None and appraisal is not None and can_separate
     plain.notes.extend(_separation_notes(plain, has_firth))
     if appraisal is None or not has_firth:
         return plain

@@ -17,18 +17,26 @@ from flexlogit.methods.cluster.units import Units
 
 
 def _cluster_rows(units: Units, layout: Layout, point: np.ndarray, away: np.ndarray) -> list[Rows]:
-    """Every row in every cluster, weighted by its chance there. Columns are the moves `away`."""
+    """Every row in every cluster, weighted by its chance there. Columns are the moves `away`.
+
+    A measurement's distance from its mean is put in units of its cluster's σ.
+    """
     found, chances = [], units.per_row(mixture.posterior(units, layout, point))
-    for slots, weights in zip(layout.slots[:, : layout.columns], chances, strict=True):
-        offset = units.outcome.offset + point[slots] @ units.x
+    for slots, weights, family in zip(layout.slots, chances, layout.families(point), strict=True):
+        own, y = slots[: layout.columns], units.outcome.y
+        offset, columns = units.outcome.offset + point[own] @ units.x, away[own].T @ units.x
+        if family.has_scale:
+            sigma = np.exp(family.extras[0])
+            offset, columns = y + (offset - y) / sigma, columns / sigma
         outcome = replace(units.all_rows, offset=offset, weights=weights)
-        found.append(Rows(Matrix.of(away[slots].T @ units.x), outcome))
+        found.append(Rows(Matrix.of(columns), outcome))
     return found
 
 
-def _least_squares(rows: Rows, level: float) -> tuple[np.ndarray, np.ndarray]:
+def _least_squares(rows: Rows, level: float | None) -> tuple[np.ndarray, np.ndarray]:
     weights = rows.counted(rows.outcome.weights + 1e-9)
-    return rows.matrix.cross(weights, weights * (level - rows.outcome.offset))
+    target = rows.outcome.y if level is None else level
+    return rows.matrix.cross(weights, weights * (target - rows.outcome.offset))
 
 
 def borrowed(appraisal: Appraisal, unestimated: np.ndarray, has_intercept: bool) -> Appraisal:
@@ -47,7 +55,8 @@ def with_firth(
 ) -> Appraisal:
     """Firth's fit along the regressions' separated directions, with all else at its maximum.
 
-    `level` is an ordinary value of the linear predictor, to start from.
+    `level` is an ordinary value of the linear predictor, to start from. Censored rows start at
+    their limit.
     """
     layout, point = appraisal.layout, appraisal.point
     is_membership = appraisal.diverging[layout.membership_slots[1:].ravel()].any(axis=0)
@@ -57,8 +66,9 @@ def with_firth(
     if not away.size:
         return appraisal
     rows = chunks.split(_cluster_rows, layout, point, away)
-    gram, sums = rows.total(_least_squares, level)
-    likelihood = Likelihood(rows, replace(layout.families(point)[0], is_held=True))
+    family = replace(layout.families(point)[0], is_held=True)
+    gram, sums = rows.total(_least_squares, None if family.has_scale else level)
+    likelihood = Likelihood(rows, replace(family, extras=()) if family.has_scale else family)
     start, penalty = invert(gram) @ sums, np.zeros(away.shape[1])
     move = likelihood.climb(start, penalty, firth=True, tolerance=1e-10).points[0]
     covariance = (
