@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from flexlogit.engine.algebra import each_part
+from flexlogit.fitting.correlation import Serial
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
 from flexlogit.fitting.serial import SerialModel, estimate_serial
@@ -18,12 +19,12 @@ _MOST_TURNS = 5
 _SETTLED = 0.2  # In the log of a design effect.
 
 
-def with_noise(fit: Fit) -> tuple[Fit, Noise | None]:
+def with_noise(fit: Fit, earlier: Serial | None = None) -> tuple[Fit, Noise | None]:
     """With any serial correlation and its curves' design effects; and its curves' noise."""
     if fit.dependence.design is not None:
         fit = replace(fit, units=UnitModel(replace(fit, units=None)))
     if fit.dependence.is_series:
-        fit = replace(fit, serial=estimate_serial(fit))
+        fit = replace(fit, serial=estimate_serial(fit, earlier))
     if not fit.terms.spans or (fit.units and fit.units.is_separated):
         return replace(fit, design_effects={}), None
     if fit.serial is not None:
@@ -64,7 +65,7 @@ def settled(start: Fit) -> Fit:
         if last is None:  # Separated rows show no dependence, and are smoothed as independent.
             return with_noise(fit)[0]
         expected = _design_effects(fit, last)
-        fit, noise = with_noise(fit)
+        fit, noise = with_noise(fit, fit.serial)
         changes = [
             np.log(each / expected.get(name, each)) for name, each in fit.design_effects.items()
         ]

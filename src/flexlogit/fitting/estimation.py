@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy import linalg
 
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.splines import Spline
@@ -218,9 +219,8 @@ def _refined(coarser: Fit, chunks: Chunks[Rows], smooths: Sequence[Smooth]) -> F
             own = own if coarse is fine else np.zeros(span.block.shape[1])
         elif coarse is not fine:
             grid = fine.grid(3)
-            own = np.linalg.lstsq(
-                fine.basis(grid) @ span.block, coarse.basis(grid) @ before.block @ own
-            )[0]
+            curve = coarse.basis(grid) @ (before.block @ own)
+            own = linalg.lstsq(fine.basis(grid) @ span.block, curve, lapack_driver="gelsy")[0]
         parameters[span.whole], penalty[span.whole] = own, coarser.penalty[before.start]
         penalty[span.penalised] = coarser.penalty[before.stop - 1]
     likelihood = coarser.likelihood.on(chunks, family, terms.basis)

@@ -1,6 +1,6 @@
 """Estimating a series' correlation by REML, in the linear model that approximates a fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
@@ -103,14 +103,18 @@ class _Restricted:
             left = gram[-1, -1] + penalty @ beta**2 - gain
             return max(left, 1e-10 * gram[-1, -1], 1e-290), volume
 
-        sides, (total, volume) = (gram[-1, :-1] + information @ beta)[:, None], squares()
-        for _ in range(2 if self.parts else 0):
+        def curves() -> Iterator[tuple[slice, Spectrum, np.ndarray]]:
             found = each_part(information, sides, penalty, self.parts)
             for part, (own, adjusted) in zip(self.parts, found, strict=True):
                 spectrum = Spectrum.of(own, information[part, part].trace())
                 if spectrum.values.size:
-                    z = adjusted[:, 0] @ spectrum.vectors
-                    penalty[part] = np.exp(spectrum.best(z**2 * (self.df / total)))
+                    yield part, spectrum, adjusted[:, 0] @ spectrum.vectors
+
+        sides, (total, volume) = (gram[-1, :-1] + information @ beta)[:, None], squares()
+        lone = list(curves()) if len(self.parts) == 1 else []  # No other penalty can change it.
+        for _ in range(2 if self.parts else 0):
+            for part, spectrum, z in lone or curves():
+                penalty[part] = np.exp(spectrum.best(z**2 * (self.df / total)))
             total, volume = squares()
         log_det += volume - np.log(penalty[penalty > 0]).sum()
         return log_det + self.df * np.log(total), total / self.df
@@ -172,8 +176,12 @@ def _with_latent_errors(weights: np.ndarray, scale: float) -> np.ndarray:
     return weights * (1 + (scale - 1) * weights / weights.mean())
 
 
-def estimate_serial(fit: Fit) -> Serial | None:
-    """None for an exact fit, or a long series with no correlation to speak of."""
+def estimate_serial(fit: Fit, earlier: Serial | None = None) -> Serial | None:
+    """None for an exact fit, or a long series with no correlation to speak of.
+
+    `earlier` is that of the same model at another smoothing. In least squares, REML does not depend
+    on the fit, and would only find the same correlations.
+    """
     if fit.is_exact:
         return None
     (at,) = fit.residuals.items
@@ -212,12 +220,15 @@ def estimate_serial(fit: Fit) -> Serial | None:
         base, spreads[name] = varied(name, place), (max(place - sd, low), place + sd)
 
     spreads: dict[str, tuple[float, float]] = {}
-    estimated("rho", LOWEST * times.is_whole, HIGHEST)
-    if is_several:
-        estimated("between", -7.0, 9.0)
-
+    if earlier and fit.family.is_least_squares and fit.dependence.design is None:
+        base, sides = earlier.centre[0], [[each for each, _ in ends] for ends in earlier.doubts]
+    else:
+        estimated("rho", LOWEST * times.is_whole, HIGHEST)
+        if is_several:
+            estimated("between", -7.0, 9.0)
+        sides = [[varied(name, x) for x in ends] for name, ends in spreads.items()]
     scaled = restricted.matched
-    doubts = tuple(tuple(scaled(varied(name, x)) for x in ends) for name, ends in spreads.items())
+    doubts = tuple(tuple(map(scaled, ends)) for ends in sides)
     return Serial(times, variances, restricted(base)[1], scaled(base), usual, doubts)
 
 

@@ -8,6 +8,7 @@ with the residuals, the model's columns x and other such columns need only, abov
 Rows are added into the cells between stops in any order, so one pass serves, on threads or on Dask.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +55,9 @@ def cell_sums(
 
 def above(cells: np.ndarray, axis: int = 0) -> np.ndarray:
     """From each cell's sum: that of all rows, and then of those above each stop."""
-    return np.flip(np.cumsum(np.flip(cells, axis), axis), axis)
+    sums = np.array(cells, dtype=float, order="C")
+    _add_downward(sums.reshape(math.prod(sums.shape[:axis]), sums.shape[axis], -1))
+    return sums
 
 
 class Above(NamedTuple):
@@ -81,6 +84,15 @@ def products(powers: np.ndarray, places: np.ndarray, a: np.ndarray, b: np.ndarra
         mixed = np.outer(a, b)
         own += (mixed + mixed.T) * powers[1].take(higher) + np.outer(b, b) * powers[2].take(higher)
     return own
+
+
+@kernel
+def _add_downward(sums: np.ndarray) -> None:
+    """NumPy's cumsum is several times slower along any axis but the last."""
+    for first in range(sums.shape[0]):
+        for cell in range(sums.shape[1] - 1, 0, -1):
+            for last in range(sums.shape[2]):
+                sums[first, np.uint64(cell - 1), last] += sums[first, np.uint64(cell), last]
 
 
 @kernel

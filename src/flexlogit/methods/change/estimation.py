@@ -233,7 +233,11 @@ def joint_p_value(estimates: Estimates, places: np.ndarray, are_apart: bool = Fa
 
 
 def _like(variance: Variance, fit: Fit, columns: Columns) -> Estimates:
-    """Of a fit with other `columns` in front, whose rows' variances are as `variance` found."""
+    """Of a fit with other `columns` in front, whose rows' variances are as `variance` found.
+
+    A series keeps any correlation of its own. A rival has the null's, since the best location was
+    chosen for taking up the noise, and leaves too little.
+    """
     best = variance.fit
     if best.dependence:
         fit = replace(fit, serial=fit.serial or best.serial, design_effects=best.design_effects)

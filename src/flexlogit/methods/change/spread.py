@@ -46,10 +46,11 @@ def allowing_for_skew(
     for cut in cuts:
         short, long = sorted(np.split(table, [cut], axis=1), key=np.size)
         count = short.shape[1]
-        if count < 2 or long.shape[1] < 8 or not (typical := _typical_distance(long[0])):
+        if count < 2 or long.shape[1] < 8:
             continue
-        ratio = _typical_distance(short[0]) / typical
-        if ratio > 1 and -np.sign(short[2].sum()) * _skewness(long[0]) > _SKEWED:
+        is_against = -np.sign(short[2].sum()) * _skewness(long[0]) > _SKEWED
+        typical = _typical_distance(long[0]) if is_against else 0.0
+        if typical and (ratio := _typical_distance(short[0]) / typical) > 1:
             squares = (ratio * (1 + _DOUBT / count)) ** 2 * short[1] @ short[1] + long[1] @ long[1]
             least = min(least, fitted @ fitted / np.sqrt(long[0].var(ddof=1) * squares + 1e-290))
     return process * (least / (peak or 1.0))
@@ -64,5 +65,5 @@ def _skewness(values: np.ndarray) -> float:
     count, ranks, ordered = values.size, np.arange(values.size), np.sort(values)
     first = ranks / (count - 1)
     second = first * (ranks - 1) / (count - 2)
-    ratio = (6 * second - 6 * first + 1) @ ordered / ((2 * first - 1) @ ordered)
+    ratio = (6 * second - 6 * first + 1) @ ordered / ((2 * first - 1) @ ordered + 1e-290)
     return float(ratio * np.sqrt(count / 0.187))

@@ -190,7 +190,7 @@ def _has_valley(units: Units, layout: Layout, point: np.ndarray, pair: _Pair) ->
     logs = np.fmax(
         np.reshape(densities, (layout.k, steps.size, -1)), -1e100
     )  # Past a link's range.
-    heights = np.logaddexp.reduce(logs + prior[:, None])
+    heights = mixture.log_total(logs + prior[:, None])
     peaks = np.minimum(np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1])
     depths = np.where((steps > -0.5) & (steps < 1.2), heights - peaks, 0.0)
     counts = units.counts[rows] * (depths.min(axis=0) < np.log(_VALLEY))
@@ -228,7 +228,7 @@ def _neighbours(units: Units, layout: Layout, point: np.ndarray) -> Iterator[_Pa
             )
             weights[[a, b]] = together * sizes[:, None] / sizes.sum()
             joints = logs + np.log(weights + 1e-300)
-            fitted = np.logaddexp.reduce(joints)
+            fitted = mixture.log_total(joints)
             chance = np.minimum(np.exp(joints[[a, b]] - fitted).sum(axis=0), 1.0)
             yield _Pair(
                 units, single, own[a], own[b], overlaps[a, b], sizes.min(), fitted, chance, together

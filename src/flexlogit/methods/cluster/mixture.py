@@ -95,6 +95,12 @@ def log_joints(units: Units, layout: Layout, points: np.ndarray) -> np.ndarray:
     return joints
 
 
+def log_total(logs: np.ndarray) -> np.ndarray:
+    """log Σ exp over the first axis. NumPy's logaddexp takes a logarithm for every term."""
+    top = logs.max(axis=0)
+    return top + np.log(np.exp(np.maximum(logs - top, -300.0)).sum(axis=0))
+
+
 def softmax(logs: np.ndarray) -> np.ndarray:
     """Over the last axis but one, which is the clusters'."""
     weights = np.exp(logs - logs.max(axis=-2, keepdims=True))
