@@ -3,6 +3,7 @@
 import compileall
 import gc
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -43,6 +44,13 @@ _GROUPED = jobs.Job(
     0,
     lambda d: flexlogit.smooth("y ~ s(x1) + x2 + x3", d, groups="g").smooths,
 )
+_SERIES = jobs.Job(
+    "a curve in a series",
+    workloads.series,
+    0,
+    lambda d: flexlogit.smooth("y ~ s(x)", d, family="gaussian", serial="time").smooths,
+)
+_MEMORY_CAP = 6 << 30  # Bytes.
 _SORT = jobs.Job(
     "NumPy's sort alone", workloads.step, 0, lambda d: d.y.to_numpy()[np.argsort(d.z.to_numpy())]
 )
@@ -132,12 +140,9 @@ def _megabytes(field):
 
 
 def _measure(name, rows, seed):
-    job = next(
-        each
-        for each in (*jobs.headlines(), *jobs.thresholds(), *jobs.dependent(), _SORT, _GROUPED)
-        if each.name == name
-    )
-    job.ours(job.make(np.random.default_rng(seed), 40_000))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
+    job = next(each for each in (*jobs.all_jobs(), _SORT, _GROUPED, _SERIES) if each.name == name)
+    job.ours(job.make(np.random.default_rng(seed), min(rows, 40_000)))
     data = job.make(np.random.default_rng(seed), rows).copy()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = _megabytes("VmRSS")
@@ -160,10 +165,17 @@ def growth(seed):
         ("smooth, four curves", 10**7),
         ("step test", 10**7),
         ("threshold", 10**7),
-        ("three kinks", 10**7),
-        ("steps, their number chosen", 10**7),
+        ("three kinks", 10**6),
+        ("steps, their number chosen", 10**6),
         ("mixed", 10**7),
         (_GROUPED.name, 10**7),
+        (_SERIES.name, 10**6),
+        ("survey, our s(u1)", 10**6),
+        ("survival", 10**6),
+        ("matched sets", 10**6),
+        ("surface", 10**6),
+        ("SmoothClassifier", 10**6),
+        ("explore, 8 covariates, 0/1", 10**5),
         (_SORT.name, 10**7),
     ):
         for rows in (largest // 10, largest):

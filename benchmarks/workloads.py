@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy import signal
 from scipy.special import expit
 
 from studies import designs
@@ -167,3 +168,9 @@ def matched(rng, n):
     table["set"] = np.arange(n) // 5
     ranks = (0.5 * table.x1 + rng.logistic(size=n)).groupby(table["set"]).rank()
     return table.assign(y=1 * (ranks > 3))
+
+
+def series(rng, rows):
+    """A curve, with errors that follow an autoregression."""
+    x, errors = rng.random(rows), signal.lfilter([1.0], [1.0, -0.6], rng.normal(size=rows))
+    return pd.DataFrame({"time": np.arange(rows), "x": x, "y": np.sin(6 * x) + errors})

@@ -10,6 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import flexlogit as fl
+from flexlogit.engine import parallel
 from studies.tables import Row, Table
 
 _BATCH = 20
@@ -37,7 +38,7 @@ def workers(jobs: int | None, scheduler: str | None) -> Iterator[Executor]:
 def _batch(run: Callable[..., dict], cell: dict, numbers: range) -> tuple[list[dict], list[str]]:
     """Each run's seed depends on its cell and number alone."""
     key, scores, errors = zlib.crc32(repr(sorted(cell.items())).encode()), [], []
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), parallel.using(1):
         warnings.simplefilter("ignore", fl.FlexlogitWarning)
         for number in numbers:
             try:
