@@ -151,10 +151,13 @@ def regression_fields(
     notes: list[str],
     level: float,
     has_changes: bool = False,
+    tests_curves: bool = True,
 ) -> dict[str, Any]:
     """Those that a single regression's result takes from its fit."""
     found = variance.fit
-    summaries, smoothing_variance, correction = summarise_curves(variance, dataset.totals.trials)
+    summaries, smoothing_variance, correction = summarise_curves(
+        variance, dataset.totals.trials, tests_curves
+    )
     held, freedom = monotone.constrained(found)
     for place, span in enumerate(found.terms.spans if held is not found else ()):
         if span.smooth.sign:  # What the constraint leaves straight is not curved.

@@ -14,13 +14,18 @@ def analyse(options: SmoothOptions) -> SmoothModel:
         return smooth_model(options, dataset)
 
 
-def smooth_model(options: SmoothOptions, dataset: Dataset) -> SmoothModel:
+def smooth_model(
+    options: SmoothOptions, dataset: Dataset, tests_curves: bool = True
+) -> SmoothModel:
     dates = [source for source, each in dataset.variables.items() if each.is_date]
     dataset = dataset.along([*(each.covariate for each in dataset.formula.smooths), *dates])
     encoding, fit, notes = fit_regression(dataset, dataset.formula, options.dispersion)
     variance = Variance.of(fit.finite(options.firth), options.cov_type)
+    notes = [*dataset.notes, *notes]
     model = SmoothModel(
         **model_fields("smooth", options, dataset, variance.fit),
-        **regression_fields(variance, encoding, dataset, [*dataset.notes, *notes], options.level),
+        **regression_fields(
+            variance, encoding, dataset, notes, options.level, tests_curves=tests_curves
+        ),
     )
     return with_baseline(model, dataset)

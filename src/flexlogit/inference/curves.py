@@ -30,7 +30,7 @@ class CurveSummary:
 
 
 def summarise_curves(
-    variance: Variance, trials: float
+    variance: Variance, trials: float, tests_curves: bool = True
 ) -> tuple[list[CurveSummary], np.ndarray, Correction]:
     """The summaries; what estimating the smoothing adds to the coefficients' covariance; and the
     correction for its bias.
@@ -54,7 +54,7 @@ def summarise_curves(
     )
     for place, (span, working) in enumerate(zip(fit.terms.spans, testers[-1].working, strict=True)):
         own_testers = beside_surfaces() if isinstance(span.smooth.spline, Tensor) else testers
-        able = [each for each in own_testers if each.is_bounded(span)]
+        able = [each for each in own_testers if tests_curves and each.is_bounded(span)]
         p_values = able[0].p_values(place) if able else (np.nan, np.nan)
         if span.smooth.sign and not span.is_void:
             p_values = _one_sided(p_values[0], span, working), p_values[1]

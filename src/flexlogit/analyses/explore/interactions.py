@@ -52,7 +52,7 @@ def examine(
     """
     try:
         changed = replace(dataset, formula=formula.with_term(term))
-        model = smooth_model(options.turned(SmoothOptions), changed)
+        model = smooth_model(options.turned(SmoothOptions), changed, tests_curves=False)
     except DataError, FitError, LimitError:
         return None
     encoding, label = model.encoding, term_label(term)
