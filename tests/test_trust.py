@@ -346,3 +346,20 @@ def test_an_ordinal_series_is_tested():
 
 def test_a_kink_is_located_in_many_series():
     assert combinations.refusal("threshold", ("groups", "serial")) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "draw"),
+    [
+        ("2029/series/70/smooth", 0),  # A monotone curve, where the likelihood is not concave.
+        ("2029/panel/22/threshold", 0),  # A surface whose noise is rounding error.
+        ("2029/panel/8/placebo-curve", 25),  # Random effects beside a curve that starts too rough.
+        ("2029/independent/301/smooth", 0),  # A varying coefficient of a column that also bends.
+        ("2029/independent/279/cluster", 0),  # A curve that separates the outcome.
+    ],
+)
+def test_hard_problems_pass_every_check(name, draw):
+    job = Job.named(name)
+    outcome = jobs.run(job, [list(job.calls())[draw]], set(job.checks) - {"seed"}, 120)
+    assert outcome.misses
+    assert not any(outcome.misses.values())

@@ -39,7 +39,7 @@ class FlexlogitWarning(UserWarning):
 
 def quoted(names: Iterable[object], most: int = 8) -> str:
     """Names as a short list for a message."""
-    shown = [repr(str(name)[:60]) for name in names]
+    shown = [repr(str(name)[:120]) for name in names]
     rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg, special
 lazy from scipy import optimize
 
-from flexlogit.engine.algebra import invert, whitening
+from flexlogit.engine.algebra import first_dependent, invert, whitening
 from flexlogit.errors import FitError
 from flexlogit.fitting.fit import Fit
 
@@ -46,7 +46,10 @@ def constrained(fit: Fit) -> tuple[Fit, np.ndarray]:
 
     def at(point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         found = fit.likelihood.climb(point, fit.penalty, firth=is_firth, max_steps=0).reached
-        return found.value[0], found.gradient[0], found.information[0]
+        # Away from the maximum, the likelihood need not be concave in a family's extra parameters.
+        is_concave = first_dependent(found.information[0]) is None
+        curvature = found.information if is_concave else found.metric
+        return found.value[0], found.gradient[0], curvature[0]
 
     point = _projected(point, fit.information + np.diag(fit.penalty), constraints)
     here = at(point)

@@ -45,7 +45,8 @@ class Spectrum:
         shares = self.values / (self.values + penalty)
         weights = shares * (penalty / (self.values + penalty)) + 1e-300
         variances = np.einsum("ij,ij->j", variance @ self.vectors, self.vectors)
-        return max(float(weights @ variances / weights.sum()), 1e-290)
+        # Rounding can leave a faint direction's variance negative, and is then a guide to its size.
+        return max(float(weights @ np.abs(variances) / weights.sum()), 1e-290)
 
     def grid(self, step: float = _GRID_STEP) -> np.ndarray:
         """Values of log lambda from a straight line to nearly no smoothing."""

@@ -253,4 +253,4 @@ def _best_under_noise(
     penalty = precision * spectrum.values[0] / white.values[0]
     for _ in range(3):
         penalty = precision * spectrum.design_effect(variance, penalty)
-    return float(np.log(penalty))
+    return float(max(np.log(penalty), spectrum.grid()[-1]))

@@ -245,7 +245,7 @@ class CurvedModel(Model):
         if term.by is None or not term.is_coefficient:
             return self._design_along(term, grid, part)
         rows = self._along(term, grid)
-        step = _DIFFERENCE * (np.ptp(term.by.extent) or 1.0)
+        step = 1e-6 * (np.ptp(term.by.extent) or 1.0)  # Short, as other terms may bend in it.
         middle = rows.values[self._variables.index(term.by)]
         low, high = (
             (0 * middle, 0 * middle + 1) if term.by.levels else (middle - step, middle + step)

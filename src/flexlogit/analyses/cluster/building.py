@@ -93,7 +93,7 @@ def built(
         return plain
     can_separate = layout.family.can_separate or bool(layout.family.limits)
     has_firth = options.firth is None and appraisal is not None and can_separate
-    plain.notes.extend(_separation_notes(plain, has_firth))
+    plain.notes.extend(_separation_notes(plain, _separated_curves(problem, appraisal), has_firth))
     if appraisal is None or not has_firth:
         return plain
     finite = with_firth(
@@ -159,12 +159,27 @@ def _curve_summaries(problem: MixtureProblem, choice: Choice) -> tuple[CurveSumm
     return tuple(found)
 
 
-def _separation_notes(model: ClusterModel, has_firth: bool) -> list[str]:
+def _separated_curves(
+    problem: MixtureProblem, appraisal: Appraisal | None
+) -> list[tuple[int, str]]:
+    if problem.curved is None or appraisal is None:
+        return []
+    return [
+        (cluster, span.smooth.label)
+        for cluster, slots in enumerate(appraisal.layout.slots)
+        for span in problem.curved.terms.spans
+        if appraisal.diverging[slots[span.whole]].any()
+    ]
+
+
+def _separation_notes(
+    model: ClusterModel, curves: list[tuple[int, str]], has_firth: bool
+) -> list[str]:
     notes: list[str] = []
     tables = {"cluster": model.coefficients, "the membership of cluster": model.membership}
     for what, table in tables.items():
-        infinite = table.index[np.isinf(table["estimate"])]
-        for cluster in infinite.get_level_values(0).unique():
+        infinite = [*table.index[np.isinf(table["estimate"])], *curves * (what == "cluster")]
+        for cluster in dict.fromkeys(owner for owner, _ in infinite):
             terms = [term for owner, term in infinite if owner == cluster]
             notes += separation_note(
                 terms, has_firth and what == "cluster", f" in {what} {cluster}"

@@ -125,8 +125,8 @@ def _check_bounded(parts: Components, family: Family) -> None:
             )
 
 
-def maximum(fit: Fit, tolerance: float) -> Fit:
-    """Under the fit's penalty."""
+def maximum(fit: Fit, tolerance: float, is_final: bool = True) -> Fit:
+    """Under the fit's penalty. On the way to a better penalty, it is enough to come near."""
     assert isinstance(fit.likelihood, Marginal)
     objective = _Ascent(fit, fit.likelihood)
     point, size = np.append(fit.parameters, objective.start), fit.parameters.size
@@ -140,7 +140,8 @@ def maximum(fit: Fit, tolerance: float) -> Fit:
             )
         point = ascent.points[0]
         _check_bounded(replace(objective.likelihood.parts, theta=point[size:]), fit.family)
-        if ascent.converged[0] or ascent.steps[0] @ ascent.reached.gradient[0] < close:
+        is_close = ascent.steps[0] @ ascent.reached.gradient[0] < close
+        if ascent.converged[0] or is_close or not is_final:
             break
     else:
         raise FitError(
@@ -169,7 +170,7 @@ def _smoothed(fit: Fit) -> Fit:
     smoother = Smoother(fit.likelihood, terms, fit.observations, 1.0, 0.0)
     for number in range(_MOST_ROUNDS if terms.adaptive else 0):
         progress.report("Choosing the smoothing", number)
-        fit = maximum(fit, 0.01)
+        fit = maximum(fit, 0.01, is_final=False)
         smoother.likelihood = fit.likelihood
         smoothed = replace(
             fit, penalty=smoother.smoothed(fit.parameters, fit.penalty, fit.scale, number)
