@@ -34,12 +34,14 @@ class Additive:
         first, second = sorted(pair, key=lambda each: each.name not in self.curved)
         if second.name in self.curved:
             return f"te({first.expression}, {second.expression}, order=1, k=8)"
-        if first.name in self.curved:
-            by = second.expression if second.is_factor else f"C({second.expression})"
-            return f"s({first.expression}, by={by}, order=1, k=12)"
-        return ":".join(
-            each.expression if each.is_factor else f"C({each.expression})" for each in pair
+        # Only a few values are levels. A column with many, if it is to be straight, stays a number.
+        one, other = (
+            each.expression if each.is_factor or each.is_curved else f"C({each.expression})"
+            for each in (first, second)
         )
+        if first.name in self.curved:
+            return f"s({first.expression}, by={other}, order=1, k=12)"
+        return f"{one}:{other}"
 
     def fitted(self, fit: Callable[[list[str]], SmoothModel], interactions: int) -> SmoothModel:
         terms = [self._term(each) for each in self.features]
