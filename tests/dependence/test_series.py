@@ -20,7 +20,9 @@ def series(seed, rho=0.6, n=120):
 @pytest.mark.parametrize(
     "correlation", [Correlation(0.7), Correlation(-0.4, 0.6), Correlation(0.9, 0.5, 2.0)]
 )
-def test_the_recursions_agree_with_the_whole_matrix(correlation):
+@pytest.mark.parametrize("block", [1, 7, 100])
+def test_the_recursions_agree_with_the_whole_matrix(correlation, block, monkeypatch):
+    monkeypatch.setattr("flexlogit.fitting.correlation._BLOCK", block)
     rng = np.random.default_rng(0)
     time, units = rng.permutation(60)[:30] * 1.0, rng.integers(3, size=30)
     times, columns = Times.of(Sample(units=units, time=time)), rng.normal(size=(30, 4))
@@ -29,8 +31,11 @@ def test_the_recursions_agree_with_the_whole_matrix(correlation):
         correlation.share * correlation.rho ** np.abs(time - time[:, None]) + correlation.between
     )
     matrix = lasting * (units == units[:, None]) + (1 - correlation.share) * np.eye(30)
-    white, log_det = correlation.whiten(times, columns)
-    np.testing.assert_allclose(white.T @ white, columns.T @ np.linalg.solve(matrix, columns))
+    expected = columns.T @ np.linalg.solve(matrix, columns)
+    gram, squares, log_det = correlation.whitened(times, columns, 2)
+    np.testing.assert_allclose(correlation.whitened(times, columns).gram, expected)
+    np.testing.assert_allclose(gram, expected[:2])
+    np.testing.assert_allclose(squares, np.diag(expected))
     np.testing.assert_allclose(log_det, np.linalg.slogdet(matrix)[1])
     np.testing.assert_allclose(correlation.gram(times, columns), columns.T @ matrix @ columns)
     np.testing.assert_allclose(np.cov(correlation.draw(times, rng, 40_000)), matrix, atol=0.1)

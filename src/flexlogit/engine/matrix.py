@@ -113,7 +113,11 @@ class Matrix:
         """All columns, of shape (columns, rows)."""
         if not len(self.cells):
             return self.dense
-        return self.sums_by(np.arange(len(self)), len(self), np.ones(len(self))).T.copy()
+        return self.scaled_rows(np.ones(len(self))).T.copy()
+
+    def scaled_rows(self, factors: np.ndarray) -> np.ndarray:
+        """Each row times its factor, of shape (rows, columns)."""
+        return self.sums_by(np.arange(len(self)), len(self), factors)
 
     def sums_by(self, labels: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of the rows that have each label, of shape (count, columns)."""

@@ -5,15 +5,18 @@
 Each of several series may also have a level of its own. Rows run along the first axis here.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from flexlogit.engine.jit import kernel
 from flexlogit.engine.rowmath import packed
 from flexlogit.fitting.sample import Sample
+
+_BLOCK = 2_048  # Rows that are filtered and multiplied at once, so as to stay in the cache.
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,13 @@ class Times:
         """Only whole lags have a negative correlation's powers."""
         return bool((self.lags == np.rint(self.lags)).all())
 
-    def by_series(self, values: np.ndarray) -> np.ndarray:
-        """Each row gets its series' sum."""
-        sizes = np.diff(self.starts, append=len(self))
-        return np.repeat(np.add.reduceat(values, self.starts), sizes, axis=0)
+
+class Whitened(NamedTuple):
+    """Of columns A, under a covariance V."""
+
+    gram: np.ndarray  # The leading rows of A′V⁻¹A.
+    squares: np.ndarray  # Its whole diagonal.
+    log_det: float  # Of V.
 
 
 @dataclass(frozen=True)
@@ -63,29 +69,61 @@ class Correlation:
         carried[gaps] = self.rho ** times.lags[gaps]
         return carried
 
-    def whiten(self, times: Times, columns: np.ndarray) -> tuple[np.ndarray, float]:
-        """L⁻¹ times the columns, where LL′ is the covariance; and its log determinant."""
+    def _filtered(
+        self, times: Times, columns: np.ndarray, variances: np.ndarray
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Blocks of L⁻¹A, where LL′ is the covariance without the series' levels."""
+        carried, state = self._carried(times), np.zeros(columns.shape[1] + 1)
+        for start in range(0, len(times), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            block = packed(columns[rows])
+            white = np.empty(block.shape)
+            _innovations(carried[rows], self.share, block, state, white, variances[rows])
+            yield rows, white
+
+    def surprises(self, times: Times, values: np.ndarray) -> np.ndarray:
+        """Each value less its prediction from the earlier ones, standardised."""
+        blocks = self._filtered(times, values[:, None], np.empty(len(times)))
+        return np.concatenate([white[:, 0] for _, white in blocks])
+
+    def whitened(self, times: Times, columns: np.ndarray, leading: int | None = None) -> Whitened:
+        """A series' level takes away b (l′W)′(l′W) / (1 + b l′l), with W = L⁻¹A and l = L⁻¹1."""
+        starts, width, variances = times.starts, columns.shape[1], np.empty(len(times))
+        gram, squares = np.zeros((width if leading is None else leading, width)), np.zeros(width)
         if self.between:
-            columns = np.column_stack([columns, np.ones(len(times))])
-        white = np.empty(columns.shape)
-        variances = np.empty(len(times))
-        _innovations(self._carried(times), self.share, packed(columns), white, variances)
-        log_det = float(np.log(variances).sum())
-        if not self.between:
-            return white, log_det
-        white, level = white[:, :-1], white[:, -1:]
-        size = times.by_series(level**2)
-        shrinkage = (1 - 1 / np.sqrt(1 + self.between * size)) / size
-        log_det += np.log1p(self.between * size[times.starts]).sum()
-        return white - shrinkage * level * times.by_series(level * white), log_det
+            level, sums = self.surprises(times, np.ones(len(times))), np.zeros((starts.size, width))
+        for rows, white in self._filtered(times, columns, variances):
+            gram += white[:, :leading].T @ white
+            squares[len(gram) :] += np.einsum("ij,ij->j", *[white[:, len(gram) :]] * 2)
+            if self.between:
+                own = slice(starts.searchsorted(rows.start + 1) - 1, starts.searchsorted(rows.stop))
+                cuts = np.maximum(starts[own] - rows.start, 0)
+                sums[own] += np.add.reduceat(level[rows, None] * white, cuts)
+        log_det = np.log(variances).sum()
+        if self.between:
+            sizes = self.between * np.add.reduceat(level**2, starts)
+            sums *= np.sqrt(self.between / (1 + sizes))[:, None]
+            gram -= sums[:, :leading].T @ sums
+            squares -= np.einsum("ij,ij->j", sums, sums)
+            log_det += np.log1p(sizes).sum()
+        squares[: len(gram)] = np.diag(gram)
+        return Whitened(gram, squares, float(log_det))
 
     def gram(self, times: Times, columns: np.ndarray) -> np.ndarray:
         """A′ Cov A. With F = A + ρ F at the row before, A′ [ρ^|s − t|] A = A′F + F′A − A′A."""
-        forward = np.array(columns, order="C")
-        _accumulate(self._carried(times), forward)
-        half, levels = columns.T @ forward, np.add.reduceat(columns, times.starts)
-        own = (1 - 2 * self.share) * (columns.T @ columns)
-        return own + self.share * (half + half.T) + self.between * (levels.T @ levels)
+        carried, half = self._carried(times), np.zeros((columns.shape[1],) * 2)
+        last = np.zeros(columns.shape[1])
+        for start in range(0, len(times), _BLOCK):
+            block, own = columns[start : start + _BLOCK], carried[start : start + _BLOCK]
+            forward = np.array(block, order="C")
+            forward[0] += own[0] * last
+            _accumulate(own, forward)
+            last = forward[-1]
+            half += block.T @ (self.share * forward + (0.5 - self.share) * block)
+        if self.between:
+            levels = np.add.reduceat(columns, times.starts)
+            half += self.between / 2 * (levels.T @ levels)
+        return half + half.T
 
     def draw(self, times: Times, rng: np.random.Generator, count: int) -> np.ndarray:
         carried, shape = self._carried(times), (len(times), count)
@@ -114,20 +152,26 @@ class Serial:
 
 @kernel
 def _innovations(
-    carried: np.ndarray, share: float, columns: np.ndarray, white: np.ndarray, variances: np.ndarray
+    carried: np.ndarray,
+    share: float,
+    columns: np.ndarray,
+    state: np.ndarray,
+    white: np.ndarray,
+    variances: np.ndarray,
 ) -> None:
-    """Kalman's filter: each row less its prediction from the earlier ones, standardised."""
-    state, doubt = np.zeros(columns.shape[1]), share
+    """Kalman's filter. `state` has each column's prediction, and then their variance."""
+    doubt = state[-1]
     for i in range(carried.size):
         rho = carried[i]
         doubt = rho * rho * doubt + share * (1.0 - rho * rho)
         variances[i] = doubt + 1.0 - share + 1e-12
         gain, scale = doubt / variances[i], 1.0 / np.sqrt(variances[i])
-        for j in range(state.size):
+        for j in range(columns.shape[1]):
             surprise = columns[i, j] - rho * state[j]
             state[j] = rho * state[j] + gain * surprise
             white[i, j] = scale * surprise
         doubt *= 1.0 - gain
+    state[-1] = doubt
 
 
 @kernel

@@ -44,13 +44,12 @@ class Linearised:
         across, rest = np.zeros((family.estimated, len(rows))), fit.information[own, own]
         if family.levels:
             weight, across, rest = over_levels(here, eta, rows.outcome)
-        columns = np.vstack([rows.matrix.to_dense() * weight, across]).T
-        if (basis := fit.likelihood.basis) is not None:
-            columns = columns @ basis.matrix
-        sd = np.sqrt(variances[times.order])
-        return cls(
-            times, columns / sd[:, None], residual / sd, np.maximum(weight, 1e-100) / sd, rest
-        )
+        sd, basis = np.sqrt(variances[times.order]), fit.likelihood.basis
+        columns = rows.matrix.scaled_rows(weight / sd)
+        if across.size:
+            columns = np.hstack([columns, (across / sd).T])
+        columns = columns if basis is None else columns @ basis.matrix
+        return cls(times, columns, residual / sd, np.maximum(weight, 1e-100) / sd, rest)
 
 
 def minimum(deviance: Callable[[float], float], low: float, high: float) -> tuple[float, float]:
@@ -92,8 +91,7 @@ class _Restricted:
 
     def __call__(self, correlation: Correlation) -> tuple[float, float]:
         """And the scale."""
-        white, log_det = correlation.whiten(self.times, self.table)
-        gram, penalty = white.T @ white, self.penalty
+        (gram, _, log_det), penalty = correlation.whitened(self.times, self.table), self.penalty
         information, beta = gram[:-1, :-1] + np.diag(self.ridge), self.parameters
 
         def squares() -> tuple[float, float]:
@@ -237,9 +235,8 @@ class SerialModel:
 
     def __init__(self, fit: Fit, serial: Serial) -> None:
         self.serial, model = serial, Linearised.of(fit, serial.times, serial.variances)
-        self.scores = (
-            model.columns * (np.sqrt(serial.variances[serial.times.order]) / model.slope)[:, None]
-        )
+        self.scores = model.columns
+        self.scores *= (np.sqrt(serial.variances[serial.times.order]) / model.slope)[:, None]
         self.rest = np.pad(model.rest, (fit.parameters.size - len(model.rest), 0))  # No memory.
 
     def variance(self, correlation: Correlation, scale: float) -> np.ndarray:

@@ -26,8 +26,7 @@ def generalised(fit: Fit) -> Estimates:
     table = np.column_stack([model.columns[:, :size], model.residual])
 
     def solved(correlation: Correlation) -> tuple[np.ndarray, np.ndarray]:
-        white = correlation.whiten(serial.times, table)[0]
-        gram = white.T @ white
+        gram = correlation.whitened(serial.times, table).gram
         inverse = invert(gram[:-1, :-1])
         step = inverse @ gram[-1, :-1]
         return step, inverse * max(gram[-1, -1] - step @ gram[-1, :-1], 1e-290) / most

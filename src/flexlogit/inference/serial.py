@@ -42,7 +42,7 @@ class Ratio(NamedTuple):
         return max(serial_p * (self.evidence > 0), independent_p())
 
 
-class _Whitened(NamedTuple):
+class _Adjusted(NamedTuple):
     deviance: np.ndarray
     squares: np.ndarray
     information: np.ndarray
@@ -63,46 +63,43 @@ class RatioTest:
     def _at(self, place: float) -> Correlation:
         return replace(self.base, rho=float(np.tanh(place)))
 
-    def _whitened(
-        self, place: float, added: np.ndarray, outcomes: np.ndarray, priors: np.ndarray
-    ) -> _Whitened:
-        """A penalty counts as rows of its own, whose outcomes are `priors`."""
-        nuisance = self.model.columns
-        table = np.hstack([nuisance, added, outcomes])
-        white, log_det = self._at(place).whiten(self.model.times, table)
-        own, both = nuisance.shape[1], nuisance.shape[1] + added.shape[1]
-        gram = white[:, :both].T @ white
+    def _adjusted(self, place: float, table: np.ndarray, priors: np.ndarray) -> _Adjusted:
+        """`table` has the null's columns, any added ones, and the outcomes. A penalty counts as
+        rows of its own, whose outcomes are `priors`.
+        """
+        own, both = self.model.columns.shape[1], table.shape[1] - priors.shape[1]
+        gram, total, log_det = self._at(place).whitened(self.model.times, table, both)
         gram[:own, both:] += self.root[:, None] * priors
         information = gram[:own, :own] + np.diag(self.ridge)
         solved = invert(information) @ gram[:own, own:] if own else gram[:0, own:]
         left = gram[own:, own:] - gram[:own, own:both].T @ solved
-        total = np.einsum("ij,ij->j", white[:, both:], white[:, both:]) + (priors**2).sum(axis=0)
+        total = total[both:] + (priors**2).sum(axis=0)
         squares = total - np.einsum("ij,ij->j", gram[:own, both:], solved[:, both - own :])
         squares = np.maximum(squares, 1e-12 * total + 1e-290)
         deviance = self.df * np.log(squares) + log_det + np.linalg.slogdet(information)[1]
-        return _Whitened(deviance, squares, left[:, : both - own], left[:, both - own :])
+        return _Adjusted(deviance, squares, left[:, : both - own], left[:, both - own :])
 
     def run(self, added: np.ndarray, alternatives: Alternatives, corrected: bool = True) -> Ratio:
         """Draws come from a fixed stream, so that the result needs no seed."""
         times, (outcomes, priors) = self.model.times, self.observed
-
-        def null(place: float) -> float:
-            found = self._whitened(place, added[:, :0], *self.observed)
-            return found.deviance[0]
-
-        best, sd = serial.minimum(null, self.low, serial.HIGHEST)
+        table = np.hstack([self.model.columns, outcomes])
+        best, sd = serial.minimum(
+            lambda place: self._adjusted(place, table, priors).deviance[0], self.low, serial.HIGHEST
+        )
         near = np.unique(np.clip(best + sd * np.arange(-4, 3), self.low, serial.HIGHEST))
         # A strong effect passes for correlation, so its own fit may have far less.
         lower = np.linspace(max(self.low, -0.3), near[0], 5)[:-1] if near[0] > -0.3 else near[:0]
         draws = (600 if len(times) <= 200 else 200) * (corrected and len(times) <= MOST_SIMULATED)
         rng = np.random.default_rng(0)
-        outcomes = np.hstack([outcomes, self._at(best).draw(times, rng, draws)])
+        table = np.hstack(
+            [self.model.columns, added, outcomes, self._at(best).draw(times, rng, draws)]
+        )
         priors = np.hstack(
             [priors, rng.standard_normal((len(priors), draws)) * (self.root > 0)[:, None]]
         )
         nulls, fits, known = np.full((3, 1 + draws), np.inf)
         for place in (*near, *lower):
-            found = self._whitened(place, added, outcomes, priors)
+            found = self._adjusted(place, table, priors)
             explained, costs = alternatives(found.information, found.scores)
             shares = np.minimum(explained / found.squares, 1 - 1e-12)
             fitted = found.deviance + (self.df * np.log1p(-shares) + costs).min(axis=0)
@@ -120,6 +117,6 @@ class RatioTest:
             free, fixed = (np.sort(each[1:])[-top:].mean() for each in (ratios, known))
             factor = free / fixed if min(free, fixed) > 0 else 1.0
         rescaled = scores * np.sqrt(np.maximum(np.diag(information), 0) / np.maximum(sizes, 1e-290))
-        surprises = self._at(best).whiten(times, self.observed[0])[0] ** 2
+        surprises = self._at(best).surprises(times, self.model.residual) ** 2
         has_outlier = bool(surprises.max() > _OUTLIER * surprises.mean() * np.log(len(times)))
         return Ratio(float(ratios[0] / factor), information, rescaled, evidence, has_outlier)
