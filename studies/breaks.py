@@ -6,7 +6,7 @@ from scipy import signal
 
 import flexlogit as fl
 from studies import outcomes
-from studies.bounds import COVERAGE, SIZE, UNBOUNDED, Bound, Known, at_least, at_most
+from studies.bounds import AT_MOST_SIZE, COVERAGE, SIZE, UNBOUNDED, Bound, Known, at_least, at_most
 from studies.figures import Percentage
 from studies.tables import Table
 
@@ -22,14 +22,14 @@ ROWS = {
 CLEAR = {"0/1 common": 1.5, "negative binomial": 1.5, "unequal variance": 4.0, "series": 4.0}
 
 
-def analysis(rng, design, shape, mean, n=None):
+def analysis(rng, design, shape, mean, n=None, spread=np.ones_like):
     """The arguments for rows whose linear predictor is mean(rows), with a covariate besides."""
     n = n or ROWS.get(design, 300)
     z = (np.arange(n) + 0.5) / n if design == "series" else rng.uniform(size=n)
     data = pd.DataFrame({"z": z, "x": rng.normal(size=n), "g": rng.integers(40, size=n)})
     data["arm"] = rng.permutation(n) % 2
     eta, options = np.asarray(mean(data) + 0.5 * data.x), {"family": "gaussian"}
-    errors, formula = rng.normal(size=n), "y ~ x"
+    errors, formula = rng.normal(size=n) * spread(z), "y ~ x"
     if design in ("groups", "random effects"):
         errors += 0.7 * rng.normal(size=40)[data.g]
     if design == "groups":  # Each has a trend of its own as well.
@@ -40,8 +40,9 @@ def analysis(rng, design, shape, mean, n=None):
         data["w"], options["weights"] = rng.lognormal(0, 0.7, n), "w"
     elif design == "series":
         errors = signal.lfilter([np.sqrt(0.75)], [1, -0.5], rng.normal(size=n + 30))[30:]
+        errors *= spread(z)
     columns = {"y": eta + errors}
-    if design not in ("groups", "random effects", "weights", "series"):
+    if design not in ("groups", "random effects", "weights", "series", "independent"):
         columns, options = outcomes.draw(rng, design, eta - eta.mean(), z)
     given = {"formula": formula, "data": data.assign(**columns), "at": "z", "shape": shape}
     return given | {"n_jobs": 1, "seed": int(rng.integers(2**31)), "draws": DRAWS} | options
@@ -141,6 +142,19 @@ def new_tests(rng, design, shape):
         "at a known place": fl.threshold(**known, location=0.7).p_value,
     }
     return {name: each <= 0.05 for name, each in found.items()}
+
+
+def noisy_beside(rng, design, shape):
+    def mean(rows):
+        return -zigzag(rows.z, design, shape, [0.55])[0] / 2
+
+    def spread(z):
+        return np.where(np.abs(z - 0.55) < 0.1, 1.2, 0.3)
+
+    given = analysis(rng, design, shape, mean, 600, spread) | {"breaks": 1}
+    low, high = fl.threshold(**given).interval
+    differ = np.nan if design == "series" else fl.threshold(**given, by="arm").p_differ <= 0.05
+    return {"location": low <= 0.55 <= high, "they differ": differ}
 
 
 def new_intervals(rng, design, shape):
@@ -273,8 +287,28 @@ TABLES = [
         ],
         400,
         bounds=[Bound(("in any group", "they differ", "in an effect", "at a known place"), SIZE)],
-        known=[Known("they differ", 0.0, {"design": "negative binomial", "shape": "segmented"})],
         quick=[{"design": "normal", "shape": "segmented"}],
+        quick_runs=60,
+    ),
+    Table(
+        "Noise beside a change",
+        "The errors' SD is four times as large in the fifth of 600 rows around the change. Counts "
+        "vary most at their peak. How often (%) the location's 95% interval covers, and two "
+        "groups' "
+        "equal locations are said to differ at 5%.",
+        noisy_beside,
+        [
+            {"design": design, "shape": shape}
+            for design in ("independent", "negative binomial", *DEPENDENT, "random effects")
+            for shape in SHAPES
+        ],
+        200,
+        bounds=[
+            Bound("location", COVERAGE),
+            Bound("they differ", AT_MOST_SIZE),
+            Bound("they differ", UNBOUNDED, {"design": "series"}, "it is one series"),
+        ],
+        quick=[{"design": "independent", "shape": "step"}],
         quick_runs=60,
     ),
     Table(

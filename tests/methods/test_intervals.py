@@ -112,3 +112,42 @@ def test_a_kinks_interval_against_the_profile_likelihood(family, level):
         for before in (first - 1, last)
     )
     assert model.interval == pytest.approx((low, high), abs=0.01 * (high - low))
+
+
+def noisy_beside_the_change(shape, rows=4_000):
+    rng = np.random.default_rng(0)
+    z, g = rng.uniform(size=rows), rng.integers(50, size=rows)
+    mean = 2.0 * (z > 0.5) if shape == "step" else -8 * np.abs(z - 0.5)
+    errors = rng.normal(size=rows) * np.where(np.abs(z - 0.5) < 0.1, 2.0, 0.5)
+    return pd.DataFrame({"y": mean + errors, "z": z, "g": g})
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"), [("y ~ 1", {}), ("y ~ 1", {"groups": "g"}), ("y ~ (1 | g)", {})]
+)
+def test_a_steps_cutoff_follows_the_variance_beside_it(formula, options):
+    """That is 4, and the average over all rows is 1."""
+    data = noisy_beside_the_change("step")
+    model = fl.threshold(formula, data, "z", shape="step", family="gaussian", breaks=1, **options)
+    assert 3 < 2 * model.strongest.cutoff / 7.35 < 6.5
+
+
+def test_a_kinks_cutoff_follows_the_sandwich_of_its_location():
+    data = noisy_beside_the_change("segmented")
+    model = fl.threshold("y ~ z", data, "z", family="gaussian", breaks=1)
+    beyond = data.z - model.location
+    columns = np.column_stack([beyond > 0, beyond.clip(0), data.z, np.ones(len(data))])
+    fit = sm.OLS(data.y, columns).fit()
+    effect = (fit.HC2_se.iloc[0] / fit.bse.iloc[0]) ** 2
+    assert effect > 2
+    assert 2 * model.strongest.cutoff == pytest.approx(1.2 * 3.84 * effect, rel=0.03)
+
+
+def test_a_kink_before_the_last_row_has_positive_variances():
+    """Its move adds nothing there, however near that row lies."""
+    rng = np.random.default_rng(81)
+    z = rng.uniform(size=60)
+    y = rng.poisson(np.exp(1 + 2 * np.abs(z - 0.55)) * rng.gamma(2, 0.5, 60))
+    model = fl.threshold("y ~ z", pd.DataFrame({"y": y, "z": z}), "z", family="poisson", breaks=1)
+    assert model.location == pytest.approx(np.sort(z)[-2])
+    assert 0 < model.covariance.loc["change", "change"] < 1e7

@@ -60,7 +60,7 @@ def threshold_model(options: ThresholdOptions, problem: ChangeProblem) -> Thresh
     found, evidence, differ = _fitted(options, problem, located), None, np.nan
     searched = found.located.tamed or found.located
     if verdict.p_value <= LEVEL:
-        evidence = _evidence(problem, searched, found.inflations)
+        evidence = _evidence(problem, searched, [each.far for each in found.inflations])
         if any(each.on_edge for each in found.sets):  # One beyond the edge cannot be ruled out.
             evidence = evidence._replace(
                 threshold=max(evidence.threshold, max(evidence) - CLEAR / 2)

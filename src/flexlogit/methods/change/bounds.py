@@ -13,7 +13,8 @@ from flexlogit.fitting.serial import Linearised
 from flexlogit.inference.variance import Variance
 from flexlogit.methods.change.bridge import SMALLEST_P
 from flexlogit.methods.change.dependent import ratio_test
-from flexlogit.methods.change.estimation import joint_p_value, relative_variances
+from flexlogit.methods.change.estimation import joint_p_value
+from flexlogit.methods.change.inflation import around, relative_variances
 from flexlogit.methods.change.null import Anchor, Null
 from flexlogit.methods.change.shapes import STEP, Change, Shape
 
@@ -48,13 +49,7 @@ def bound(
         ratio = _without_the_few(null, anchor, df, ratio)
     if fit.departs:  # The search is drawn to wherever the rows vary most.
         reach = min(_NEAR / fit.observations, 0.5)
-        middles = np.clip(
-            candidates.shares[candidates.places(list(anchor.locations))], reach, 1 - reach
-        )
-        lows, highs = (
-            np.interp(middles + each, candidates.shares, candidates.stops, -np.inf, np.inf)
-            for each in (-reach, reach)
-        )
+        lows, highs = around(candidates, list(anchor.locations), reach)
         ratio /= max(relative_variances(fit, lows, highs, candidates.group).mean(), 1.0)
     if corrected(tail := float(special.chdtrc(df, ratio)))[0] >= useful:
         return 1.0, 0.0

@@ -10,13 +10,13 @@ from scipy import special
 from flexlogit.engine.algebra import eliminate, invert
 from flexlogit.fitting.estimation import refit
 from flexlogit.fitting.fit import Fit
-from flexlogit.fitting.rows import Residuals
 from flexlogit.fitting.serial import estimate_serial
 from flexlogit.inference import generalised
 from flexlogit.inference.estimates import Estimates
 from flexlogit.inference.moderated import Variances
 from flexlogit.inference.variance import Variance, as_estimates, sandwich
 from flexlogit.methods.change.candidates import Candidates
+from flexlogit.methods.change.inflation import Inflation, Step, inflation
 from flexlogit.methods.change.intervals import ConfidenceSet, ratio_cutoff
 from flexlogit.methods.change.locating import Located
 from flexlogit.methods.change.null import Null, widened
@@ -44,7 +44,7 @@ class ThresholdFit:
     estimates: Estimates
     moved: list[int]
     sets: list[ConfidenceSet]
-    inflations: list[float]  # What twice each profile is over a likelihood ratio.
+    inflations: list[Inflation]
     rivals: list[Rival]
 
     def logliks(self, falls: np.ndarray) -> np.ndarray:
@@ -87,10 +87,11 @@ def fit_thresholds(
     for place, (profile, candidates) in enumerate(zip(located.profiles, searched, strict=True)):
         column = moved.index(place) if place in moved else len(moved) + place * shape.changes
         neighbours = _neighbours(changes, place)
-        inflated, df = _inflation(variance, changes[place], neighbours, stepped, moving, column)
-        cutoff = inflated * ratio_cutoff(shape.jumps, level, df) / 2
+        location, step = changes[place].location, Step(stepped, moving, column)
+        inflated = inflation(variance, changes[place], neighbours, shape.jumps, candidates, step)
+        cutoff = inflated.largest * ratio_cutoff(shape.jumps, level, inflated.df) / 2
         found.inflations.append(inflated)
-        tried = {changes[place].location}
+        tried = {location}
         for _ in range(2 if stepped.serial and shape.is_continuous else 0):
             # A long move adds a smoother column than a step, and correlation inflates that more.
             inside = profile.grid.stops[profile.falls <= cutoff]
@@ -109,7 +110,7 @@ def fit_thresholds(
             continue
         picks = np.linspace(0, near.size - 1, max(_RIVALS // len(changes), 2)).astype(np.int64)
         for stop in np.unique(near[picks]):
-            if grid.stops[stop] != changes[place].location:
+            if grid.stops[stop] != location:
                 other = changes[place]._replace(location=float(grid.stops[stop]))
                 estimates = _elsewhere(
                     found, [*changes[:place], other, *changes[place + 1 :]], firth
@@ -126,8 +127,9 @@ def _cutoff_toward(found: ThresholdFit, stepped: Fit, other: Change, level: floa
     if _first_spanned(fit, 1) is not None:
         return 0.0
     estimates = _like(variance, replace(fit, serial=stepped.serial), columns)
-    inflated, df = _inflation(variance, other, (-np.inf, np.inf), fit, estimates, 0)
-    return inflated * ratio_cutoff(False, level, df) / 2
+    candidates, step = located.null.series.candidates, Step(fit, estimates, 0)
+    inflated = inflation(variance, other, (-np.inf, np.inf), False, candidates, step)
+    return inflated.largest * ratio_cutoff(False, level, inflated.df) / 2
 
 
 def _elsewhere(found: ThresholdFit, changes: list[Change], firth: bool | None) -> Estimates:
@@ -189,7 +191,11 @@ def _first_spanned(fit: Fit, count: int) -> int | None:
         return None
     information, floor = fit.information, 1e-7 * fit.family.can_separate
     is_own = np.arange(len(information)) < count
-    ridge = fit.penalty + 1e-12 * np.diag(information) + 1e-2 * floor
+    sizes = np.diag(information)
+    # Separated rows span nothing. A kink's column near the edge is small, but no less telling.
+    ridge = (
+        fit.penalty + 1e-12 * sizes + 1e-2 * floor * np.where(sizes < floor, 1, sizes.clip(0, 1))
+    )
     left = eliminate(information, information[:, :0], is_own, ridge)[0].copy()
     for place in range(count):
         if left[place, place] < 1e-8 * information[place, place] + floor + 1e-290:
@@ -267,57 +273,3 @@ def _excess_gram(rows: Variances, scale: float, extras: int, columns: Columns) -
 def _padded(own_df: np.ndarray, size: int) -> np.ndarray:
     """A kink's step has the kink's degrees of freedom."""
     return np.append(own_df[: size - own_df.size], own_df)
-
-
-def _inflation(
-    variance: Variance,
-    change: Change,
-    neighbours: tuple[float, float],
-    stepped: Fit,
-    estimates: Estimates,
-    column: int,
-) -> tuple[float, float]:
-    """What multiplies the profile's cut-off, and its degrees of freedom.
-
-    Moving a threshold adds a step, which is that `column` of `stepped`. So dependent rows inflate
-    the profile by that column's design effect, or by single rows' if that is more. Independent
-    rows inflate it by the variance on the wider side.
-    """
-    fit = variance.fit
-    if not fit.dependence:
-        if variance.is_family:
-            return variance.scale, variance.residual_df
-        edges = np.array([neighbours[0], change.location, neighbours[1]])
-        wider = relative_variances(fit, edges[:2], edges[1:], change.group).max()
-        return variance.scale * float(wider or 1.0), variance.residual_df
-    df = float(np.min(estimates.df(np.eye(1, estimates.values.size, column))))
-    if fit.dependence.random:
-        return fit.scale, df
-    squares, weight = fit.sweep.moments
-    by_rows = squares / weight * fit.observations / max(fit.residual_df, 1.0)
-    effect = estimates.covariance[column, column] / (stepped.inverse[column, column] + 1e-290)
-    return max(effect, by_rows), df
-
-
-def relative_variances(
-    fit: Fit, lows: np.ndarray, highs: np.ndarray, group: int | None
-) -> np.ndarray:
-    """The variance of the rows above each low and up to its high, over that of all rows."""
-    squares, weights = fit.residuals.total(
-        _window_sums, np.append(-np.inf, lows), np.append(np.inf, highs), group
-    )
-    variances = squares / np.maximum(weights, 1e-290)
-    return variances[1:] / (variances[0] + 1e-290)
-
-
-def _window_sums(
-    at: Residuals, lows: np.ndarray, highs: np.ndarray, group: int | None
-) -> np.ndarray:
-    z, parts = (
-        at.rows.carried[0],
-        at.rows.counted(np.array([at.residual**2, at.weight * (1 - at.leverage)])),
-    )
-    is_inside = (z > lows[:, None]) & (z <= highs[:, None])
-    if group is not None:
-        is_inside[1:] &= at.rows.carried[1] == group
-    return parts @ is_inside.T

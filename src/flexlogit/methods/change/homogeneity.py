@@ -6,6 +6,7 @@ scores of each group's quadratic model with the change at the best common locati
 
 import numpy as np
 
+from flexlogit.methods.change.inflation import Inflation
 from flexlogit.methods.change.intervals import ConfidenceSet
 from flexlogit.methods.change.quadratic import Quadratic
 from flexlogit.methods.change.resampling import Sampling, batch_size
@@ -45,7 +46,7 @@ def _statistic(ratios: list[np.ndarray]) -> np.ndarray:
 def p_differ(
     maxima: tuple[Maximum, ...],
     sets: list[ConfidenceSet],
-    scales: list[float],
+    inflations: list[Inflation],
     shape: Shape,
     sampling: Sampling,
 ) -> float:
@@ -61,10 +62,12 @@ def p_differ(
     if shape.is_continuous:
         stops = np.linspace(stops[0], stops[-1], most // 2)
     stops = stops[np.unique(np.linspace(0, stops.size - 1, most).round().astype(np.int64))]
-    groups = [
-        _Group(Quadratic.at(each.null, shape, stops, each.anchor), shape, scale)
-        for each, scale in zip(maxima, scales, strict=True)
-    ]
+    groups = []
+    for each, plausible, inflation in zip(maxima, sets, inflations, strict=True):
+        candidates = each.null.series.candidates
+        share = np.ptp(np.interp(plausible.regions, candidates.stops, candidates.shares))
+        model = Quadratic.at(each.null, shape, stops, each.anchor)
+        groups.append(_Group(model, shape, inflation.over(float(share))))
     observed = [each.ratios(each.scores) for each in groups]
     common = int(np.argmax(np.sum(observed, axis=0)))
 
