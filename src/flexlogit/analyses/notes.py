@@ -102,6 +102,12 @@ def shown_dispersion(fit: Fit) -> float:
 
 def _dispersion_notes(variance: Variance) -> list[str]:
     fit = variance.fit
+    if fit.known and fit.departs and not variance.is_family:
+        return [
+            f"The {fit.family.link_name} link puts some rows far on the wrong side, so the scores "
+            f"vary {fit.scale:.2f} times as much as it implies. Intervals and p-values allow for "
+            "that. The logit link is less swayed by such rows."
+        ]
     is_tempered = fit.dependence.random and fit.unweighted is not None
     if not is_tempered and (fit.dispersion is None or not fit.departs):
         return []

@@ -146,6 +146,8 @@ def _independent(start: Fit, is_level: bool) -> Fit:
 
     is_tested = family.distribution.variance == "tested" and not start.known
     found = settled(start, start.known or (None if family.has_scale or is_tested else 1.0))
+    if start.known and terms.adaptive and found.departs:
+        return settled(found, found.scale)
     if is_tested and terms.adaptive and found.fitted_share > _MUCH_FITTED:
         # A curve through the largest counts hides their excess variance, and so earns more bends.
         pilot = _under(found, terms.moderate_penalty(found.information, 1e5))  # Straight lines.

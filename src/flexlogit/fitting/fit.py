@@ -19,6 +19,7 @@ from flexlogit.fitting.sample import Dependence
 from flexlogit.fitting.smoothing import stiff_penalty
 from flexlogit.fitting.terms import Span, Terms
 
+_MOST_EXCESS = 1.2  # In the variance of the scores, which is a tenth in a standard error.
 _MOST_CENTRED = 5e6  # Entries of the model matrix.
 _MOST_WEIGHT = 10.0  # Of a trial near a bound, over that of one at the overall mean.
 
@@ -129,7 +130,26 @@ class Fit:
         """Whether the variance is taken from the residuals, and not from the family alone."""
         if self.dispersion is not None:
             return self.dispersion.is_evident or self.weighting is not None
-        return self.known is None and self.family.distribution.variance == "estimated"
+        if self.known is None:
+            return self.family.distribution.variance == "estimated"
+        return self.misfits_link
+
+    @cached_property
+    def misfits_link(self) -> bool:
+        """Whether 0/1 outcomes' scores vary more than their information says (White, 1982).
+
+        A logit's scores are within ±1. Another link's grow without bound on the wrong side, where
+        a row has next to no information.
+        """
+        family = self.family
+        is_open = (
+            family.distribution.variance == "tested" and family.distribution.support == "successes"
+        )
+        is_open = is_open and not (family.is_canonical or family.is_bounded)
+        if not is_open or not self.likelihood.is_by_row or self.dependence.is_weighted:
+            return False
+        squares, weight = self.sweep.moments
+        return bool(squares > _MOST_EXCESS * weight and not self.rows.total(_several_trials))
 
     @cached_property
     def scale(self) -> float:
@@ -247,6 +267,10 @@ def _precision_constant(rows: Rows) -> float:
 
 def _outcome_sums(rows: Rows) -> np.ndarray:
     return np.array([rows.outcome.y, rows.outcome.trials]) @ rows.outcome.shares
+
+
+def _several_trials(rows: Rows) -> int:
+    return int(np.count_nonzero(rows.outcome.trials > 1))
 
 
 def _moments(at: Residuals) -> np.ndarray:

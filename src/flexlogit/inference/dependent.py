@@ -140,7 +140,9 @@ class _Mixed(Hypotheses):
         fit, span = self.fit, self.fit.terms.spans[place]
         held = _left_out(fit, span, assumed)
         penalty = np.where(held, 1e10 * np.diag(fit.information).max(), fit.penalty)
-        start = fit.parameters + self.way_to_null(span, self.working[place], assumed)
+        start = fit.flat  # Rows fitted at 0 or 1 leave no parabola to show the way.
+        if not self.is_saturated:
+            start = fit.parameters + self.way_to_null(span, self.working[place], assumed)
         null = variances.maximum(replace(fit, parameters=start * ~held, penalty=penalty), 1e-3)
         working = Hypotheses(replace(self.variance, fit=null)).working[place]
         directions = Directions.of(working.information, assumed, tested, span.free)

@@ -142,6 +142,12 @@ class Hypotheses:
         if is_skewed and not is_flattened:
             at_null = Hypotheses(replace(self.variance, fit=self._null_fit(span, assumed).as_null))
             return at_null._p_value(place, assumed, tested, False)
+        is_steep = self.weights_matter and self.is_saturated and not fit.family.is_canonical
+        # A curve can reach the rows that show the link's misfit, and so hide it.
+        if is_steep and not fit.departs and (null := self._null_fit(span, assumed)).departs:
+            return Hypotheses(Variance.of(null, None))._p_value(
+                place, assumed, tested, is_flattened
+            )
         return self._p_value(place, assumed, tested, is_flattened)
 
     def _p_value(

@@ -118,10 +118,9 @@ class Variance:
     @property
     def scale(self) -> float:
         """What the model alone would multiply the information by."""
-        is_own = self.cov_type == "model" and self.fit.family.distribution.extra_name
-        return (
-            (self.fit.known or 1.0) if is_own and not self.fit.family.has_scale else self.fit.scale
-        )
+        fit = self.fit
+        is_own = self.cov_type == "model" and (fit.known or fit.family.distribution.extra_name)
+        return (fit.known or 1.0) if is_own and not fit.family.has_scale else fit.scale
 
     @cached_property
     def meat(self) -> np.ndarray:

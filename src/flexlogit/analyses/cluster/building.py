@@ -1,5 +1,6 @@
 """From a chosen fit to a `ClusterModel`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,10 +86,7 @@ def built(
         partition=choice.partition,
     )
     plain.notes.extend(plain.gaps())
-    void = (
-        [s.smooth.label for s in problem.curved.terms.spans if s.is_void] if problem.curved else []
-    )
-    plain.notes.extend(untested_note(void))
+    plain.notes.extend(untested_note(_untested_curves(problem, appraisal, plain.summaries)))
     if not plain.estimates.diverging.size:
         return plain
     can_separate = layout.family.can_separate or bool(layout.family.limits)
@@ -157,6 +155,22 @@ def _curve_summaries(problem: MixtureProblem, choice: Choice) -> tuple[CurveSumm
             p_values = smoothing.p_values(appraisal, slots, span)
             found.append(CurveSummary(float(freedom[span.whole].sum()), *p_values, np.nan, lam))
     return tuple(found)
+
+
+def _untested_curves(
+    problem: MixtureProblem, appraisal: Appraisal | None, summaries: Sequence[CurveSummary]
+) -> list[str]:
+    """A separated curve has a note of its own."""
+    spans, separated = (
+        problem.curved.terms.spans if problem.curved else (),
+        _separated_curves(problem, appraisal),
+    )
+    labels = [span.smooth.label for span in spans if span.is_void]
+    for place, each in enumerate(summaries):
+        cluster, label = place // len(spans), spans[place % len(spans)].smooth.label
+        if np.isnan(each.p_value + each.p_nonlinear) and (cluster, label) not in separated:
+            labels.append(label)
+    return list(dict.fromkeys(labels))
 
 
 def _separated_curves(

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy import special
 
 from flexlogit import progress
 from flexlogit.errors import DataError, FitError
@@ -23,7 +24,7 @@ from flexlogit.methods.change.dependent import score_test
 from flexlogit.methods.change.estimation import with_moving_kinks
 from flexlogit.methods.change.locating import Located, locate
 from flexlogit.methods.change.null import Null
-from flexlogit.methods.change.resampling import Sampling, Verdict
+from flexlogit.methods.change.resampling import LEVELS, Sampling, Verdict
 from flexlogit.methods.change.search import first_grid, likeliest, quadratic
 from flexlogit.methods.change.series import Columns
 from flexlogit.methods.change.shapes import Change, Shape
@@ -57,8 +58,10 @@ def first_test(null: Null, shape: Shape, sampling: Sampling, reaches_ends: bool)
         return verdict
     spot = candidates.in_units(location)
     place, statistic = verdict.values.searchsorted(spot), max(square**0.5, verdict.statistic)
+    tails = np.divide(LEVELS, p_value) * special.chdtrc(shape.changes, square)
     return replace(
         verdict, method="bound", statistic=statistic, p_value=p_value, draws=0,
+        critical_values=np.sqrt(special.chdtri(shape.changes, tails)).tolist,
         values=np.insert(verdict.values, place, spot),
         process=np.insert(verdict.process, place, statistic),
     )  # fmt: skip

@@ -66,13 +66,14 @@ class ScoreTest:
                 source = bootstrap.ScoreBootstrap(self.contrasts)
                 return self._resampled("bootstrap", observed.process, source)
             return self._permuted(observed, weights, _MOST_PERMUTED)
-        if fit.known is not None:
+        if fit.known is not None and not fit.departs:
             return self.normal(self._under(fit.known))
         most = _MOST_PERMUTED if is_sparse else _MOST_COUNTS_PERMUTED
         if not fit.departs:
             return self._permuted(self._under(1.0), weights, most)
         rows = moderated.moderated_variances(fit)
-        if fit.observations > most or not rows.is_local:
+        # A 0/1 residual on the wrong side belongs to its own row, and cannot be permuted.
+        if fit.observations > most or not rows.is_local or fit.known:
             return self.normal(self._under(rows.derive(_moderated)))
         modelled = rows.derive(_modelled)
         return self._permuted(self._under(modelled), modelled, most)
