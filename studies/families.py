@@ -120,6 +120,18 @@ def near_a_bound(rng, link, low, high):
     return {name: p <= 0.05 for name, p in tests.items()}
 
 
+def wrong_link(rng, link, n):
+    x, u = rng.lognormal(0, 0.7, n), rng.uniform(size=n)
+    data = pd.DataFrame({"y": 1 * (4 * np.log(x) + rng.logistic(size=n) > 0), "x": x, "u": u})
+    options = {"data": data, "link": link, "n_jobs": 1}
+    found = {
+        "line": fl.smooth("y ~ x + u", **options).coefficients.p_value["u"],
+        "curve": fl.smooth("y ~ x + s(u)", **options).smooths.p_value.iloc[0],
+        "step": fl.change_test("y ~ x", at="u", seed=0, draws=199, **options).p_value,
+    }
+    return {name: each <= 0.05 for name, each in found.items()}
+
+
 def few_ordinal_rows(rng, n, levels):
     x, z = rng.normal(size=n), rng.lognormal(size=n)
     y = np.argsort(np.argsort(2 * x + rng.logistic(size=n))) * levels // n
@@ -169,6 +181,15 @@ TABLES = [
         ],
         200,
         bounds=[Bound(("step", "kink", "curve"), AT_MOST_SIZE)],
+    ),
+    Table(
+        "A wrong link",
+        "Rejections (%) for a covariate that has no effect. The logit of a 0/1 outcome is linear "
+        "in the log of another, but the model has that covariate itself, and another link.",
+        wrong_link,
+        [{"link": link, "n": n} for link in ("cloglog", "probit") for n in (200, 1_000)],
+        400,
+        bounds=[Bound(("line", "curve", "step"), AT_MOST_SIZE)],
     ),
     Table(
         "Few ordinal rows",

@@ -356,6 +356,10 @@ def test_a_kink_is_located_in_many_series():
         ("2029/panel/8/placebo-curve", 25),  # Random effects beside a curve that starts too rough.
         ("2029/independent/301/smooth", 0),  # A varying coefficient of a column that also bends.
         ("2029/independent/279/cluster", 0),  # A curve that separates the outcome.
+        ("2030/independent/225/placebo-curve", 2),  # Rows far on the wrong side of a cloglog.
+        ("2030/panel/28/placebo-curve", 31),  # Random effects that separate the outcome.
+        ("2030/independent/43/change_test", 0),  # A step near the edge, with a bound of its own.
+        ("2030/independent/33/cluster", 0),  # A curve with too few values to test.
     ],
 )
 def test_hard_problems_pass_every_check(name, draw):
