@@ -6,7 +6,7 @@ from scipy import signal
 from scipy.special import expit, logit
 
 import flexlogit as fl
-from studies.bounds import COVERAGE, UNBOUNDED, Bound, Known, at_most
+from studies.bounds import AT_MOST_SIZE, COVERAGE, UNBOUNDED, Bound, Known, at_most
 from studies.figures import Estimate, Percentage
 from studies.tables import Table
 
@@ -206,6 +206,13 @@ def _mixed(rng, family, groups, size, sd):
     return data.assign(y=y[family]), {"family": family, "n_jobs": 1}
 
 
+def unequal_spread(rng, noisy, groups, size):
+    data, options = _mixed(rng, "gaussian", groups, size, 0.7)
+    data["x"] = 1.0 * (rng.uniform(size=len(data)) < 0.2)
+    data["y"] += np.sqrt(8) * rng.normal(size=len(data)) * data.eval(noisy)
+    return _sizes(data, options, " + (1 | g)")
+
+
 def random_effects(rng, family, groups, size, sd):
     data, options = _mixed(rng, family, groups, size, sd)
     model = fl.smooth("y ~ u + v + (1 | g)", data, **options)
@@ -308,5 +315,18 @@ TABLES = [
         bounds=[Bound(_TESTS, SIZE), Bound(("SD covered", "v covered"), COVERAGE)],
         quick=[{"groups": 200}],
         quick_runs=60,
+    ),
+    Table(
+        "Random effects, with unequal spread",
+        "The same rejections (%) for a gaussian outcome whose errors have three times the SD in a "
+        "fifth of the rows. Here x flags a fifth of the rows.",
+        unequal_spread,
+        [
+            {"noisy": noisy, "groups": groups, "size": size}
+            for noisy in ("x > 0", "v > 0.6")
+            for groups, size in ((20, 20), (100, 4))
+        ],
+        300,
+        bounds=[Bound(_TESTS, AT_MOST_SIZE)],
     ),
 ]

@@ -154,8 +154,11 @@ class _Mixed(Hypotheses):
             information = at.at(null.parameters).information
             return at.parts.scale / np.einsum("ij,ij->i", loadings @ information, loadings)
 
-        alone = mixed.lone_scores(null, loadings / np.sqrt(null.scale))
-        z = directions.contrasts @ working.scores / np.sqrt(null.scale)
+        sd = np.full(len(loadings), np.sqrt(null.scale))
+        if self.variance.cov_type == "moderated":
+            sd *= mixed.widening(null, loadings)
+        alone = mixed.lone_scores(null, loadings / sd[:, None])
+        z = directions.contrasts @ working.scores / sd
         normal, smoothings = (
             mixed.doubt(null, inverse_variances).as_normal(z),
             Smoothings(directions),

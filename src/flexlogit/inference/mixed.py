@@ -8,6 +8,7 @@ import numpy as np
 from flexlogit.families import Family
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed.marginal import Marginal
+from flexlogit.fitting.mixed.spread import spread_sums
 from flexlogit.fitting.mixed.variances import DIFFERENCE, in_parameters
 from flexlogit.fitting.rows import Rows
 from flexlogit.fitting.separation import bounded_inverse
@@ -81,6 +82,30 @@ def through_variances(fit: Fit) -> np.ndarray:
     information = in_parameters(likelihood, likelihood.joint(fit.coefficients))[1]
     slopes = fit.scale * fit.inverse @ information[:size, size:]
     return slopes @ likelihood.parts.covariance @ slopes.T
+
+
+def widening(fit: Fit, loadings: np.ndarray) -> np.ndarray:
+    """Factors for the SDs of `loadings` @ the parameters' scores, where a measurement varies more
+    among the rows that they rest on. An excess counts from one standard error, and in full from
+    two.
+    """
+    likelihood = fit.likelihood
+    assert isinstance(likelihood, Marginal)
+    if not fit.family.is_least_squares or fit.is_exact or not len(loadings):
+        return np.ones(len(loadings))
+    arguments = (
+        fit.family,
+        fit.coefficients,
+        likelihood.parts,
+        likelihood.coefficients(loadings.T).T,
+    )
+    sums = fit.rows.total(spread_sums, *arguments)
+    own, seen, expected, fourth = sums[:, 1:]
+    seen = seen * sums[2, 0] / (sums[1, 0] + 1e-290)  # Relative to all rows.
+    trust = np.clip((seen - expected) / np.sqrt(2 * fourth + 1e-290) - 1, 0.0, 1.0)
+    whole = np.einsum("ij,ij->i", loadings @ fit.information, loadings)
+    share = np.clip(own / np.maximum(whole, 1e-290), 0.0, 1.0)  # The rest is the levels' part.
+    return np.sqrt(1 + trust * share * (seen - expected) / (expected + 1e-290))
 
 
 def _level_scores(

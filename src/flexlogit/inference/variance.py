@@ -78,11 +78,12 @@ class Variance:
         """By default the family's own, wherever that is known or has passed its test."""
         dependence = fit.dependence
         if dependence.random and cov_type not in (None, "moderated", "model"):
-            raise OptionError("A model with random effects has only cov_type='model'.")
+            raise OptionError("With random effects, cov_type is 'model' or 'moderated'.")
         if cov_type == "linearized" and dependence.design is None:
             raise OptionError("cov_type='linearized' is for a sample: give weights= or psu=.")
         if cov_type in (None, "moderated"):
             is_doubted = fit.departs or dependence.design is not None
+            is_doubted |= bool(dependence.random) and fit.family.is_least_squares
             cov_type = "moderated" if is_doubted and not fit.is_exact else "model"
         assert cov_type is not None
         return cls(fit, cov_type)
@@ -109,7 +110,8 @@ class Variance:
     @property
     def is_family(self) -> bool:
         """Whether it is a multiple of the information, but for any serial correlation."""
-        return self.cov_type == "model" and not (self.fit.departs and self.fit.dispersion)
+        is_model = self.cov_type == "model" or bool(self.fit.dependence.random)
+        return is_model and not (self.fit.departs and self.fit.dispersion)
 
     @cached_property
     def rows(self) -> Chunks[Variances]:
@@ -257,6 +259,11 @@ class Variance:
         fit, linear = self.fit, len(self.fit.terms.names)
         df = mixed.doubt(fit, lambda at: np.diag(mixed.inverse_under(fit, at))[:linear]).cautious_df
         covariance = fit.scale * fit.inverse + mixed.through_variances(fit)
+        if self.cov_type == "moderated":
+            factors = self._padded(mixed.widening(fit, fit.inverse[:linear]), 1.0)[
+                : len(covariance)
+            ]
+            covariance = covariance * factors * factors[:, None]
         return covariance, float(df.min()), self._padded(df, df.min())
 
 

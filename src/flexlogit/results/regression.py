@@ -53,7 +53,8 @@ class Regression(ScoringModel):
 
     @property
     def is_sandwich(self) -> bool:
-        return self.cov_type in ("moderated", "cluster") and self.serial_correlation is None
+        is_modelled = bool(self.random) or self.serial_correlation is not None
+        return self.cov_type in ("moderated", "cluster") and not is_modelled
 
     @cached_property
     def family_parameters(self) -> pd.Series:
@@ -68,6 +69,11 @@ class Regression(ScoringModel):
             return "replicate weights", "from refitting under each set of replicate weights"
         if self.serial_correlation is not None and self.cov_type in ("model", "moderated"):
             return "serially correlated", "adjusted for first-order autoregressive errors"
+        if self.random and self.cov_type == "moderated":
+            return "model-based, widened", (
+                "model-based, and widened where the residuals vary more among the rows that "
+                "decide a term"
+            )
         return _COVARIANCES.get(self.cov_type, ("", ""))
 
     def _fit_section(self, **first: str) -> Section:

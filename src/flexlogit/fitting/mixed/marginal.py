@@ -198,18 +198,14 @@ class Predicted(NamedTuple):
 def predicted(
     rows: Rows, family: Family, coefficients: np.ndarray, parts: Components
 ) -> list[Predicted]:
-    eta, here, groupings = (
-        rows.eta(coefficients),
-        parts.family(family, coefficients),
+    (found, laplace), groupings = (
+        posteriors(rows, family, coefficients, parts),
         rows.sample.groupings,
     )
-    if _crossing(rows) is None:
-        found = _posterior(rows, here, eta, parts)
+    if laplace is None:
         moments = [(found.means, found.roots @ found.roots.mT)]
     else:
-        laplace = _at_mode(rows, here, eta, parts)[0]
-        found, crossing = laplace.found, laplace.crossing
-        crossing.ahead = crossing.effects
+        crossing = laplace.crossing
         doubt = np.eye(len(parts.roots[0])) + laplace.first_doubt()
         moments = [(found.means, found.roots @ doubt @ found.roots.mT)]
         for block, root in zip(crossing.blocks, parts.roots[1:], strict=True):
@@ -220,6 +216,18 @@ def predicted(
         Predicted(each.names, *own, each.z * found.weight @ each.z.T)
         for each, own in zip(groupings, moments, strict=True)
     ]
+
+
+def posteriors(
+    rows: Rows, family: Family, coefficients: np.ndarray, parts: Components
+) -> tuple[Posterior, Laplace | None]:
+    """Of the first factor's effects, and of any others'."""
+    eta, here = rows.eta(coefficients), parts.family(family, coefficients)
+    if _crossing(rows) is None:
+        return _posterior(rows, here, eta, parts), None
+    laplace = _at_mode(rows, here, eta, parts)[0]
+    laplace.crossing.ahead = laplace.crossing.effects
+    return laplace.found, laplace
 
 
 def _conditional(rows: Rows, family: Family, coefficients: np.ndarray, parts: Components) -> Rows:

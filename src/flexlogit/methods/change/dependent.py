@@ -223,6 +223,7 @@ class _DependentTest(ScoreTest):
             np.arange(fit.parameters.size) < count,
         )
         loadings = eliminate(fit.information, np.eye(is_added.size), is_added, fit.penalty)[1]
+        sd *= mixed.widening(fit, loadings)
         z = bounded(
             scores / sd,
             mixed.lone_scores(fit, loadings * contrasts.informative[:, None] / sd[:, None]),
