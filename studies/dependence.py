@@ -210,7 +210,10 @@ def unequal_spread(rng, noisy, groups, size):
     data, options = _mixed(rng, "gaussian", groups, size, 0.7)
     data["x"] = 1.0 * (rng.uniform(size=len(data)) < 0.2)
     data["y"] += np.sqrt(8) * rng.normal(size=len(data)) * data.eval(noisy)
-    return _sizes(data, options, " + (1 | g)")
+    wavy = data.assign(y=data.y - 0.5 * data.v + np.sin(3 * data.v))
+    curved = fl.smooth("y ~ u + s(v) + (1 | g)", wavy, **options)
+    band = _band_covers(curved, "v", lambda v: np.sin(3 * v))
+    return _sizes(data, options, " + (1 | g)") | {"band in v": band}
 
 
 def random_effects(rng, family, groups, size, sd):
@@ -319,7 +322,7 @@ TABLES = [
     Table(
         "Random effects, with unequal spread",
         "The same rejections (%) for a gaussian outcome whose errors have three times the SD in a "
-        "fifth of the rows. Here x flags a fifth of the rows.",
+        "fifth of the rows, and the coverage of a band. Here x flags a fifth of the rows.",
         unequal_spread,
         [
             {"noisy": noisy, "groups": groups, "size": size}
@@ -327,6 +330,6 @@ TABLES = [
             for groups, size in ((20, 20), (100, 4))
         ],
         300,
-        bounds=[Bound(_TESTS, AT_MOST_SIZE)],
+        bounds=[Bound(_TESTS, AT_MOST_SIZE), Bound("band in v", COVERAGE)],
     ),
 ]

@@ -132,6 +132,18 @@ def wrong_link(rng, link, n):
     return {name: each <= 0.05 for name, each in found.items()}
 
 
+def few_events(rng, design, link):
+    n = 1_000
+    x, flag = rng.normal(size=n), 1 * (np.arange(n) < (2 if design == "rare events" else 20))
+    y = rng.uniform(size=n) < 0.004 if design == "rare events" else x > 0
+    data = pd.DataFrame({"y": 1 * (y | (np.arange(n) == n - 1) & ~y.any()), "x": x, "flag": flag})
+    return {
+        name: fl.smooth("y ~ x + flag", data, link=link, cov_type=kind).coefficients.p_value["flag"]
+        <= 0.05
+        for name, kind in (("default", None), ("Wald alone", "model"))
+    }
+
+
 def few_ordinal_rows(rng, n, levels):
     x, z = rng.normal(size=n), rng.lognormal(size=n)
     y = np.argsort(np.argsort(2 * x + rng.logistic(size=n))) * levels // n
@@ -187,9 +199,26 @@ TABLES = [
         "Rejections (%) for a covariate that has no effect. The logit of a 0/1 outcome is linear "
         "in the log of another, but the model has that covariate itself, and another link.",
         wrong_link,
-        [{"link": link, "n": n} for link in ("cloglog", "probit") for n in (200, 1_000)],
+        [
+            {"link": link, "n": n}
+            for link in ("cloglog", "probit", "log", "identity")
+            for n in (200, 1_000)
+        ],
         400,
         bounds=[Bound(("line", "curve", "step"), AT_MOST_SIZE)],
+    ),
+    Table(
+        "Few events",
+        "Rejections (%) for a flag that has no effect, in 1,000 rows. It marks two rows where 0.4% "
+        "have events, or twenty where another covariate separates the outcomes.",
+        few_events,
+        [
+            {"design": design, "link": link}
+            for design in ("rare events", "separated")
+            for link in ("logit", "cloglog")
+        ],
+        300,
+        bounds=[Bound("default", AT_MOST_SIZE)],
     ),
     Table(
         "Few ordinal rows",

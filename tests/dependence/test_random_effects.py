@@ -234,3 +234,17 @@ def test_unequal_spread_widens_an_error_as_the_whole_matrices_say(factors):
         tolerance = 1e-3 if found is plain else 0.08
         assert found.coefficients.std_error["x"] == pytest.approx(expected, rel=tolerance)
     assert model.coefficients.std_error["x"] > 1.5 * plain.coefficients.std_error["x"]
+
+
+def test_a_curves_interval_is_wider_just_where_the_spread_is():
+    rng, n = np.random.default_rng(0), 2_000
+    g, u = np.arange(n) % 100, rng.uniform(size=n)
+    y = np.sin(9 * u) + rng.normal(size=100)[g] / 4 + rng.normal(size=n) * np.where(u > 0.8, 3, 1)
+    data, widths = pd.DataFrame({"y": y, "u": u, "g": g}), []
+    for cov_type in None, "model":
+        model = fl.smooth("y ~ s(u) + (1 | g)", data, family="gaussian", cov_type=cov_type)
+        table = model.curve("s(u)", at=[0.3, 0.92], scale="response")
+        widths.append((table.ci_high - table.ci_low).to_numpy())
+    quiet, noisy = widths[0] / widths[1]
+    assert quiet == pytest.approx(1, abs=0.1)
+    assert noisy == pytest.approx(3 / np.sqrt(0.8 + 0.2 * 9), rel=0.2)

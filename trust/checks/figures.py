@@ -85,13 +85,13 @@ def curves(call: Call, model):
 
         link = call.predict(model, level | {x: grid})
         if by:
-            step = 1e-4 * np.ptp(call.rows[by])  # Other terms may be curved in `by`.
+            step = 1e-6 * np.ptp(call.rows[by])  # Other terms may be curved in `by`.
             below, above = (
                 call.predict(model, {x: grid, by: call.typical[by] + each})
                 for each in (-step, step)
             )
             slope = (above - below) / (2 * step)
-            yield from compare(label, shown(scale="link"), slope, _rounding(link) / step)
+            yield from compare(label, shown(scale="link"), slope, 1e-2 * _rounding(link) / step)
             continue
         floor = _rounding(link)
         against = shown(scale="link", reference=grid[2])
@@ -175,7 +175,7 @@ def either_side(call: Call, model, scale: str = "link") -> tuple[np.ndarray, flo
         places = model.location + 1e-9 * width * np.array([-1, 1])
         levels = call.predict(model, {call.focus: places}, scale)
         return levels, 1e3 * _rounding(levels)
-    h = 1e-6 * width
+    h = 1e-5 * width
     y = call.predict(model, {call.focus: model.location + h * np.array([-1, -2, -3, 1, 2, 3])})
     # The slope at zero of the parabola through three points on one side.
     slopes = y.reshape(2, 3) @ [-2.5, 4.0, -1.5] / [-h, h]

@@ -77,6 +77,11 @@ def fit_notes(variance: Variance, encoding: Encoding) -> list[str]:
             f"of a {family.mean_name}'s range. Intervals are approximate, and predictions stop "
             "there."
         ] * bool(count)
+    if widened := [fit.terms.names[each] for each in variance.checked.widened]:
+        notes.append(
+            f"Too few events decide {quoted(widened)} for the usual standard error, which claims "
+            "far more than the likelihood does. It was widened; cov_type='model' leaves that out."
+        )
     if variance.blind.size:
         is_grouped = variance.is_by_unit
         notes.append(

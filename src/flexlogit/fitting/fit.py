@@ -135,21 +135,22 @@ class Fit:
         return self.misfits_link
 
     @cached_property
-    def misfits_link(self) -> bool:
-        """Whether 0/1 outcomes' scores vary more than their information says (White, 1982).
-
-        A logit's scores are within ±1. Another link's grow without bound on the wrong side, where
-        a row has next to no information.
+    def may_misfit(self) -> bool:
+        """Whether 0/1 outcomes have scores without bound. A logit's are within ±1. Another link's
+        grow on the wrong side, where a row has next to no information.
         """
-        family = self.family
-        is_open = (
-            family.distribution.variance == "tested" and family.distribution.support == "successes"
-        )
-        is_open = is_open and not (family.is_canonical or family.is_bounded)
-        if not is_open or not self.likelihood.is_by_row or self.dependence.is_weighted:
+        family, distribution = self.family, self.family.distribution
+        is_binomial = distribution.variance == "tested" and distribution.support == "successes"
+        is_open = is_binomial and not (family.is_canonical or family.is_bounded)
+        return is_open and not self.likelihood.chunks.total(_several_trials)
+
+    @cached_property
+    def misfits_link(self) -> bool:
+        """Whether their scores vary more than their information says (White, 1982)."""
+        if not self.likelihood.is_by_row or self.dependence.is_weighted or not self.may_misfit:
             return False
         squares, weight = self.sweep.moments
-        return bool(squares > _MOST_EXCESS * weight and not self.rows.total(_several_trials))
+        return bool(squares > _MOST_EXCESS * weight)
 
     @cached_property
     def scale(self) -> float:

@@ -114,10 +114,26 @@ def ordinal_information(rows: Rows, family: Family, coefficients: np.ndarray) ->
     return rows.bordered(rows.gram(weight), across, rest + rows.counted(across / weight) @ across.T)
 
 
+def _is_on_boundary(rows: Rows, family: Family, coefficients: np.ndarray) -> np.ndarray:
+    eta, (low, high) = rows.eta(coefficients), family.compiled[[LOW, HIGH]]
+    return (eta < low + 1e-7) | (eta > high - 1e-7)
+
+
 def on_boundary(rows: Rows, family: Family, coefficients: np.ndarray) -> float:
     """How many rows are fitted at an end of the link's range."""
-    eta, (low, high) = rows.eta(coefficients), family.compiled[[LOW, HIGH]]
-    return float(rows.counted((eta < low + 1e-7) | (eta > high - 1e-7)).sum())
+    return float(rows.counted(_is_on_boundary(rows, family, coefficients)).sum())
+
+
+def boundary_meat(rows: Rows, family: Family, coefficients: np.ndarray) -> np.ndarray:
+    """Σ s s′ for those rows' scores s = (r − λ) x, summed by any unit. λ is the wall's push."""
+    places = np.flatnonzero(_is_on_boundary(rows, family, coefficients))
+    held = rows.take(places)
+    pushed = held.terms(family, coefficients).residual
+    if rows.sample.units is None:
+        return held.gram(pushed**2, family.estimated)
+    units, codes = np.unique(rows.sample.units[places], return_inverse=True)
+    scores = held.matrix.sums_by(codes, units.size, held.counted(pushed))
+    return np.pad(scores.T @ scores, (0, family.estimated))
 
 
 def first_wall(rows: Rows, family: Family, coefficients: np.ndarray, step: np.ndarray) -> float:

@@ -86,12 +86,12 @@ def through_variances(fit: Fit) -> np.ndarray:
 
 def widening(fit: Fit, loadings: np.ndarray) -> np.ndarray:
     """Factors for the SDs of `loadings` @ the parameters' scores, where a measurement varies more
-    among the rows that they rest on. An excess counts from one standard error, and in full from
-    two.
+    among the rows that they rest on, or a link misfits. An excess counts from one standard error,
+    and in full from two.
     """
     likelihood = fit.likelihood
     assert isinstance(likelihood, Marginal)
-    if not fit.family.is_least_squares or fit.is_exact or not len(loadings):
+    if not (fit.family.is_least_squares or fit.may_misfit) or fit.is_exact or not len(loadings):
         return np.ones(len(loadings))
     arguments = (
         fit.family,
@@ -101,7 +101,8 @@ def widening(fit: Fit, loadings: np.ndarray) -> np.ndarray:
     )
     sums = fit.rows.total(spread_sums, *arguments)
     own, seen, expected, fourth = sums[:, 1:]
-    seen = seen * sums[2, 0] / (sums[1, 0] + 1e-290)  # Relative to all rows.
+    if fit.family.has_scale:
+        seen = seen * sums[2, 0] / (sums[1, 0] + 1e-290)  # Relative to all rows.
     trust = np.clip((seen - expected) / np.sqrt(2 * fourth + 1e-290) - 1, 0.0, 1.0)
     whole = np.einsum("ij,ij->i", loadings @ fit.information, loadings)
     share = np.clip(own / np.maximum(whole, 1e-290), 0.0, 1.0)  # The rest is the levels' part.

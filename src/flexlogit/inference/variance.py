@@ -18,7 +18,7 @@ from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Residuals, Rows
 from flexlogit.fitting.serial import SerialModel
 from flexlogit.fitting.units import UnitModel, unit_model
-from flexlogit.inference import mixed, surveys
+from flexlogit.inference import mixed, surveys, wald
 from flexlogit.inference.estimates import Estimates
 from flexlogit.inference.moderated import Variances, moderated_variances, satterthwaite_df
 from flexlogit.inference.units import UnitVariance
@@ -72,6 +72,7 @@ class Variance:
 
     fit: Fit
     cov_type: str
+    is_default: bool = False
 
     @classmethod
     def of(cls, fit: Fit, cov_type: str | None) -> Variance:
@@ -81,12 +82,14 @@ class Variance:
             raise OptionError("With random effects, cov_type is 'model' or 'moderated'.")
         if cov_type == "linearized" and dependence.design is None:
             raise OptionError("cov_type='linearized' is for a sample: give weights= or psu=.")
-        if cov_type in (None, "moderated"):
+        if is_default := cov_type in (None, "moderated"):
             is_doubted = fit.departs or dependence.design is not None
-            is_doubted |= bool(dependence.random) and fit.family.is_least_squares
+            is_doubted |= bool(dependence.random) and (
+                fit.family.is_least_squares or fit.may_misfit
+            )
             cov_type = "moderated" if is_doubted and not fit.is_exact else "model"
         assert cov_type is not None
-        return cls(fit, cov_type)
+        return cls(fit, cov_type, is_default)
 
     @property
     def is_empirical(self) -> bool:
@@ -184,7 +187,14 @@ class Variance:
 
     @cached_property
     def estimates(self) -> Estimates:
-        return as_estimates(self.fit, *self.in_parameters)
+        return as_estimates(self.fit, self.checked.covariance, *self.in_parameters[1:])
+
+    @cached_property
+    def checked(self) -> wald.Checked:
+        covariance = self.in_parameters[0]
+        if not self.is_default:
+            return wald.Checked(covariance, [])
+        return wald.checked(self.fit, covariance + wald.from_boundary(self.fit))
 
     @cached_property
     def in_parameters(self) -> Covariance:
@@ -260,10 +270,10 @@ class Variance:
         df = mixed.doubt(fit, lambda at: np.diag(mixed.inverse_under(fit, at))[:linear]).cautious_df
         covariance = fit.scale * fit.inverse + mixed.through_variances(fit)
         if self.cov_type == "moderated":
-            factors = self._padded(mixed.widening(fit, fit.inverse[:linear]), 1.0)[
-                : len(covariance)
-            ]
-            covariance = covariance * factors * factors[:, None]
+            # In the coefficients, since a B-spline's rests on the rows of one stretch.
+            basis = np.eye(len(covariance)) if fit.terms.basis is None else fit.terms.basis.matrix
+            stretch = np.linalg.pinv(basis) * mixed.widening(fit, basis @ fit.inverse) @ basis
+            covariance = stretch @ covariance @ stretch.T
         return covariance, float(df.min()), self._padded(df, df.min())
 
 

@@ -1,7 +1,8 @@
-"""In a linear mixed model, the errors' variance among the rows that a score rests on.
+"""In a mixed model, the errors' variance among the rows that a score rests on.
 
-With V the outcomes' covariance, a column x has the score x′V⁻¹(y − Xβ), and so a row's error has
-the loading a = V⁻¹x. If row i has the variance σ²ρᵢ, the score's variance gains σ² Σ aᵢ² (ρᵢ − 1).
+With V the working outcomes' covariance and w a row's weight, a column x has the score
+x′V⁻¹(y − Xβ), and so a row's own score has the loading a = V⁻¹x/w. If that has the variance wρ,
+the column's gains Σ a² w (ρ − 1).
 """
 
 import numpy as np
@@ -17,17 +18,18 @@ _VALUES = 2**22  # Held at once.
 def spread_sums(
     rows: Rows, family: Family, coefficients: np.ndarray, parts: Components, columns: np.ndarray
 ) -> np.ndarray:
-    """With e a conditional residual over σ, and h its leverage: Σ a², Σ a² e², Σ a² (1 − h) and
-    Σ a⁴ (1 − h)², for a = σ²V⁻¹x. Each row of `columns` combines the model's into an x. The first
-    entries are for a = 1, and h is that of the factor with most levels.
+    """With r a row's conditional score, and h its leverage: Σ a²w, Σ a²r², Σ a²w (1 − h) and
+    Σ (a²w (1 − h))², all times any σ². Each row of `columns` combines the model's into an x. The
+    first entries are for a = 1, and h is that of the factor with most levels.
     """
     (found, laplace), first = (
         posteriors(rows, family, coefficients, parts),
         rows.sample.groupings[0],
     )
     loadings, counts, scale = found.loadings[: len(first.z)], rows.outcome.counts, parts.scale
-    squares = scale * (found.residual / counts) ** 2
-    rest = np.maximum(1 - scale * ((loadings / counts) ** 2).sum(axis=0), 0.0)
+    weight = np.maximum(found.weight / counts, 1e-100)
+    rest = np.maximum(weight - ((loadings / counts) ** 2).sum(axis=0), 0.0)
+    terms = scale * np.array([weight, (found.residual / counts) ** 2, rest, scale * rest**2])
 
     def given_others(x: np.ndarray) -> np.ndarray:
         """V⁻¹x, if further factors' effects were known."""
@@ -38,13 +40,13 @@ def spread_sums(
             )
         return product
 
-    terms = np.array([np.ones(len(rows)), squares, rest, rest**2]) * counts
+    terms *= counts
     sums = [terms.sum(axis=1)[None]]
     for some in np.array_split(columns, min(len(columns) * len(rows) // _VALUES + 1, len(columns))):
         a = given_others(rows.matrix.products(some))
         if laplace is not None:
             moves = laplace.solve(laplace.crossing.sums(laplace.entries, a)).T
             a -= given_others((moves[:, laplace.crossing.columns] * laplace.entries).sum(axis=1))
-        a = (scale * a / counts) ** 2
+        a = (a / (weight * counts)) ** 2
         sums.append(np.column_stack([a @ terms[:3].T, a**2 @ terms[3]]))
     return np.vstack(sums).T

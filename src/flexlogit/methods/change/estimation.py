@@ -247,11 +247,11 @@ def _like(variance: Variance, fit: Fit, columns: Columns) -> Estimates:
     best = variance.fit
     if best.dependence:
         fit = replace(fit, serial=fit.serial or best.serial, design_effects=best.design_effects)
-        return Variance(fit, variance.cov_type).estimates
+        return replace(variance, fit=fit).estimates
     if variance.is_family:
         return as_estimates(fit, variance.scale * fit.inverse, variance.residual_df, None)
     if variance.cov_type != "moderated":
-        return Variance(fit, variance.cov_type).estimates
+        return replace(variance, fit=fit).estimates
     own_df, count = variance.estimates.own_df, len(columns(np.zeros((2, 0))))
     both = variance.rows.total(_excess_gram, best.scale, fit.terms.extras, columns)
     kept = np.r_[:count, len(both) - fit.coefficients.size + count : len(both)]

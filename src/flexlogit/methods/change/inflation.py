@@ -52,13 +52,19 @@ def inflation(
     step: Step,
 ) -> Inflation:
     fit, df = variance.fit, variance.residual_df
-    dependence = fit.dependence
+    dependence, far = fit.dependence, variance.scale
     if dependence:
         df = float(np.min(step.estimates.df(np.eye(1, step.estimates.values.size, step.column))))
-    if dependence.random and not fit.family.has_scale:
-        return Inflation(fit.scale, fit.scale, df)
-    if not dependence and variance.is_family:
-        return Inflation(variance.scale, variance.scale, df)
+    if dependence.random:  # Its covariance is the model's, and so shows no design effect.
+        far, is_even = fit.scale, not fit.family.has_scale
+    elif dependence:
+        squares, weight = fit.sweep.moments
+        pearson = squares / weight * fit.observations / max(fit.residual_df, 1.0)
+        far, is_even = max(step.design_effect, pearson), not jumps
+    else:
+        is_even = variance.is_family
+    if is_even:
+        return Inflation(far, far, df)
     # The nearest n^⅔ rows: that rate balances a local variance's bias against its noise.
     (low,), (high,) = around(candidates, [change.location], 0.5 * fit.observations ** (-1 / 3))
     edges = np.array(
@@ -66,15 +72,9 @@ def inflation(
     )
     *sides, nearest = relative_variances(fit, edges[0], edges[1], change.group).tolist()
     widest = max(*sides, nearest) or 1.0
-    if dependence.random:  # Its covariance is the model's, and so shows no design effect.
-        return Inflation(fit.scale, fit.scale * widest, df)
     if dependence:
-        squares, weight = fit.sweep.moments
-        far = max(
-            step.design_effect, squares / weight * fit.observations / max(fit.residual_df, 1.0)
-        )
-        return Inflation(far, far * widest if jumps else far, df)
-    far = variance.scale * (max(sides) or 1.0)
+        return Inflation(far, far * widest, df)
+    far *= max(sides) or 1.0
     near = variance.scale * widest if jumps else step.design_effect
     return Inflation(far, near if near > 0 else far, df)
 

@@ -145,17 +145,24 @@ def _largest_and_total(at: Residuals) -> tuple[float, float]:
 
 
 def _wild_rows(at: Residuals, family: Family, cut: float) -> np.ndarray:
-    """Their z and outcomes, and the outcomes that the others predict: at η − h r/(w (1 − h))."""
+    """Their `_marks`, and the outcomes that the others predict: at η − h r/(w (1 − h))."""
     rows, outcome = np.flatnonzero(_squares(at) > cut), at.rows.outcome
     leverage = np.minimum(at.leverage[rows], 0.9)
     eta = at.eta[rows] - leverage / (1 - leverage) * at.residual[rows] / at.weight[rows]
     mean = outcome.trials[rows] * family.mean(eta)
     usual = mean if family.has_scale else np.rint(mean)
-    return np.array([at.rows.carried[0, rows], outcome.y[rows], usual])
+    return np.vstack([_marks(at.rows, rows), usual])
+
+
+def _marks(rows: Rows, places: np.ndarray) -> np.ndarray:
+    """z first. They tell a row from those tied with it, in its own chunk and in others."""
+    outcome = rows.outcome
+    return np.array([rows.carried[0, places], places, outcome.y[places], outcome.trials[places]])
 
 
 def _tame(wild: np.ndarray, rows: Rows) -> Rows:
-    usual, y = {(z, own): other for z, own, other in wild.T.tolist()}, rows.outcome.y.copy()
-    for row in np.flatnonzero(np.isin(rows.carried[0], wild[0])).tolist():
-        y[row] = usual.get((rows.carried[0, row], y[row]), y[row])
+    wild, y = wild[:, wild[1] < len(rows)], rows.outcome.y.copy()
+    places = wild[1].astype(np.int64)
+    is_here = (_marks(rows, places) == wild[:-1]).all(axis=0)
+    y[places[is_here]] = wild[-1, is_here]
     return replace(rows, outcome=replace(rows.outcome, y=y))
