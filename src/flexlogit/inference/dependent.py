@@ -76,9 +76,10 @@ class _ByUnit(Hypotheses):
             model.df / (model.df + 10 * t.size),
         )
         smoothings = Smoothings(directions)
-        return smoothings.p_value(
-            smoothings.evidence(rlrt.standardised(table, variance, trust)).max()
-        )
+        # A few units in a thin tail can make the correlations anything, and whitening by those
+        # inflates every score. So the evidence must also stand with the working model's.
+        found = (smoothings.evidence(rlrt.standardised(table, variance, t)) for t in (trust, 0.0))
+        return smoothings.p_value(np.minimum(*found).max())
 
 
 class _InSeries(Hypotheses):
