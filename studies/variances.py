@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.special import expit
 
 import flexlogit as fl
-from studies.bounds import UNBOUNDED, Bound, Known, at_most
+from studies.bounds import AT_MOST_SIZE, UNBOUNDED, Bound, Known, at_most
 from studies.tables import Table
 
 SIZE = (3.5, 7.0)
@@ -50,6 +50,30 @@ def rejections(rng, case, n):
     }
 
 
+def skewed_covariate(rng, outcome, weighted, n):
+    u, e = rng.lognormal(size=n), rng.normal(size=n)
+    y = {"SD √u": e * u**0.5, "SD u": e * u, "0/1": e > 0, "rare 0/1": e > 1.3}[outcome]
+    model = fl.smooth(
+        "y ~ s(u)", pd.DataFrame({"y": 1.0 * y, "u": u, "w": rng.lognormal(0, 0.5, n)}),
+        family="binomial" if y.dtype == bool else "gaussian", weights="w" if weighted else None,
+        n_jobs=1,
+    )  # fmt: skip
+    term, curve = model.smooths.iloc[0], model.curve("u", scale="link")
+    return {
+        "any effect": term.p_value <= 0.05,
+        "non-linear": term.p_nonlinear <= 0.05,
+        "band leaves 0": curve.band_low.max() > 0 or curve.band_high.min() < 0,
+    }
+
+
+def heavy_rows(rng, shape):
+    trials = (30 * rng.lognormal(0, 0.5, 300)).astype(int) + 2
+    y = np.rint(trials * expit(rng.normal(size=300) * (trials / 80) ** 2))
+    data = pd.DataFrame({"y": y, "m": trials, "z": rng.uniform(size=300)})
+    test = fl.change_test("y ~ 1", data, "z", trials="m", shape=shape, draws=199, n_jobs=1)
+    return {"rejected": test.p_value <= 0.05}
+
+
 CASES = (
     "equal",
     "noisy group",
@@ -84,5 +108,33 @@ TABLES = [
         ],
         quick=[{"case": ("noisy group", "unequal trials"), "n": 200}],
         quick_runs=200,
+    ),
+    Table(
+        "Curves in a skewed covariate",
+        "Rejections (%) at 5%, where a lognormal u has no effect on the mean. A measurement's SD "
+        "grows with u. Any sampling weights are lognormal, and unrelated to the rest.",
+        skewed_covariate,
+        [
+            {"outcome": outcome, "weighted": weighted, "n": n}
+            for outcome, weighted in (
+                ("SD √u", False),
+                ("SD u", False),
+                ("SD √u", True),
+                ("0/1", True),
+                ("rare 0/1", True),
+            )
+            for n in (80, 300, 3_000)
+        ],
+        300,
+        bounds=[Bound(("any effect", "non-linear", "band leaves 0"), AT_MOST_SIZE)],
+    ),
+    Table(
+        "Counts whose largest rows vary most",
+        "Rejections (%) at 5% by `change_test`, in 300 rows with no change. The SD of a row's log "
+        "odds grows with the square of its trials, which are lognormal.",
+        heavy_rows,
+        [{"shape": "step"}, {"shape": "segmented"}],
+        600,
+        bounds=[Bound("rejected", AT_MOST_SIZE)],
     ),
 ]

@@ -362,6 +362,7 @@ def test_a_kink_is_located_in_many_series():
         ("2030/independent/33/cluster", 0),  # A curve with too few values to test.
         ("2030/panel/43/placebo-change_test", 28),  # A row of few trials, tied with a wild one.
         ("2030/independent/164/threshold", 0),  # A covariate beside its nearly straight log.
+        ("2030/independent/50/smooth", 0),  # A varying coefficient of a column with many knots.
     ],
 )
 def test_hard_problems_pass_every_check(name, draw):

@@ -103,3 +103,31 @@ def test_a_curve_weighted_for_unequal_trials_reports_a_curves_likelihood():
     data["y"] = rng.binomial(data.m.astype(int), 1 / (1 + np.exp(-eta)))
     curve, line = (fl.smooth(each, data, trials="m") for each in ("y ~ s(u)", "y ~ u"))
     assert curve.smooths["edf"].item() < 10 and curve.deviance < line.deviance / 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_that_grows_with_a_skewed_covariate_is_no_curve(seed):
+    rng = np.random.default_rng(seed)
+    u = rng.lognormal(size=3_000)
+    data = pd.DataFrame({"y": u * rng.normal(size=u.size), "u": u})
+    term = fl.smooth("y ~ s(u)", data, family="gaussian").smooths.iloc[0]
+    assert term.edf < 6
+    assert min(term.p_value, term.p_nonlinear) > 0.01
+
+
+def test_a_wave_in_the_quiet_rows_is_found_beside_a_noisy_tail():
+    rng = np.random.default_rng(0)
+    u = rng.lognormal(size=3_000)
+    data = pd.DataFrame({"y": np.sin(3 * np.log1p(u)) + u * rng.normal(size=u.size), "u": u})
+    model, at = fl.smooth("y ~ s(u)", data, family="gaussian"), np.array([0.2, 0.7, 1.5, 3.0])
+    assert model.smooths.p_nonlinear.item() < 1e-3
+    np.testing.assert_allclose(model.predict({"u": at}), np.sin(3 * np.log1p(at)), atol=0.3)
+
+
+def test_sampling_weights_make_no_curves_in_a_skewed_covariate():
+    rng, p_values = np.random.default_rng(0), []
+    for _ in range(15):
+        u, w = rng.lognormal(0, [[1.0], [0.5]], (2, 4_000))
+        data = pd.DataFrame({"y": rng.integers(2, size=u.size), "u": u, "w": w})
+        p_values.append(fl.smooth("y ~ s(u)", data, weights="w").smooths.p_value.item())
+    assert stats.kstest(p_values, "uniform", alternative="greater").pvalue > 0.01

@@ -1,4 +1,5 @@
-"""Smoothing for dependent rows, in turns with the variance of their scores.
+"""Smoothing for rows that are dependent or unequally noisy, in turns with the variance of their
+scores.
 
 The estimates stay those of independent rows. Only the penalties allow for the dependence.
 """
@@ -11,8 +12,10 @@ from flexlogit.engine.algebra import each_part
 from flexlogit.fitting.correlation import Serial
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
+from flexlogit.fitting.rows import Residuals
 from flexlogit.fitting.serial import SerialModel, estimate_serial
 from flexlogit.fitting.smoothing import Noise, Smoother
+from flexlogit.fitting.spread import Spread
 from flexlogit.fitting.units import UnitModel
 
 _MOST_TURNS = 5
@@ -32,9 +35,16 @@ def with_noise(fit: Fit, earlier: Serial | None = None) -> tuple[Fit, Noise | No
         noise = Noise(model.variance(fit.serial.centre[0], fit.serial.restricted_scale))
     elif fit.dependence.design is not None and not fit.is_exact:
         noise = fit.units.noise
-    else:
+    elif fit.spread is None:
         noise = Noise(fit.scale * fit.information)
+    else:
+        gram = fit.residuals.total(_spread_gram, fit.spread)
+        noise = Noise(fit.scale * fit.likelihood.in_parameters(gram))
     return replace(fit, design_effects=_design_effects(fit, noise)), noise
+
+
+def _spread_gram(at: Residuals, spread: Spread) -> np.ndarray:
+    return at.rows.gram(at.weight * spread.at(at.rows.matrix))
 
 
 def _design_effects(fit: Fit, noise: Noise) -> dict[str, float]:

@@ -126,6 +126,8 @@ def refit(start: Fit, is_level: bool = False) -> Fit:
     if dependence.design or (dependence.is_series and start.terms.adaptive):
         return dependent.settled(start)
     found = _independent(start, is_level)
+    if found.chases_noise:
+        return dependent.settled(found)
     return dependent.with_noise(found)[0] if dependence.is_series else found
 
 
@@ -136,7 +138,7 @@ def _independent(start: Fit, is_level: bool) -> Fit:
         smoother = Smoother(fit.likelihood, terms, fit.observations, scale, fit.least_scale)
         is_first = fit is start and is_level
         parameters, penalty = smoother.settle(fit.parameters, fit.penalty, is_first)
-        return replace(fit, parameters=parameters, penalty=penalty)
+        return replace(fit, parameters=parameters, penalty=penalty, design_effects={})
 
     def weighted(fit: Fit, dispersion: Dispersion) -> Fit:
         likelihood = Likelihood(chunks.derive(dispersion.reweighted, family), family, terms.basis)

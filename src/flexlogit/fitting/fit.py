@@ -17,9 +17,11 @@ from flexlogit.fitting.likelihood import Likelihood, Sweep
 from flexlogit.fitting.rows import Residuals, Rows
 from flexlogit.fitting.sample import Dependence
 from flexlogit.fitting.smoothing import stiff_penalty
+from flexlogit.fitting.spread import Spread, cell_sums
 from flexlogit.fitting.terms import Span, Terms
 
 _MOST_EXCESS = 1.2  # In the variance of the scores, which is a tenth in a standard error.
+_MOST_NOISE = 1.5  # Of the rows, averaged by leverage, over their common variance.
 _MOST_CENTRED = 5e6  # Entries of the model matrix.
 _MOST_WEIGHT = 10.0  # Of a trial near a bound, over that of one at the overall mean.
 
@@ -119,6 +121,21 @@ class Fit:
         if self.known or not is_tested or self.residual_df < 1 or self.dependence.is_weighted:
             return None
         return estimate_dispersion(self._weighted_by_variance(1e12).residuals, self.family)
+
+    @cached_property
+    def spread(self) -> Spread | None:
+        """Of measurements that are noisier along some stretch of a curve."""
+        if not (self.family.has_scale and self.terms.spans) or self.known or self.is_exact:
+            return None
+        return Spread.of(*self.residuals.total(_cell_sums, self.scale, len(self.terms.names)))
+
+    @property
+    def chases_noise(self) -> bool:
+        """Whether the rows with the leverage are so noisy that REML takes them for signal."""
+        if self.spread is None or not self.terms.adaptive:
+            return False
+        noise, leverage = self.residuals.total(_leveraged, self.spread)
+        return bool(noise > _MOST_NOISE * leverage)
 
     @property
     def fitted_share(self) -> float:
@@ -276,6 +293,16 @@ def _several_trials(rows: Rows) -> int:
 
 def _moments(at: Residuals) -> np.ndarray:
     return np.array([at.total(at.residual**2), at.total(at.weight * (1 - at.leverage))])
+
+
+def _cell_sums(at: Residuals, scale: float, linear: int) -> tuple[np.ndarray, np.ndarray]:
+    matrix = at.rows.matrix
+    squares = at.residual**2 / (scale * at.weight * (1 - at.leverage))
+    return cell_sums(matrix, at.rows.outcome.counts, squares), matrix.pieces.first >= linear
+
+
+def _leveraged(at: Residuals, spread: Spread) -> np.ndarray:
+    return np.array([at.total(at.leverage * spread.at(at.rows.matrix)), at.total(at.leverage)])
 
 
 def _pearson(at: Residuals) -> float:

@@ -69,7 +69,8 @@ def misfits(fit: Fit, bands: list[int]) -> list[bool]:
     if not bands or fit.is_exact:
         return [False] * len(bands)
     family = fit.family.expected
-    found, arguments = [], (family, fit.coefficients, fit.departs, fit.scale, bands)
+    departs = fit.departs or fit.dependence.is_weighted  # Whose dispersion is not estimated.
+    found, arguments = [], (family, fit.coefficients, departs, fit.scale, bands)
     for score, weight, squares, fourths in fit.rows.total(_fine_sums, *arguments):
         variance = np.maximum(weight, squares)  # Or a noisy stretch would pass for detail.
         variance *= max([fit.scale, *fit.design_effects.values()]) / fit.scale

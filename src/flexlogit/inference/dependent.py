@@ -63,7 +63,11 @@ class _ByUnit(Hypotheses):
         else:
             move, held = self.way_to_null(span, working, assumed), _left_out(fit, span, assumed)
             null = UnitVariance(UnitModel(fit, move, held))
-            variance, df, alone = null.added(contrasts @ working.adjust, scores)
+            loadings = contrasts @ working.adjust
+            variance, df, alone = null.added(loadings, scores)
+            if null.spread is not None:  # A noisy row's own residual is then the best guide.
+                least = np.einsum("ij,ij->i", loadings @ null.meat, loadings)
+                np.fill_diagonal(variance, np.maximum(np.diag(variance), least))
             variance = (
                 variance
                 + contrasts @ self.score_variance(span, working, 0 * fit.information) @ contrasts.T

@@ -183,7 +183,8 @@ class Hypotheses:
         if variance.cov_type == "moderated":
             # A curve that chases noisy rows hides their residuals, so these lean toward the null's.
             trust, modelled, at_fit = rows.moderation.T
-            squares = (rows.residual - _TOWARD_NULL * shift) ** 2 / rest
+            toward = _TOWARD_NULL if fit.spread is None else 1.0
+            squares = (rows.residual - toward * shift) ** 2 / rest
             at_null = trust * squares + (1 - trust) * modelled
             own += adjusted * (np.maximum(at_null, left_out**2 / ONE_ROW) - at_fit) @ adjusted.T
             adjusted, left_out = adjusted[:, :0], left_out[:0]

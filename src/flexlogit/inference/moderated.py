@@ -22,6 +22,7 @@ from flexlogit.families import Family
 from flexlogit.fitting.dispersion import Dispersion, modelled_variances
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Residuals
+from flexlogit.fitting.spread import Spread
 
 ONE_ROW = 6.0  # The most that a single row may add to any squared z statistic.
 _PRIOR_ROWS, _PRIOR_ROWS_PER_SKEW = 2.0, 15.0
@@ -86,9 +87,12 @@ def prior_rows(skew: float) -> float:
     return _PRIOR_ROWS + _PRIOR_ROWS_PER_SKEW * skew**2
 
 
-def _moderate(rows: Standardised, scale: float, skew: float, widening: np.ndarray) -> Variances:
+def _moderate(
+    rows: Standardised, scale: float, skew: float, widening: np.ndarray, spread: Spread | None
+) -> Variances:
     """`widening` are the coefficients of the spread's own regression, in its standard errors."""
-    at, modelled = rows.at, scale * rows.modelled
+    at = rows.at
+    modelled = rows.modelled * (scale if spread is None else scale * spread.at(at.rows.matrix))
     leverage, rest = at.leverage, 1 - at.leverage
     trust = rest / (rest + prior_rows(skew) * leverage)
     wider = at.rows.matrix.times(widening) * np.sqrt(at.weight / leverage)
@@ -104,11 +108,16 @@ def _moderate(rows: Standardised, scale: float, skew: float, widening: np.ndarra
 def moderated_variances(fit: Fit) -> Chunks[Variances]:
     rows = fit.residuals.derive(_standardise, fit.family.at(fit.parameters), fit.dispersion)
     inverse, is_scaled = fit.likelihood.in_coefficients(fit.inverse), fit.family.is_least_squares
-    return moderated(rows, fit.observations, inverse, fit.scale, is_scaled)[0]
+    return moderated(rows, fit.observations, inverse, fit.scale, is_scaled, fit.spread)[0]
 
 
 def moderated(
-    rows: Chunks[Standardised], count: float, inverse: np.ndarray, scale: float, is_scaled: bool
+    rows: Chunks[Standardised],
+    count: float,
+    inverse: np.ndarray,
+    scale: float,
+    is_scaled: bool,
+    spread: Spread | None,
 ) -> tuple[Chunks[Variances], float]:
     """And the skewness. Unless it `is_scaled` by `scale`, the model is scaled to the residuals."""
     squares, weight, cubes, powers, distance = rows.total(_moments, np.sqrt(scale))
@@ -117,7 +126,7 @@ def moderated(
     across, level, (total, total_squares) = rows.total(_spread_sums, distance / count + 1e-300)
     sd = np.sqrt(max(total_squares / count - (total / count) ** 2, 1e-12))
     widening = inverse[:, : across.size] @ (across - total / count * level) / sd
-    return rows.derive(_moderate, max(ratio, 1e-4) * scale, skew, widening), float(skew)
+    return rows.derive(_moderate, max(ratio, 1e-4) * scale, skew, widening, spread), float(skew)
 
 
 def _noise(rows: Variances, inverse: np.ndarray) -> np.ndarray:

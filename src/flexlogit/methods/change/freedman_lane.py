@@ -48,11 +48,11 @@ class FreedmanLane:
             self.spread = root * spreads(self.pearson, self.cuts)
             self.above, self.overall, features = _studentising(contrasts, x, self.powers)
             self.observed_scale = 1.0
-        else:  # The model's moments, times each draw's own mean square.
+        else:  # The model's moments, times each draw's own Σr² over its expected value.
             self.spread = np.sqrt(np.maximum(model[0][rows], 1e-200))
             self.overall = np.concatenate([each for each in model[1] if each is not None])[:, None]
             self.above = np.zeros((len(self.overall) // self.cuts.size, self.cuts.size, 0))
-            features = 1 / (rows.size * self.spread[None] ** 2)
+            features = np.full((1, rows.size), 1 / (self.spread @ self.spread))
             self.observed_scale = max(float(np.sqrt(features[0] @ residual**2)), 1e-300)
         self.features = packed(features)
         standard = residual / self.spread
