@@ -52,11 +52,16 @@ def rejections(rng, case, n):
 
 def skewed_covariate(rng, outcome, weighted, n):
     u, e = rng.lognormal(size=n), rng.normal(size=n)
-    y = {"SD √u": e * u**0.5, "SD u": e * u, "0/1": e > 0, "rare 0/1": e > 1.3}[outcome]
+    y, family = {
+        "SD √u": (e * u**0.5, "gaussian"),
+        "SD u": (e * u, "gaussian"),
+        "counts": (rng.poisson(10 * rng.gamma(10 / u, u / 10)), "poisson"),
+        "0/1": (e > 0, "binomial"),
+        "rare 0/1": (e > 1.3, "binomial"),
+    }[outcome]
     model = fl.smooth(
         "y ~ s(u)", pd.DataFrame({"y": 1.0 * y, "u": u, "w": rng.lognormal(0, 0.5, n)}),
-        family="binomial" if y.dtype == bool else "gaussian", weights="w" if weighted else None,
-        n_jobs=1,
+        family=family, weights="w" if weighted else None, n_jobs=1,
     )  # fmt: skip
     term, curve = model.smooths.iloc[0], model.curve("u", scale="link")
     return {
@@ -112,13 +117,15 @@ TABLES = [
     Table(
         "Curves in a skewed covariate",
         "Rejections (%) at 5%, where a lognormal u has no effect on the mean. A measurement's SD "
-        "grows with u. Any sampling weights are lognormal, and unrelated to the rest.",
+        "grows with u, as does a count's. Any sampling weights are lognormal, and unrelated to "
+        "the rest.",
         skewed_covariate,
         [
             {"outcome": outcome, "weighted": weighted, "n": n}
             for outcome, weighted in (
                 ("SD √u", False),
                 ("SD u", False),
+                ("counts", False),
                 ("SD √u", True),
                 ("0/1", True),
                 ("rare 0/1", True),

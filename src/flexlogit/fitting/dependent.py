@@ -4,15 +4,16 @@ scores.
 The estimates stay those of independent rows. Only the penalties allow for the dependence.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from flexlogit.engine.algebra import each_part
 from flexlogit.fitting.correlation import Serial
+from flexlogit.fitting.dispersion import Modelled
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
-from flexlogit.fitting.rows import Residuals
 from flexlogit.fitting.serial import SerialModel, estimate_serial
 from flexlogit.fitting.smoothing import Noise, Smoother
 from flexlogit.fitting.spread import Spread
@@ -32,19 +33,31 @@ def with_noise(fit: Fit, earlier: Serial | None = None) -> tuple[Fit, Noise | No
         return replace(fit, design_effects={}), None
     if fit.serial is not None:
         model = SerialModel(fit, fit.serial)
-        noise = Noise(model.variance(fit.serial.centre[0], fit.serial.restricted_scale))
+        variance = model.variance(fit.serial.centre[0], fit.serial.restricted_scale)
+        if fit.chases_noise:
+            variance = variance + _meat(fit, _excess_gram)
+        noise = Noise(variance)
     elif fit.dependence.design is not None and not fit.is_exact:
         noise = fit.units.noise
     elif fit.spread is None:
         noise = Noise(fit.scale * fit.information)
     else:
-        gram = fit.residuals.total(_spread_gram, fit.spread)
-        noise = Noise(fit.scale * fit.likelihood.in_parameters(gram))
+        noise = Noise(_meat(fit, _spread_gram))
     return replace(fit, design_effects=_design_effects(fit, noise)), noise
 
 
-def _spread_gram(at: Residuals, spread: Spread) -> np.ndarray:
-    return at.rows.gram(at.weight * spread.at(at.rows.matrix))
+def _spread_gram(part: Modelled, spread: Spread, extras: int) -> np.ndarray:
+    rows = part.at.rows
+    return rows.gram(part.variances * spread.at(rows.matrix, least=1e-3), extras)
+
+
+def _excess_gram(part: Modelled, spread: Spread, extras: int) -> np.ndarray:
+    rows = part.at.rows
+    return rows.gram(part.variances * (spread.at(rows.matrix) - 1), extras)
+
+
+def _meat(fit: Fit, gram: Callable[..., np.ndarray]) -> np.ndarray:
+    return fit.likelihood.in_parameters(fit.modelled.total(gram, fit.spread, fit.terms.extras))
 
 
 def _design_effects(fit: Fit, noise: Noise) -> dict[str, float]:

@@ -6,6 +6,7 @@ binomial. A single trial cannot depart from its family, and keeps the factor 1.
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,6 +55,35 @@ def modelled_variances(at: Residuals, family: Family, dispersion: Dispersion | N
     if dispersion is not None:
         modelled = modelled * dispersion.factors(family, at.rows.outcome, at.eta)
     return modelled
+
+
+class Modelled(NamedTuple):
+    at: Residuals
+    variances: np.ndarray  # Of the rows' scores.
+
+
+def _unscaled(at: Residuals, family: Family, dispersion: Dispersion | None) -> Modelled:
+    return Modelled(at, modelled_variances(at, family, dispersion))
+
+
+def _scaled(rows: Modelled, scale: float) -> Modelled:
+    return Modelled(rows.at, scale * rows.variances)
+
+
+def _squares(rows: Modelled) -> tuple[float, float]:
+    at, variances = rows
+    return at.total(at.residual**2), at.total(variances * (1 - at.leverage))
+
+
+def modelled_rows(
+    residuals: Chunks[Residuals], family: Family, dispersion: Dispersion | None, scale: float
+) -> Chunks[Modelled]:
+    """Scaled to the residuals, as least squares' own `scale` already is."""
+    rows = residuals.derive(_unscaled, family, dispersion)
+    if not family.is_least_squares:
+        squares, expected = rows.total(_squares)
+        scale = max(squares / expected, 1e-4 * scale)
+    return rows.derive(_scaled, scale)
 
 
 def _shapes(family: Family, outcome: Outcome, mean: np.ndarray) -> np.ndarray:

@@ -12,12 +12,12 @@ from flexlogit.families import Family, Outcome
 from flexlogit.fitting import separation
 from flexlogit.fitting.conditional.likelihood import Conditioned
 from flexlogit.fitting.correlation import Serial
-from flexlogit.fitting.dispersion import Dispersion, estimate_dispersion
+from flexlogit.fitting.dispersion import Dispersion, Modelled, estimate_dispersion, modelled_rows
 from flexlogit.fitting.likelihood import Likelihood, Sweep
 from flexlogit.fitting.rows import Residuals, Rows
 from flexlogit.fitting.sample import Dependence
 from flexlogit.fitting.smoothing import stiff_penalty
-from flexlogit.fitting.spread import Spread, cell_sums
+from flexlogit.fitting.spread import Spread
 from flexlogit.fitting.terms import Span, Terms
 
 _MOST_EXCESS = 1.2  # In the variance of the scores, which is a tenth in a standard error.
@@ -123,19 +123,30 @@ class Fit:
         return estimate_dispersion(self._weighted_by_variance(1e12).residuals, self.family)
 
     @cached_property
+    def modelled(self) -> Chunks[Modelled]:
+        return modelled_rows(
+            self.residuals, self.family.at(self.parameters), self.dispersion, self.scale
+        )
+
+    @cached_property
     def spread(self) -> Spread | None:
-        """Of measurements that are noisier along some stretch of a curve."""
-        if not (self.family.has_scale and self.terms.spans) or self.known or self.is_exact:
+        return self.spread_among(self.observations)
+
+    def spread_among(self, units: float) -> Spread | None:
+        """If the rows, worth so many independent ones, are noisier along part of a curve."""
+        is_free = self.family.distribution.variance != "exact" and not self.known
+        if not (is_free and self.terms.spans) or self.is_exact:
             return None
-        return Spread.of(*self.residuals.total(_cell_sums, self.scale, len(self.terms.names)))
+        if not (self.departs or self.dependence.is_weighted):
+            return None
+        return Spread.of(self.modelled, len(self.terms.names), units / self.observations)
 
     @property
     def chases_noise(self) -> bool:
         """Whether the rows with the leverage are so noisy that REML takes them for signal."""
         if self.spread is None or not self.terms.adaptive:
             return False
-        noise, leverage = self.residuals.total(_leveraged, self.spread)
-        return bool(noise > _MOST_NOISE * leverage)
+        return self.spread.at_leverage(self.residuals) > _MOST_NOISE
 
     @property
     def fitted_share(self) -> float:
@@ -293,16 +304,6 @@ def _several_trials(rows: Rows) -> int:
 
 def _moments(at: Residuals) -> np.ndarray:
     return np.array([at.total(at.residual**2), at.total(at.weight * (1 - at.leverage))])
-
-
-def _cell_sums(at: Residuals, scale: float, linear: int) -> tuple[np.ndarray, np.ndarray]:
-    matrix = at.rows.matrix
-    squares = at.residual**2 / (scale * at.weight * (1 - at.leverage))
-    return cell_sums(matrix, at.rows.outcome.counts, squares), matrix.pieces.first >= linear
-
-
-def _leveraged(at: Residuals, spread: Spread) -> np.ndarray:
-    return np.array([at.total(at.leverage * spread.at(at.rows.matrix)), at.total(at.leverage)])
 
 
 def _pearson(at: Residuals) -> float:

@@ -42,6 +42,10 @@ class _ByUnit(Hypotheses):
     units' residuals at the null.
     """
 
+    @cached_property
+    def _is_uneven(self) -> bool:
+        return self.fit.spread_among(self.variance.unit_model.count) is not None
+
     def tested(self, place: int, assumed: np.ndarray, tested: np.ndarray) -> float:
         fit, span, working = self.fit, self.fit.terms.spans[place], self.working[place]
         if fit.family.is_bounded and not fit.family.is_null:
@@ -65,7 +69,7 @@ class _ByUnit(Hypotheses):
             null = UnitVariance(UnitModel(fit, move, held))
             loadings = contrasts @ working.adjust
             variance, df, alone = null.added(loadings, scores)
-            if null.spread is not None:  # A noisy row's own residual is then the best guide.
+            if self._is_uneven:  # A noisy unit's own residual is then the best guide.
                 least = np.einsum("ij,ij->i", loadings @ null.meat, loadings)
                 np.fill_diagonal(variance, np.maximum(np.diag(variance), least))
             variance = (

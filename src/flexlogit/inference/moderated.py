@@ -18,8 +18,7 @@ import numpy as np
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.jit import kernel
 from flexlogit.engine.rowmath import packed
-from flexlogit.families import Family
-from flexlogit.fitting.dispersion import Dispersion, modelled_variances
+from flexlogit.fitting.dispersion import Modelled
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.rows import Residuals
 from flexlogit.fitting.spread import Spread
@@ -45,7 +44,7 @@ class Variances:
 @dataclass(frozen=True)
 class Standardised:
     at: Residuals
-    modelled: np.ndarray  # Up to a constant factor.
+    modelled: np.ndarray
     distance: np.ndarray  # The size of the studentised residual.
 
     @classmethod
@@ -53,16 +52,14 @@ class Standardised:
         return cls(at, modelled, np.abs(at.residual) / np.sqrt(modelled * (1 - at.leverage)))
 
 
-def _standardise(at: Residuals, family: Family, dispersion: Dispersion | None) -> Standardised:
-    return Standardised.of(at, modelled_variances(at, family, dispersion))
+def _standardise(rows: Modelled) -> Standardised:
+    return Standardised.of(*rows)
 
 
 def _moments(rows: Standardised, unit: float) -> np.ndarray:
-    at, modelled = rows.at, rows.modelled
-    residual = at.residual / unit
-    squares = residual**2
-    parts = squares, modelled * (1 - at.leverage), squares * residual, modelled**1.5, rows.distance
-    return np.array([at.total(each) for each in parts])
+    residual, modelled = rows.at.residual / unit, rows.modelled / unit**2
+    parts = residual**2 * residual, modelled * np.sqrt(modelled), rows.distance
+    return np.array([rows.at.total(each) for each in parts])
 
 
 def _spread(rows: Standardised, typical: float) -> np.ndarray:
@@ -88,11 +85,11 @@ def prior_rows(skew: float) -> float:
 
 
 def _moderate(
-    rows: Standardised, scale: float, skew: float, widening: np.ndarray, spread: Spread | None
+    rows: Standardised, skew: float, widening: np.ndarray, spread: Spread | None
 ) -> Variances:
     """`widening` are the coefficients of the spread's own regression, in its standard errors."""
     at = rows.at
-    modelled = rows.modelled * (scale if spread is None else scale * spread.at(at.rows.matrix))
+    modelled = rows.modelled if spread is None else rows.modelled * spread.at(at.rows.matrix)
     leverage, rest = at.leverage, 1 - at.leverage
     trust = rest / (rest + prior_rows(skew) * leverage)
     wider = at.rows.matrix.times(widening) * np.sqrt(at.weight / leverage)
@@ -106,9 +103,8 @@ def _moderate(
 
 
 def moderated_variances(fit: Fit) -> Chunks[Variances]:
-    rows = fit.residuals.derive(_standardise, fit.family.at(fit.parameters), fit.dispersion)
-    inverse, is_scaled = fit.likelihood.in_coefficients(fit.inverse), fit.family.is_least_squares
-    return moderated(rows, fit.observations, inverse, fit.scale, is_scaled, fit.spread)[0]
+    rows, inverse = fit.modelled.derive(_standardise), fit.likelihood.in_coefficients(fit.inverse)
+    return moderated(rows, fit.observations, inverse, fit.scale, fit.spread)[0]
 
 
 def moderated(
@@ -116,17 +112,15 @@ def moderated(
     count: float,
     inverse: np.ndarray,
     scale: float,
-    is_scaled: bool,
     spread: Spread | None,
 ) -> tuple[Chunks[Variances], float]:
-    """And the skewness. Unless it `is_scaled` by `scale`, the model is scaled to the residuals."""
-    squares, weight, cubes, powers, distance = rows.total(_moments, np.sqrt(scale))
-    ratio = 1.0 if is_scaled else squares / weight
-    skew = cubes / powers / max(ratio, 1e-200) ** 1.5
+    """And the skewness. `scale` is about a squared residual, and keeps their cubes in range."""
+    cubes, powers, distance = rows.total(_moments, np.sqrt(scale))
+    skew = cubes / max(powers, 1e-290)
     across, level, (total, total_squares) = rows.total(_spread_sums, distance / count + 1e-300)
     sd = np.sqrt(max(total_squares / count - (total / count) ** 2, 1e-12))
     widening = inverse[:, : across.size] @ (across - total / count * level) / sd
-    return rows.derive(_moderate, max(ratio, 1e-4) * scale, skew, widening, spread), float(skew)
+    return rows.derive(_moderate, skew, widening, spread), float(skew)
 
 
 def _noise(rows: Variances, inverse: np.ndarray) -> np.ndarray:

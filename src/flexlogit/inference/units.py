@@ -218,14 +218,13 @@ class UnitVariance:
         self.model, self.design, working = model, model.design, model.working
         covariance = model.inverse @ (model.modelled + np.diag(model.fit.roughness)) @ model.inverse
         units = model.chunks.derive(_standardise, working, model.in_columns(covariance))
-        self.spread = model.fit.spread if model.count == model.fit.observations else None
+        spread = model.fit.spread if model.count == model.fit.observations else None
         found, skew = moderated.moderated(
             cast(Chunks[Standardised], units),
             model.count,
             model.in_columns(model.inverse),
             1.0,
-            True,
-            self.spread,
+            spread,
         )
         self.chunks, self.prior_units = (
             found.derive(_completed, working),
