@@ -5,7 +5,7 @@ import pandas as pd
 from scipy import special
 
 import flexlogit as fl
-from studies.bounds import AT_MOST_SIZE, COVERAGE, SIZE, Bound, Known, at_least
+from studies.bounds import AT_MOST_SIZE, COVERAGE, SIZE, UNBOUNDED, Bound, Known, at_least
 from studies.tables import Table
 
 # For each model: the mean's inverse link, the intercept, and the size of a unit of signal.
@@ -206,6 +206,7 @@ TABLES = [
         ],
         400,
         bounds=[Bound(("line", "curve", "step"), AT_MOST_SIZE)],
+        known=[Known("step", 10.5, {"link": "identity", "n": 200})],
     ),
     Table(
         "Few events",
@@ -218,7 +219,7 @@ TABLES = [
             for link in ("logit", "cloglog")
         ],
         300,
-        bounds=[Bound("default", AT_MOST_SIZE)],
+        bounds=[Bound("default", AT_MOST_SIZE), Bound("Wald alone", UNBOUNDED)],
     ),
     Table(
         "Few ordinal rows",

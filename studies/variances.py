@@ -134,6 +134,13 @@ TABLES = [
         ],
         300,
         bounds=[Bound(("any effect", "non-linear", "band leaves 0"), AT_MOST_SIZE)],
+        known=[
+            Known("band leaves 0", 12.2, {"outcome": "SD √u", "n": 80}),
+            Known("band leaves 0", 14.0, {"outcome": "SD u", "n": 80}),
+            Known("band leaves 0", 12.0, {"outcome": "SD u", "n": 300}),
+            Known("non-linear", 12.0, {"outcome": "SD u", "n": 80}),
+            Known("any effect", 17.0, {"outcome": "counts", "n": 80}),
+        ],
     ),
     Table(
         "Counts whose largest rows vary most",

@@ -4,7 +4,6 @@ scores.
 The estimates stay those of independent rows. Only the penalties allow for the dependence.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -35,29 +34,27 @@ def with_noise(fit: Fit, earlier: Serial | None = None) -> tuple[Fit, Noise | No
         model = SerialModel(fit, fit.serial)
         variance = model.variance(fit.serial.centre[0], fit.serial.restricted_scale)
         if fit.chases_noise:
-            variance = variance + _meat(fit, _excess_gram)
+            variance = variance + _spread_meat(fit, is_excess=True)
         noise = Noise(variance)
     elif fit.dependence.design is not None and not fit.is_exact:
         noise = fit.units.noise
     elif fit.spread is None:
         noise = Noise(fit.scale * fit.information)
     else:
-        noise = Noise(_meat(fit, _spread_gram))
+        noise = Noise(_spread_meat(fit, is_excess=False))
     return replace(fit, design_effects=_design_effects(fit, noise)), noise
 
 
-def _spread_gram(part: Modelled, spread: Spread, extras: int) -> np.ndarray:
+def _spread_gram(part: Modelled, spread: Spread, is_excess: bool, extras: int) -> np.ndarray:
     rows = part.at.rows
-    return rows.gram(part.variances * spread.at(rows.matrix, least=1e-3), extras)
+    factors = spread.at(rows.matrix) - 1 if is_excess else spread.at(rows.matrix, least=1e-3)
+    return rows.gram(part.variances * factors, extras)
 
 
-def _excess_gram(part: Modelled, spread: Spread, extras: int) -> np.ndarray:
-    rows = part.at.rows
-    return rows.gram(part.variances * (spread.at(rows.matrix) - 1), extras)
-
-
-def _meat(fit: Fit, gram: Callable[..., np.ndarray]) -> np.ndarray:
-    return fit.likelihood.in_parameters(fit.modelled.total(gram, fit.spread, fit.terms.extras))
+def _spread_meat(fit: Fit, is_excess: bool) -> np.ndarray:
+    """The score's variance under the rows' own, or only what the noisier ones add."""
+    arguments = fit.spread, is_excess, fit.terms.extras
+    return fit.likelihood.in_parameters(fit.modelled.total(_spread_gram, *arguments))
 
 
 def _design_effects(fit: Fit, noise: Noise) -> dict[str, float]:

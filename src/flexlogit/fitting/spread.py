@@ -44,8 +44,12 @@ def _nearby(sums: np.ndarray, rows: int) -> np.ndarray:
 def _factors(sums: np.ndarray) -> np.ndarray:
     count, squares, sizes = np.stack([_nearby(sums[:3], each) for each in _NEIGHBOURS], axis=1)
     mean, square = sums[2:].sum(axis=1) / sums[0].sum()
-    z = ((sizes - mean * count) / np.sqrt(max(square - mean**2, 1e-12) * count)).max(axis=0)
-    ratios = (squares / count).max(axis=0)
+    variance, ratios = max(square - mean**2, 1e-12), (squares / count).max(axis=0)
+    z = ((sizes - mean * count) / np.sqrt(variance * count)).max(axis=0)
+    # In few rows a steady trend shows long before any one stretch does.
+    ranks = sums[0].cumsum() - (sums[0] + sums[0].sum()) / 2
+    trend = ranks @ sums[2] / np.sqrt(variance * (sums[0] @ ranks**2) + 1e-290)
+    z = np.where((trend * ranks > 0) & (ratios > 1), np.maximum(z, abs(trend) + 0.5), z)
     if not z[ratios > 1].max(initial=0.0) > _EVIDENT + 1:  # Among so many, some pass by chance.
         return np.ones(z.size)
     return 1 + np.clip(np.sign(ratios - 1) * z - _EVIDENT, 0, 1) * (ratios - 1)
