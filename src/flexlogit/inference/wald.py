@@ -49,7 +49,7 @@ def checked(fit: Fit, covariance: np.ndarray) -> Checked:
     penalty's pull and not the data's (Rainey, 2024).
     """
     family, estimates, inverse = fit.family, fit.parameters, fit.inverse
-    linear = np.arange(fit.terms.names[0] == "Intercept", len(fit.terms.names))
+    linear = np.flatnonzero([name != "Intercept" for name in fit.terms.names])
     linear = linear[_LEAST_FALL * estimates[linear] ** 2 > np.diag(covariance)[linear]]
     if family.has_scale or fit.diverging.size or not linear.size:
         return Checked(covariance, [])
