@@ -33,6 +33,7 @@ class Linearised:
     residual: np.ndarray
     slope: np.ndarray  # What turns a column of the model into one of these.
     rest: np.ndarray  # The information on extra parameters that the columns leave.
+    is_evened: bool = False  # Whether that deviation follows a covariate.
 
     @classmethod
     def of(cls, fit: Fit, times: Times, variances: np.ndarray) -> Self:

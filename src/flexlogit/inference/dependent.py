@@ -12,6 +12,7 @@ from flexlogit.fitting.serial import Linearised
 from flexlogit.fitting.terms import Span
 from flexlogit.fitting.units import UnitModel
 from flexlogit.inference import mixed, rlrt
+from flexlogit.inference.evening import evened
 from flexlogit.inference.hypotheses import Hypotheses
 from flexlogit.inference.rlrt import Directions, Smoothings
 from flexlogit.inference.serial import RatioTest
@@ -103,20 +104,26 @@ class _InSeries(Hypotheses):
         )
 
     def tested(self, place: int, assumed: np.ndarray, tested: np.ndarray) -> float:
-        model, span = self._model, self.fit.terms.spans[place]
-        fit, own, count = self.fit, model.columns[:, span.whole], tested.shape[1]
+        fit, span, count = self.fit, self.fit.terms.spans[place], tested.shape[1]
         assert fit.serial is not None
         base, scale = fit.serial.centre[0], fit.serial.restricted_scale
+        model, move = self._model, self.way_to_null(span, self.working[place], assumed)
+        model = replace(model, residual=model.residual - model.columns @ move)
+        smoothest = Directions.of(self.working[place].information, *span.hypotheses[0], span.free)
+        if fit.departs and len(smoothest.contrasts):
+            along = smoothest.contrasts[:2] @ model.columns[:, span.whole].T / model.slope
+            model = evened(model, base, along)
+        own, centre = model.columns[:, span.whole], fit.parameters + move
         is_other = np.ones(fit.parameters.size, dtype=bool)
         is_other[span.whole] = False
         null = replace(
             model,
             columns=np.hstack([model.columns[:, is_other], own @ assumed]),
-            residual=model.residual + own @ fit.parameters[span.whole],
+            residual=model.residual + own @ centre[span.whole],
         )
         penalty = scale * fit.penalty**2 / np.maximum(fit.roughness, 1e-290)
         penalty, centre = (
-            np.pad(each[is_other], (0, assumed.shape[1])) for each in (penalty, fit.parameters)
+            np.pad(each[is_other], (0, assumed.shape[1])) for each in (penalty, centre)
         )
         added = np.hstack([own @ tested, own[:, span.free :]])
         free = np.eye(added.shape[1])[:, :count]

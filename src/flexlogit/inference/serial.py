@@ -30,14 +30,14 @@ class Ratio(NamedTuple):
     information: np.ndarray  # Of the added columns, at the null's correlation.
     scores: np.ndarray  # At the best alternative's, in units of the errors' scale.
     evidence: float  # That correlation, in standard errors of independent rows.
-    has_outlier: bool
+    is_uneven: bool  # Whether the rows were weighted by their spread, or one is an outlier.
 
     def guarded(self, serial_p: float, independent_p: Callable[[], float]) -> float:
         """The test for independent rows copes with unequal spread, outliers and few events. So it
         decides if the alternative shows no correlation, and must agree if that shows little
-        or there is an outlier.
+        or the rows are uneven.
         """
-        if self.evidence > _PLAIN_CORRELATION and not self.has_outlier:
+        if self.evidence > _PLAIN_CORRELATION and not self.is_uneven:
             return serial_p
         return max(serial_p * (self.evidence > 0), independent_p())
 
@@ -119,4 +119,5 @@ class RatioTest:
         rescaled = scores * np.sqrt(np.maximum(np.diag(information), 0) / np.maximum(sizes, 1e-290))
         surprises = self._at(best).surprises(times, self.model.residual) ** 2
         has_outlier = bool(surprises.max() > _OUTLIER * surprises.mean() * np.log(len(times)))
-        return Ratio(float(ratios[0] / factor), information, rescaled, evidence, has_outlier)
+        is_uneven = has_outlier or self.model.is_evened
+        return Ratio(float(ratios[0] / factor), information, rescaled, evidence, is_uneven)

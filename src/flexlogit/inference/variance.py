@@ -194,6 +194,7 @@ class Variance:
         covariance = self.in_parameters[0]
         if not self.is_default:
             return wald.Checked(covariance, [])
+        covariance = wald.for_dominant_rows(self.fit, covariance)
         return wald.checked(self.fit, covariance + wald.from_boundary(self.fit))
 
     @cached_property

@@ -1,16 +1,19 @@
-"""Two places where the likelihood is no parabola, and a Wald test would claim too much."""
+"""Where the likelihood is no parabola, and a Wald test would claim too much."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from flexlogit.engine.algebra import invert
+from flexlogit.families import Family
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.likelihood import Likelihood
-from flexlogit.fitting.rows import Rows, boundary_meat
+from flexlogit.fitting.rows import Residuals, Rows, boundary_meat
 
 _FEW_EVENTS = 0.5  # The variance of an eta that two events decide.
 _LEAST_FALL = 0.5  # Of the promised one.
 _MOST_STEPS = 40
+_DOMINANT = 0.1  # A leverage under the observed information.
 
 
 class Checked(NamedTuple):
@@ -33,6 +36,59 @@ def from_boundary(fit: Fit) -> np.ndarray | float:
     own = np.linalg.pinv(line.T @ (fit.information + np.diag(fit.penalty)) @ line, hermitian=True)
     across = fit.inverse - line @ own @ line.T
     return across @ meat @ across
+
+
+class _Observed(NamedTuple):
+    at: Residuals
+    weight: np.ndarray
+
+
+def _observed(at: Residuals, family: Family) -> _Observed:
+    return _Observed(at, np.maximum(family.rows(at.eta, at.rows.outcome).weight, 0.0))
+
+
+def _dominant(rows: _Observed) -> int:
+    return int(np.count_nonzero(rows.weight * rows.at.leverage > _DOMINANT * rows.at.weight))
+
+
+def _curvature(rows: _Observed, extras: int) -> np.ndarray:
+    return rows.at.rows.gram(rows.weight - rows.at.weight, extras)
+
+
+def _jackknives(rows: _Observed, inverse: np.ndarray, extras: int) -> np.ndarray:
+    """HC3's meat under each information. Leaving a large outcome out lowers its eta by δ in one
+    Newton step, but by log(1 + δ) in the end, as the others' curvature grows with e^−eta.
+    """
+    at, spread = rows.at, rows.at.rows.matrix.variances(inverse)
+    observed = at.residual / np.maximum(1 - rows.weight * spread, 1e-6)
+    step = np.maximum(observed * spread, 1e-12)
+    scores = observed * np.log1p(step) / step, at.residual / (1 - at.leverage)
+    return np.array([at.rows.gram(each**2, extras) for each in scores])
+
+
+def for_dominant_rows(fit: Fit, covariance: np.ndarray) -> np.ndarray:
+    """Under a log link that is not canonical, the largest outcomes hold the observed information,
+    and have far more leverage than the expected one gives them. So each linear coefficient's
+    variance is raised by the ratio of the jackknife's under the two.
+    """
+    family, likelihood, extras = fit.family, fit.likelihood, fit.terms.extras
+    is_open = family.link_name == "log" and not family.is_bounded and family.expected is not family
+    if not (is_open and likelihood.is_by_row) or fit.diverging.size or fit.is_exact:
+        return covariance
+    rows = fit.residuals.derive(_observed, family.at(fit.parameters))
+    if not rows.total(_dominant):
+        return covariance
+    excess = likelihood.in_parameters(rows.total(_curvature, extras))
+    inverses = invert(fit.information + excess + np.diag(fit.penalty)), fit.inverse
+    meats = rows.total(_jackknives, likelihood.in_coefficients(inverses[0]), extras)
+    observed, expected = (
+        np.einsum("ij,ij->i", inverse @ likelihood.in_parameters(meat), inverse)
+        for inverse, meat in zip(inverses, meats, strict=True)
+    )
+    least = 1e-6 * np.diag(covariance) + 1e-290  # A row that decides a term has no residual.
+    factors = np.sqrt(np.maximum((observed + least) / (expected + least), 1.0))
+    factors[len(fit.terms.names) :] = 1.0
+    return covariance * factors * factors[:, None]
 
 
 def _farthest(rows: Rows, covariance: np.ndarray, moves: np.ndarray) -> list[np.ndarray]:

@@ -31,11 +31,20 @@ def slope_of(encoding: Encoding, pair: Scenario, variable: Variable, value: floa
 
     A trend leaves out any cycle.
     """
-    step = min(1e-5 * np.ptp(variable.extent), 1e-4 * abs(value) or np.inf)
-    ends = value + np.array([-step, step])
-    values = pair.where(variable, ends).values[: len(encoding.variables)]
-    columns = encoding.matrix(values, slice(None), 2).to_dense()
-    return ~encoding.cycles(variable) * (columns[:, 1] - columns[:, 0]) / (ends[1] - ends[0])
+
+    def between(low: float, high: float) -> np.ndarray:
+        values = pair.where(variable, np.array([low, high])).values[: len(encoding.variables)]
+        return encoding.matrix(values, slice(None), 2).to_dense()
+
+    wide = 1e-5 * np.ptp(variable.extent)
+    step = min(wide, 1e-4 * abs(value) or np.inf)  # A logarithm bends ever faster toward zero.
+    columns = between(value - step, value + step)
+    slopes = np.diff(columns)[:, 0] / ((value + step) - (value - step))
+    if step < 1e-3 * wide:  # Other columns' differences are then lost in rounding.
+        is_lost = np.abs(slopes * step) < 1e-9 * np.abs(columns).max(axis=1)
+        ahead = 1e-2 * wide
+        slopes[is_lost] = np.diff(between(value, value + ahead))[is_lost, 0] / ahead
+    return ~encoding.cycles(variable) * slopes
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -9,18 +9,20 @@ q = p e^it/(1 − p + p e^it):
     E y = Σ ω q = π        Var y = diag(Σ ω q (1 − q)) + Σ ω q q′ − π π′
 """
 
-from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
+from flexlogit.engine.jit import kernel
 from flexlogit.fitting.conditional.likelihood import Conditioned
 from flexlogit.fitting.likelihood import Sweep
 from flexlogit.fitting.rows import SATURATED_WEIGHT, Rows
 
 _NEGLIGIBLE = 38.0  # Minus the log of a term's size.
+_BLOCK = 100_000  # Of the sets' sums, which stay in the cache until they are multiplied.
 
 
 def intercepts(
@@ -45,7 +47,7 @@ def intercepts(
 
 
 class _Sets(NamedTuple):
-    """Those with both a case and a control, which alone say anything."""
+    """Those with both a case and a control, which alone say anything. Rows are in their order."""
 
     rows: Rows
     places: np.ndarray  # Among all the rows.
@@ -60,7 +62,8 @@ class _Moments(NamedTuple):
     loglik: float
     chances: np.ndarray  # π
     variances: np.ndarray  # Σ ω q (1 − q)
-    terms: list[tuple[np.ndarray, np.ndarray]]  # ω, with its conjugate's, and q.
+    shares: np.ndarray  # (sets, terms): ω, with its conjugate's.
+    turned: np.ndarray  # (rows, terms): q
 
 
 class Matched(Conditioned):
@@ -73,59 +76,69 @@ class Matched(Conditioned):
         cases, totals = (np.bincount(codes, each) for each in (outcome.counts * outcome.y, sizes))
         is_used = (cases > 0) & (cases < totals)
         places = np.flatnonzero(is_used[codes])
+        places = places[np.argsort(codes[places], kind="stable")]
         weights = np.bincount(codes, sizes * outcome.weights)[is_used] / totals[is_used]
         own, codes = rows.take(places), (np.cumsum(is_used) - 1)[codes[places]]
         return _Sets(own, places, codes, sizes[places], cases[is_used], totals[is_used], weights)
 
-    def _terms(
-        self, chances: np.ndarray, rest: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        sets = self._sets
-        variance = np.bincount(sets.codes, sets.sizes * chances * rest)
-        nodes = np.minimum(np.maximum(sets.cases, sets.totals - sets.cases), 9 * variance**0.5 + 30)
+    def _nodes(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each set and term: e^it, and what multiplies the product over its rows."""
+        cases, totals = self._sets.cases[:, None], self._sets.totals[:, None]
+        nodes = np.minimum(np.maximum(cases, totals - cases), 9 * variance**0.5 + 30)
         nodes = 2 * np.ceil(nodes / 2) + 1  # Odd, since at t = π a factor can vanish.
-        for k in range(int(nodes.max()) // 2 + 1):
-            angle = 2 * np.pi * k / nodes
-            is_live = (2 * k < nodes) & (variance * (1 - np.cos(angle)) < _NEGLIGIBLE)
-            if not is_live.any():
-                return
-            turned = chances * np.exp(1j * angle * is_live)[sets.codes]
-            factors = rest + turned
-            size, phase = (
-                np.bincount(sets.codes, sets.sizes * each)
-                for each in (np.log(np.abs(factors)), np.angle(factors))
-            )
-            term = np.exp(size + 1j * (phase - sets.cases * angle)) * is_live
-            yield term * (2 if k else 1) / nodes, turned / factors
+        widest = np.arccos(np.maximum(1 - _NEGLIGIBLE / (variance + 1e-200), -1.0))
+        last = np.floor(widest * nodes / (2 * np.pi))
+        k = np.arange(last.max() + 1)
+        angles = 2 * np.pi * k / nodes * (k <= last)
+        return np.exp(1j * angles), np.exp(-1j * cases * angles) * (
+            (k <= last) * (1 + (k > 0)) / nodes
+        )
 
     def _moments(self, coefficients: np.ndarray) -> _Moments:
         sets = self._sets
         outcome, eta = sets.rows.outcome, np.clip(sets.rows.eta(coefficients), -300, 300)
         eta += intercepts(eta, sets.sizes, sets.codes, sets.cases)[sets.codes]
-        terms = list(self._terms(special.expit(eta), special.expit(-eta)))
-        chance = sum(term.real for term, _ in terms)
-        terms = [(term / chance, q) for term, q in terms]
+        chances, rest = special.expit(eta), special.expit(-eta)
+        turns, shares = self._nodes(np.bincount(sets.codes, sets.sizes * chances * rest)[:, None])
+        turned = np.empty((eta.size, turns.shape[1]), dtype=complex)
+        _multiply(chances, rest, sets.sizes, sets.codes, turns, shares, turned)
+        chance = shares.real.sum(axis=1)
+        shares /= chance[:, None]
         own = outcome.counts * outcome.y * eta - sets.sizes * np.logaddexp(0.0, eta)
         loglik = sets.weights @ (np.bincount(sets.codes, own) - np.log(chance))
-        first, second = (
-            sum((term[sets.codes] * q**power).real for term, q in terms) for power in (1, 2)
+        _averages(sets.codes, shares, turned, chances, rest)
+        return _Moments(float(loglik), chances, rest, shares, turned)
+
+    def _between_rows(self, moments: _Moments) -> np.ndarray:
+        """Σ ω g g′ over the sets and terms, where g = Σ (q − π) x over a set's rows."""
+        sets, width, terms = (
+            self._sets,
+            self._sets.rows.matrix.pieces.width,
+            moments.shares.shape[1],
         )
-        return _Moments(float(loglik), np.asarray(first), np.asarray(first - second), terms)
+        firsts = np.append(
+            np.arange(0, sets.cases.size, _BLOCK // (width * terms) + 1), sets.cases.size
+        )
+        shares, total = sets.weights[:, None] * moments.shares, np.zeros((width, width))
+        for first, last in pairwise(firsts.tolist()):
+            own = np.arange(*sets.codes.searchsorted([first, last]))
+            gaps = (moments.turned[own] - moments.chances[own, None]) * sets.sizes[own, None]
+            sums = np.zeros((width, last - first, terms), dtype=complex)
+            entries = sets.rows.matrix.take(own).entries()
+            _add_by_set(*entries, sets.codes[own] - first, gaps.view(float), sums.view(float))
+            sides = sums, (sums * shares[first:last]).conj()
+            left, right = (each.view(float).reshape(width, -1) for each in sides)
+            total += left @ right.T
+        return total
 
     def partial(self, coefficients: np.ndarray, has_gram: bool) -> Sweep:
-        sets, (loglik, chances, variances, terms) = self._sets, self._moments(coefficients)
+        sets, found = self._sets, self._moments(coefficients)
+        loglik, chances, variances, *_ = found
         matrix, outcome, weights = sets.rows.matrix, sets.rows.outcome, sets.weights[sets.codes]
         expected, information = weights * sets.sizes * chances, np.zeros(0)
         residual = weights * outcome.counts * outcome.y - expected
-
-        def summed(values: np.ndarray) -> np.ndarray:
-            return matrix.sums_by(sets.codes, sets.cases.size, sets.sizes * values)
-
         if has_gram:
-            information = matrix.gram(weights * sets.sizes * variances)
-            for term, q in terms:
-                gaps = summed(q.real - chances) + 1j * summed(q.imag)
-                information += (gaps.T * (sets.weights * term) @ gaps).real
+            information = matrix.gram(weights * sets.sizes * variances) + self._between_rows(found)
         moments = np.array([residual**2 @ (1 / outcome.counts), expected.sum()])
         saturated = int(np.count_nonzero(np.minimum(chances, 1 - chances) < SATURATED_WEIGHT))
         return Sweep(loglik, matrix.sums(residual), information, saturated, moments)
@@ -143,3 +156,55 @@ class Matched(Conditioned):
         means = sets.rows.matrix.sums_by(sets.codes, sets.cases.size, shares)
         centres[:, sets.places] = means[sets.codes].T
         return centres, None
+
+
+@kernel
+def _multiply(
+    chances: np.ndarray,
+    rest: np.ndarray,
+    sizes: np.ndarray,
+    codes: np.ndarray,
+    turns: np.ndarray,
+    products: np.ndarray,
+    turned: np.ndarray,
+) -> None:
+    """Each set's products take (1 − p + p e^it)^size from each row, whose q goes to `turned`."""
+    for i in range(chances.size):
+        for k in range(turns.shape[1]):
+            part = chances[i] * turns[codes[i], k]
+            factor = rest[i] + part
+            turned[i, k] = part * factor.conjugate() * (1 / (factor.real**2 + factor.imag**2))
+            products[codes[i], k] *= factor if sizes[i] == 1 else factor ** sizes[i]
+
+
+@kernel
+def _averages(
+    codes: np.ndarray,
+    shares: np.ndarray,
+    turned: np.ndarray,
+    means: np.ndarray,
+    variances: np.ndarray,
+) -> None:
+    """Σ ω q, and Σ ω q (1 − q)."""
+    for i in range(codes.size):
+        mean = variance = 0.0
+        for k in range(turned.shape[1]):
+            term = shares[codes[i], k] * turned[i, k]
+            mean, variance = mean + term.real, variance + (term * (1 - turned[i, k])).real
+        means[i], variances[i] = mean, variance
+
+
+@kernel
+def _add_by_set(
+    columns: np.ndarray,
+    values: np.ndarray,
+    codes: np.ndarray,
+    weights: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    for i in range(codes.size):
+        for entry in range(columns.shape[1]):
+            column, value = columns[i, entry], values[i, entry]
+            if value != 0.0:
+                for k in range(weights.shape[1]):
+                    sums[column, codes[i], k] += value * weights[i, k]

@@ -108,6 +108,11 @@ class Candidates:
         after, places = self.spacing(shape), self.places(locations)[:, None]
         return ((np.arange(len(self)) >= after[places]) | (after <= places)).all(axis=0)
 
+    def snapped(self, z: float) -> float:
+        """A kink that differs from a candidate by rounding alone is at it."""
+        nearest = float(self.stops[np.abs(self.stops - z).argmin()])
+        return nearest if abs(nearest - z) < 1e-12 else z
+
     def in_units(self, z: np.ndarray | float) -> np.ndarray:
         """Observed values come back exactly."""
         nearest = np.minimum(self.stops.searchsorted(z), len(self) - 1)

@@ -15,6 +15,7 @@ from flexlogit.fitting.sample import sorting
 from flexlogit.fitting.serial import Linearised
 from flexlogit.fitting.units import UnitModel, unit_model
 from flexlogit.inference import mixed
+from flexlogit.inference.evening import evened
 from flexlogit.inference.moderated import bounded
 from flexlogit.inference.serial import MOST_SIMULATED, Ratio, RatioTest
 from flexlogit.inference.units import Assessed, Loadings, UnitVariance, as_normal
@@ -139,6 +140,8 @@ class _DependentTest(ScoreTest):
             plain = self.observed(contrasts.scores(), contrasts.information)
             picks = np.flatnonzero(contrasts.stop_of == np.argmax(np.abs(plain.process)))
         z = self.series.z[serial.times.order, None]
+        if fit.departs:
+            model = evened(model, serial.centre[0], np.hstack([z, np.abs(z - np.median(z))]).T)
         is_above = z > contrasts.stops[contrasts.stop_of[picks]]
         slope = (model.slope * self.series.m[serial.times.order])[:, None]
         added = (contrasts.a[picks] + contrasts.b[picks] * z) * is_above * slope

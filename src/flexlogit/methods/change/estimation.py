@@ -11,7 +11,7 @@ from flexlogit.engine.algebra import eliminate, invert
 from flexlogit.fitting.estimation import refit
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.serial import estimate_serial
-from flexlogit.inference import generalised
+from flexlogit.inference import generalised, wald
 from flexlogit.inference.estimates import Estimates
 from flexlogit.inference.moderated import Variances
 from flexlogit.inference.variance import Variance, as_estimates, sandwich
@@ -259,9 +259,8 @@ def _like(variance: Variance, fit: Fit, columns: Columns) -> Estimates:
     meat = best.scale * fit.information + fit.likelihood.in_parameters(excess)
     assert own_df is not None
     own_df = _padded(own_df, fit.coefficients.size)
-    return as_estimates(
-        fit, sandwich(fit, meat, best.scale * fit.penalty), variance.residual_df, own_df
-    )
+    covariance = wald.for_dominant_rows(fit, sandwich(fit, meat, best.scale * fit.penalty))
+    return as_estimates(fit, covariance, variance.residual_df, own_df)
 
 
 def _excess_gram(rows: Variances, scale: float, extras: int, columns: Columns) -> np.ndarray:

@@ -47,7 +47,7 @@ class ConfidenceSet:
         neighbours: tuple[float, float],
     ) -> ConfidenceSet:
         profile.sharpen(cutoff)
-        location, stops = profile.location, profile.grid.stops
+        location, stops = profile.grid.snapped(profile.location), profile.grid.stops
         own = slice(stops.searchsorted(neighbours[0], "right"), stops.searchsorted(neighbours[1]))
         grid, falls = profile.grid.take(own), profile.falls[own]
         value, place = float(grid.in_units(location)), int(grid.stops.searchsorted(location))

@@ -1,0 +1,53 @@
+"""Weighting a series by its spread along a covariate, before a test along that covariate.
+
+A likelihood ratio takes all rows to be equally noisy, and a noisy stretch would pass for an effect.
+The model is Harvey's (1976): the log of the standard deviation is linear in some features.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import special
+
+from flexlogit.fitting.correlation import Correlation
+from flexlogit.fitting.serial import Linearised
+
+_EVIDENT = 0.05
+_MOST_STEPS, _SETTLED = 20, 0.01
+
+
+def _normal_scores(values: np.ndarray) -> np.ndarray:
+    """Centred. Values that differ by rounding alone are tied."""
+    rounded = np.round(values / (np.abs(values).max() or 1.0), 10)
+    _, places, ties = np.unique(rounded, return_inverse=True, return_counts=True)
+    scores = special.ndtri((np.cumsum(ties) - ties / 2) / values.size)[places]
+    return scores - scores.mean()
+
+
+def evened(model: Linearised, correlation: Correlation, along: np.ndarray) -> Linearised:
+    """As it is, unless the spread evidently varies with the ranks of the rows of `along`.
+
+    With centred features F and u = e exp(−Fγ), the deviance is n log u′V⁻¹u. Its fall is judged
+    with an allowance for kurtosis (Koenker, 1981).
+    """
+    features, count = np.column_stack([_normal_scores(each) for each in along]), len(model.times)
+    slopes, sums = np.zeros(len(along)), []
+    for _ in range(_MOST_STEPS):
+        weights = np.exp(-features @ slopes)
+        errors = model.residual * weights
+        table = np.column_stack([errors, errors[:, None] * features])
+        gram = correlation.whitened(model.times, table).gram
+        sums.append(gram[0, 0] + 1e-290)
+        step = np.linalg.lstsq(2 * gram[1:, 1:], gram[0, 1:], rcond=1e-9)[0]
+        if count * step @ gram[0, 1:] < _SETTLED * sums[-1]:
+            break
+        slopes += step
+    squares = correlation.surprises(model.times, errors) ** 2
+    kurtosis = max(squares.var() / (2 * squares.mean() ** 2 + 1e-290), 1.0)
+    if count * np.log(sums[0] / sums[-1]) < kurtosis * special.chdtri(len(along), _EVIDENT):
+        return model
+    weights *= np.sqrt(sums[0] / sums[-1])  # The penalties are in the units of the old scale.
+    return replace(
+        model, columns=model.columns * weights[:, None], residual=model.residual * weights,
+        slope=model.slope * weights, is_evened=True,
+    )  # fmt: skip
