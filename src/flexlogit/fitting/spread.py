@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy import special
 
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.matrix import Matrix
@@ -16,6 +17,8 @@ from flexlogit.fitting.rows import Residuals
 
 _NEIGHBOURS = 50, 10  # In rows. A wide window has power, and a narrow one follows a trend.
 _EVIDENT = 2.0  # In standard errors. An excess counts from there, and in full from one more.
+_EVIDENT_TREND = 2.5
+_STEPS = 12
 
 
 def _cell_sums(rows: Modelled, linear: int) -> tuple[np.ndarray, np.ndarray]:
@@ -41,7 +44,25 @@ def _nearby(sums: np.ndarray, rows: int) -> np.ndarray:
     ]
 
 
-def _factors(sums: np.ndarray) -> np.ndarray:
+def _trend(counts: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """At each interval's two ends, a log variance that is linear in the ranks' normal scores
+    (Harvey, 1976). Unlike a window's mean, it goes on rising to the last row.
+    """
+    total, half = counts.sum(), min(0.5, counts.min() / 4)
+    edges = np.clip(np.append(0.0, counts.cumsum()), half, total - half) / total
+    ends = special.ndtri(edges)
+    scores, slope = -np.diff(np.exp(-(ends**2) / 2)) / np.sqrt(2 * np.pi) / np.diff(edges), 0.0
+    centre = counts @ scores / total
+    for _ in range(_STEPS):
+        shares = special.softmax(np.log(squares + 1e-290) - slope * scores)
+        mean = shares @ scores
+        slope += (mean - centre) / max(shares @ (scores - mean) ** 2, 1.0)
+    logs = np.log(squares @ np.exp(-slope * scores) / total + 1e-290) + slope * ends
+    return np.array([logs[:-1], logs[1:]])
+
+
+def _log_factors(sums: np.ndarray) -> np.ndarray:
+    """For each interval: by the windows around it, and by any trend at its two ends."""
     count, squares, sizes = np.stack([_nearby(sums[:3], each) for each in _NEIGHBOURS], axis=1)
     mean, square = sums[2:].sum(axis=1) / sums[0].sum()
     variance, ratios = max(square - mean**2, 1e-12), (squares / count).max(axis=0)
@@ -49,28 +70,35 @@ def _factors(sums: np.ndarray) -> np.ndarray:
     # In few rows a steady trend shows long before any one stretch does.
     ranks = sums[0].cumsum() - (sums[0] + sums[0].sum()) / 2
     trend = ranks @ sums[2] / np.sqrt(variance * (sums[0] @ ranks**2) + 1e-290)
-    z = np.where((trend * ranks > 0) & (ratios > 1), np.maximum(z, abs(trend) + 0.5), z)
-    if not z[ratios > 1].max(initial=0.0) > _EVIDENT + 1:  # Among so many, some pass by chance.
-        return np.ones(z.size)
-    return 1 + np.clip(np.sign(ratios - 1) * z - _EVIDENT, 0, 1) * (ratios - 1)
+    logs = np.zeros((3, z.size))
+    if abs(trend) > _EVIDENT_TREND:
+        z, logs[1:] = np.where((trend * ranks > 0) & (ratios > 1), np.inf, z), _trend(*sums[:2])
+    # Among so many, some pass by chance.
+    if z[ratios > 1].max(initial=0.0) > _EVIDENT + 1:
+        logs[0] = np.log1p(np.clip(np.sign(ratios - 1) * z - _EVIDENT, 0, 1) * (ratios - 1) + 1e-12)
+    if abs(trend) <= _EVIDENT_TREND:
+        logs[1:] = logs[0]
+    return logs
 
 
 @dataclass(frozen=True)
 class Spread:
-    factors: np.ndarray  # For each knot interval, its variance over the modelled one.
+    logs: np.ndarray  # Of a variance over the modelled one: see `_log_factors`.
 
     @classmethod
     def of(cls, rows: Chunks[Modelled], linear: int, worth: float) -> Self | None:
         """None if no stretch is evidently noisier. A row is `worth` so many independent ones."""
         sums, is_curve = rows.total(_cell_sums, linear)
-        factors = np.ones(is_curve.size)
+        logs = np.zeros((3, is_curve.size))
         for band in sums * worth:
             if (own := np.flatnonzero(is_curve & (band[0] > 0))).size:
-                factors[own] = _factors(band[:, own])
-        return cls(factors) if factors.max() > 1 else None
+                logs[:, own] = _log_factors(band[:, own])
+        return cls(logs) if logs[0].max() > 1e-9 else None
 
     def at(self, matrix: Matrix, least: float = 1.0) -> np.ndarray:
-        return self.factors[matrix.cells].max(axis=0, initial=least)
+        nearby, low, high = self.logs[:, matrix.cells]
+        logs = np.maximum(nearby, low + matrix.positions.clip(0, 1) * (high - low))
+        return np.exp(logs.max(axis=0, initial=np.log(least)))
 
     def _leveraged(self, at: Residuals) -> tuple[float, float]:
         return at.total(at.leverage * self.at(at.rows.matrix)), at.total(at.leverage)
