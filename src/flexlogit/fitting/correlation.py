@@ -23,6 +23,7 @@ _BLOCK = 2_048  # Rows that are filtered and multiplied at once, so as to stay i
 class Times:
     order: np.ndarray  # Of the rows: by series, and then by time.
     lags: np.ndarray  # Since the row before, in steps. Infinite where a series starts.
+    carrying: np.ndarray | float = 1.0  # How much of its series' level each row has.
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
@@ -43,6 +44,10 @@ class Times:
     @cached_property
     def starts(self) -> np.ndarray:
         return np.flatnonzero(np.isinf(self.lags))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.starts, append=len(self))
 
     @cached_property
     def is_whole(self) -> bool:
@@ -91,7 +96,10 @@ class Correlation:
         starts, width, variances = times.starts, columns.shape[1], np.empty(len(times))
         gram, squares = np.zeros((width if leading is None else leading, width)), np.zeros(width)
         if self.between:
-            level, sums = self.surprises(times, np.ones(len(times))), np.zeros((starts.size, width))
+            level, sums = (
+                self.surprises(times, times.carrying * np.ones(len(times))),
+                np.zeros((starts.size, width)),
+            )
         for rows, white in self._filtered(times, columns, variances):
             gram += white[:, :leading].T @ white
             squares[len(gram) :] += np.einsum("ij,ij->j", *[white[:, len(gram) :]] * 2)
@@ -133,7 +141,7 @@ class Correlation:
             errors += np.sqrt(1 - self.share) * rng.standard_normal(shape)
         if self.between:
             levels = np.sqrt(self.between) * rng.standard_normal((times.starts.size, count))
-            errors += np.repeat(levels, np.diff(times.starts, append=len(times)), axis=0)
+            errors += (np.repeat(levels.T, times.sizes, axis=1) * times.carrying).T
         return errors
 
 

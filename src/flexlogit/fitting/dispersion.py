@@ -75,15 +75,19 @@ def _squares(rows: Modelled) -> tuple[float, float]:
     return at.total(at.residual**2), at.total(variances * (1 - at.leverage))
 
 
+def scaled_to_residuals(rows: Chunks[Modelled], about: float = 1.0) -> Chunks[Modelled]:
+    squares, expected = rows.total(_squares)
+    return rows.derive(_scaled, max(squares / expected, 1e-4 * about))
+
+
 def modelled_rows(
     residuals: Chunks[Residuals], family: Family, dispersion: Dispersion | None, scale: float
 ) -> Chunks[Modelled]:
     """Scaled to the residuals, as least squares' own `scale` already is."""
     rows = residuals.derive(_unscaled, family, dispersion)
-    if not family.is_least_squares:
-        squares, expected = rows.total(_squares)
-        scale = max(squares / expected, 1e-4 * scale)
-    return rows.derive(_scaled, scale)
+    return (
+        rows.derive(_scaled, scale) if family.is_least_squares else scaled_to_residuals(rows, scale)
+    )
 
 
 def _shapes(family: Family, outcome: Outcome, mean: np.ndarray) -> np.ndarray:

@@ -121,14 +121,16 @@ def fit(
 def refit(start: Fit, is_level: bool = False) -> Fit:
     """From `start`, whose rows are not weighted for over-dispersion, on to the maximum."""
     dependence = start.dependence
-    if dependence.random:
-        return variances.settled(start)
-    if dependence.design or (dependence.is_series and start.terms.adaptive):
+    if not dependence.random and (
+        dependence.design or (dependence.is_series and start.terms.adaptive)
+    ):
         return dependent.settled(start)
-    found = _independent(start, is_level)
-    if found.chases_noise:
+    found = variances.settled(start) if dependence.random else _independent(start, is_level)
+    if dependent.chased_noise(found) is not None:
         return dependent.settled(found)
-    return dependent.with_noise(found)[0] if dependence.is_series else found
+    return (
+        dependent.with_noise(found)[0] if dependence.is_series and not dependence.random else found
+    )
 
 
 def _independent(start: Fit, is_level: bool) -> Fit:

@@ -21,7 +21,6 @@ from flexlogit.fitting.spread import Spread
 from flexlogit.fitting.terms import Span, Terms
 
 _MOST_EXCESS = 1.2  # In the variance of the scores, which is a tenth in a standard error.
-_MOST_NOISE = 1.5  # Of the rows, averaged by leverage, over their common variance.
 _MOST_CENTRED = 5e6  # Entries of the model matrix.
 _MOST_WEIGHT = 10.0  # Of a trial near a bound, over that of one at the overall mean.
 
@@ -140,13 +139,6 @@ class Fit:
         if not (self.departs or self.dependence.is_weighted):
             return None
         return Spread.of(self.modelled, len(self.terms.names), units / self.observations)
-
-    @property
-    def chases_noise(self) -> bool:
-        """Whether the rows with the leverage are so noisy that REML takes them for signal."""
-        if self.spread is None or not self.terms.adaptive:
-            return False
-        return self.spread.at_leverage(self.residuals) > _MOST_NOISE
 
     @property
     def fitted_share(self) -> float:

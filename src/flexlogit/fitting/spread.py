@@ -13,7 +13,6 @@ from scipy import special
 from flexlogit.engine.chunks import Chunks
 from flexlogit.engine.matrix import Matrix
 from flexlogit.fitting.dispersion import Modelled
-from flexlogit.fitting.rows import Residuals
 
 _NEIGHBOURS = 50, 10  # In rows. A wide window has power, and a narrow one follows a trend.
 _EVIDENT = 2.0  # In standard errors. An excess counts from there, and in full from one more.
@@ -99,11 +98,3 @@ class Spread:
         nearby, low, high = self.logs[:, matrix.cells]
         logs = np.maximum(nearby, low + matrix.positions.clip(0, 1) * (high - low))
         return np.exp(logs.max(axis=0, initial=np.log(least)))
-
-    def _leveraged(self, at: Residuals) -> tuple[float, float]:
-        return at.total(at.leverage * self.at(at.rows.matrix)), at.total(at.leverage)
-
-    def at_leverage(self, residuals: Chunks[Residuals]) -> float:
-        """The rows' factors, averaged by their leverage."""
-        raised, plain = residuals.total(self._leveraged)
-        return raised / plain

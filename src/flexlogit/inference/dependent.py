@@ -8,6 +8,7 @@ import numpy as np
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed import variances
 from flexlogit.fitting.mixed.marginal import Marginal
+from flexlogit.fitting.mixed.spread import excess_meat
 from flexlogit.fitting.serial import Linearised
 from flexlogit.fitting.terms import Span
 from flexlogit.fitting.units import UnitModel
@@ -110,9 +111,9 @@ class _InSeries(Hypotheses):
         model, move = self._model, self.way_to_null(span, self.working[place], assumed)
         model = replace(model, residual=model.residual - model.columns @ move)
         smoothest = Directions.of(self.working[place].information, *span.hypotheses[0], span.free)
-        if fit.departs and len(smoothest.contrasts):
+        if len(smoothest.contrasts):
             along = smoothest.contrasts[:2] @ model.columns[:, span.whole].T / model.slope
-            model = evened(model, base, along)
+            model = evened(model, fit, along)
         own, centre = model.columns[:, span.whole], fit.parameters + move
         is_other = np.ones(fit.parameters.size, dtype=bool)
         is_other[span.whole] = False
@@ -170,9 +171,14 @@ class _Mixed(Hypotheses):
             information = at.at(null.parameters).information
             return at.parts.scale / np.einsum("ij,ij->i", loadings @ information, loadings)
 
-        sd = np.full(len(loadings), np.sqrt(null.scale))
+        variance = np.full(len(loadings), null.scale)
         if self.variance.cov_type == "moderated":
-            sd *= mixed.widening(null, loadings)
+            if (excess := excess_meat(null)) is not None:
+                variance += np.einsum("ij,ij->i", loadings @ excess, loadings)
+            variance = np.maximum(
+                variance, null.scale * mixed.widening(null, loadings, null.inverse).factors
+            )
+        sd = np.sqrt(variance)
         alone = mixed.lone_scores(null, loadings / sd[:, None])
         z = directions.contrasts @ working.scores / sd
         normal, smoothings = (

@@ -15,6 +15,7 @@ from flexlogit.fitting import separation
 from flexlogit.fitting.correlation import Correlation
 from flexlogit.fitting.dispersion import Dispersion
 from flexlogit.fitting.fit import Fit
+from flexlogit.fitting.mixed.spread import excess_meat
 from flexlogit.fitting.rows import Residuals, Rows
 from flexlogit.fitting.serial import SerialModel
 from flexlogit.fitting.units import UnitModel, unit_model
@@ -83,10 +84,7 @@ class Variance:
         if cov_type == "linearized" and dependence.design is None:
             raise OptionError("cov_type='linearized' is for a sample: give weights= or psu=.")
         if is_default := cov_type in (None, "moderated"):
-            is_doubted = fit.departs or dependence.design is not None
-            is_doubted |= bool(dependence.random) and (
-                fit.family.is_least_squares or fit.may_misfit
-            )
+            is_doubted = fit.departs or dependence.design is not None or bool(dependence.random)
             cov_type = "moderated" if is_doubted and not fit.is_exact else "model"
         assert cov_type is not None
         return cls(fit, cov_type, is_default)
@@ -269,12 +267,18 @@ class Variance:
     def _mixed(self) -> Covariance:
         fit, linear = self.fit, len(self.fit.terms.names)
         df = mixed.doubt(fit, lambda at: np.diag(mixed.inverse_under(fit, at))[:linear]).cautious_df
-        covariance = fit.scale * fit.inverse + mixed.through_variances(fit)
+        covariance = sandwich(fit, self.meat) if fit.design_effects else fit.scale * fit.inverse
+        covariance = covariance + mixed.through_variances(fit)
         if self.cov_type == "moderated":
-            # In the coefficients, since a B-spline's rests on the rows of one stretch.
-            basis = np.eye(len(covariance)) if fit.terms.basis is None else fit.terms.basis.matrix
-            stretch = np.linalg.pinv(basis) * mixed.widening(fit, basis @ fit.inverse) @ basis
-            covariance = stretch @ covariance @ stretch.T
+            widened, noise = mixed.widening(fit, fit.inverse[:linear], fit.inverse)
+            wanted, factors = widened * np.diag(covariance)[:linear], np.ones(len(covariance))
+            if (excess := excess_meat(fit)) is not None:
+                covariance = covariance + fit.inverse @ excess @ fit.inverse
+            # The two do not add up, since both may have seen the same rows.
+            factors[:linear] = np.fmax(np.sqrt(wanted / (np.diag(covariance)[:linear] + 1e-290)), 1)
+            covariance = covariance * factors * factors[:, None]
+            own_df = np.maximum(1 / (1 / df + noise), 1.0)
+            return covariance, float(df.min()), self._padded(own_df, df.min())
         return covariance, float(df.min()), self._padded(df, df.min())
 
 

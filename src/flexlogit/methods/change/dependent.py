@@ -140,8 +140,7 @@ class _DependentTest(ScoreTest):
             plain = self.observed(contrasts.scores(), contrasts.information)
             picks = np.flatnonzero(contrasts.stop_of == np.argmax(np.abs(plain.process)))
         z = self.series.z[serial.times.order, None]
-        if fit.departs:
-            model = evened(model, serial.centre[0], np.hstack([z, np.abs(z - np.median(z))]).T)
+        model = evened(model, fit, np.hstack([z, np.abs(z - np.median(z))]).T)
         is_above = z > contrasts.stops[contrasts.stop_of[picks]]
         slope = (model.slope * self.series.m[serial.times.order])[:, None]
         added = (contrasts.a[picks] + contrasts.b[picks] * z) * is_above * slope
@@ -226,7 +225,9 @@ class _DependentTest(ScoreTest):
             np.arange(fit.parameters.size) < count,
         )
         loadings = eliminate(fit.information, np.eye(is_added.size), is_added, fit.penalty)[1]
-        sd *= mixed.widening(fit, loadings)
+        sd *= np.sqrt(
+            mixed.widening(fit, loadings, np.pad(self.null.fit.inverse, (count, 0))).factors
+        )
         z = bounded(
             scores / sd,
             mixed.lone_scores(fit, loadings * contrasts.informative[:, None] / sd[:, None]),

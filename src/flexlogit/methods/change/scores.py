@@ -76,7 +76,11 @@ class ScoreTest:
         if fit.observations > most or not rows.is_local or fit.known:
             return self.normal(self._under(rows.derive(_moderated)))
         modelled = rows.derive(_modelled)
-        return self._permuted(self._under(modelled), modelled, most)
+        observed = self._under(modelled)
+        if not is_sparse:  # The model's variances can miss a noisy stretch.
+            own = np.abs(self._under(rows.derive(_moderated)).process)
+            observed = observed._replace(process=np.clip(observed.process, -own, own))
+        return self._permuted(observed, modelled, most)
 
     def _permuted(self, observed: _Observed, modelled: Variances | None, most: int) -> Verdict:
         """Without the rows' `modelled` variances, scores are studentised by the residuals."""
