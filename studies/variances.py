@@ -2,10 +2,11 @@
 
 import numpy as np
 import pandas as pd
+from scipy import signal
 from scipy.special import expit
 
 import flexlogit as fl
-from studies.bounds import AT_MOST_SIZE, UNBOUNDED, Bound, Known, at_most
+from studies.bounds import AT_MOST_SIZE, COVERAGE, UNBOUNDED, Bound, Known, at_most
 from studies.tables import Table
 
 SIZE = (3.5, 7.0)
@@ -71,6 +72,54 @@ def skewed_covariate(rng, outcome, weighted, n):
     }
 
 
+def noisy_tail(rng, design):
+    n, options, more = 300, {"family": "gaussian", "n_jobs": 1}, ""
+    g, (z, e, b) = np.arange(n) // 10, rng.normal(size=(3, n))
+    if "series" in design:
+        z, e = (signal.lfilter([0.8], [1, -0.6], each) for each in (z, e))
+        g, options["serial"] = np.arange(n) // 75, "t"
+    u = np.exp(0.9 * (z[g] if design == "noisy levels" else z))
+    y = e + u * b[g] if design == "noisy levels" else u * e + b[g] * (design != "series")
+    if "counts" in design:
+        sd, options["family"] = 0.3 * np.sqrt(u), "poisson"
+        y = rng.poisson(20 * np.exp(sd * e - sd**2 / 2 + 0.4 * b[g] * ("mixed" in design)))
+    if design in ("groups", "four series"):
+        options["groups"] = "g"
+    elif design in ("mixed", "mixed counts", "noisy levels"):
+        more = " + (1 | g)"
+    data = pd.DataFrame({"y": y, "u": u, "g": g, "t": np.arange(n)})
+    curved, straight = (fl.smooth(f"y ~ {term}{more}", data, **options) for term in ("s(u)", "u"))
+    kink = fl.change_test(f"y ~ u{more}", data, "u", shape="segmented", draws=199, **options)
+    term, curve = curved.smooths.iloc[0], curved.curve("u", scale="link")
+    return {
+        "line": straight.coefficients.p_value["u"] <= 0.05,
+        "any effect": term.p_value <= 0.05,
+        "non-linear": term.p_nonlinear <= 0.05,
+        "band leaves 0": curve.band_low.max() > 0 or curve.band_high.min() < 0,
+        "kink": kink.p_value <= 0.05,
+    }
+
+
+def quiet_wave(rng, n):
+    u = rng.lognormal(size=n)
+    data = pd.DataFrame({"y": np.sin(3 * np.log1p(u)) + u * rng.normal(size=n), "u": u})
+    curve = fl.smooth("y ~ s(u)", data, family="gaussian", n_jobs=1).curve("u", scale="response")
+    return {"band": np.sin(3 * np.log1p(curve.u)).between(curve.band_low, curve.band_high).all()}
+
+
+def dominant_rows(rng, outcome, n):
+    y = {
+        "gamma, shape 2": rng.gamma(2, size=n),
+        "lognormal, SD 2": rng.lognormal(0, 2, n),
+        "lognormal, SD 3": rng.lognormal(0, 3, n),
+        "counts, theta 0.04": rng.negative_binomial(0.04, 0.04 / 3.04, n),
+    }[outcome]
+    data = pd.DataFrame({"y": y, "x": rng.normal(size=n), "u": rng.lognormal(size=n)})
+    family = "negative_binomial" if "counts" in outcome else "gamma"
+    table = fl.smooth("y ~ x + u", data, family=family, n_jobs=1).coefficients
+    return {name: table.p_value[name] <= 0.05 for name in ("x", "u")}
+
+
 def heavy_rows(rng, shape):
     trials = (30 * rng.lognormal(0, 0.5, 300)).astype(int) + 2
     y = np.rint(trials * expit(rng.normal(size=300) * (trials / 80) ** 2))
@@ -107,7 +156,6 @@ TABLES = [
         known=[
             Known("g", 9.0, {"case": "noisy group", "n": 40}),
             Known("g beside s(u)", 9.8, {"case": "noisy group", "n": 40}),
-            Known("non-linear", 12.6, {"case": "noisy tail", "n": 40}),
             Known("g", 1.4, {"case": "skewed errors and covariate", "n": 40}),
             Known("g beside s(u)", 1.5, {"case": "skewed errors and covariate", "n": 40}),
         ],
@@ -135,12 +183,52 @@ TABLES = [
         300,
         bounds=[Bound(("any effect", "non-linear", "band leaves 0"), AT_MOST_SIZE)],
         known=[
-            Known("band leaves 0", 12.2, {"outcome": "SD √u", "n": 80}),
-            Known("band leaves 0", 14.0, {"outcome": "SD u", "n": 80}),
-            Known("band leaves 0", 12.0, {"outcome": "SD u", "n": 300}),
-            Known("non-linear", 12.0, {"outcome": "SD u", "n": 80}),
             Known("any effect", 17.0, {"outcome": "counts", "n": 80}),
         ],
+    ),
+    Table(
+        "A noisy tail in other designs",
+        "The same rejections (%) in 300 rows, with those of a line and a kink. The errors' SD is "
+        "a lognormal u; for counts it is 0.3√u on the log scale. Groups and mixed models have 30 "
+        "levels, and with noisy levels it is their effects whose SD is u. Series have ρ = 0.6.",
+        noisy_tail,
+        [
+            {"design": each}
+            for each in (
+                "series",
+                "four series",
+                "groups",
+                "mixed",
+                "noisy levels",
+                "counts",
+                "mixed counts",
+            )
+        ],
+        200,
+        bounds=[Bound(("line", "any effect", "non-linear", "band leaves 0", "kink"), AT_MOST_SIZE)],
+    ),
+    Table(
+        "A wave beside a noisy tail",
+        "How often (%) a 95% band holds sin(3 log(1 + u)), where the SD is a lognormal u.",
+        quiet_wave,
+        [{"n": 300}, {"n": 3_000}],
+        200,
+        bounds=[Bound("band", COVERAGE)],
+    ),
+    Table(
+        "Outcomes that a few values dominate",
+        "Rejections (%) at 5% for a normal x and a lognormal u, in a gamma or negative binomial "
+        "model with a log link.",
+        dominant_rows,
+        [
+            {"outcome": "gamma, shape 2", "n": 100},
+            {"outcome": "lognormal, SD 2", "n": 100},
+            {"outcome": "lognormal, SD 3", "n": 100},
+            {"outcome": "lognormal, SD 3", "n": 1_000},
+            {"outcome": "counts, theta 0.04", "n": 300},
+        ],
+        600,
+        bounds=[Bound(("x", "u"), AT_MOST_SIZE)],
     ),
     Table(
         "Counts whose largest rows vary most",

@@ -363,6 +363,9 @@ def test_a_kink_is_located_in_many_series():
         ("2030/panel/43/placebo-change_test", 28),  # A row of few trials, tied with a wild one.
         ("2030/independent/164/threshold", 0),  # A covariate beside its nearly straight log.
         ("2030/independent/50/smooth", 0),  # A varying coefficient of a column with many knots.
+        ("2031/independent/181/threshold", 0),  # A kink at a value of 0, up to rounding.
+        ("2031/series/15/smooth", 0),  # A series whose thin tail is noisy.
+        ("2031/series/21/placebo-linear", 10),  # A few counts that hold all the information.
     ],
 )
 def test_hard_problems_pass_every_check(name, draw):

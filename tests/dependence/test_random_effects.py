@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from scipy.special import expit
 
 import flexlogit as fl
 from flexlogit.cli import main
+from flexlogit.fitting.mixed import spread
 from tests import samples
 
 GRID = np.linspace(-7, 7, 141)
@@ -248,3 +251,38 @@ def test_a_curves_interval_is_wider_just_where_the_spread_is():
     quiet, noisy = widths[0] / widths[1]
     assert quiet == pytest.approx(1, abs=0.1)
     assert noisy == pytest.approx(3 / np.sqrt(0.8 + 0.2 * 9), rel=0.2)
+
+
+@pytest.mark.parametrize("noisy", ["rows", "levels"])
+def test_noise_that_grows_with_a_skewed_covariate_is_no_curve(noisy):
+    rng, g, terms = np.random.default_rng(0), np.arange(600) // 10, []
+    for _ in range(8):
+        x = rng.lognormal(size=600) if noisy == "rows" else rng.lognormal(size=60)[g]
+        errors, effects = rng.normal(size=600), rng.normal(size=60)[g]
+        y = x * errors + effects if noisy == "rows" else errors + x * effects
+        data = pd.DataFrame({"x": x, "y": y, "g": g})
+        terms.append(fl.smooth("y ~ s(x) + (1 | g)", data, family="gaussian").smooths)
+    terms = pd.concat(terms)
+    assert terms.edf.median() < 1.5
+    assert min(terms.p_value.min(), terms.p_nonlinear.min()) > 0.005
+
+
+def test_the_sparse_sums_are_those_of_the_whole_matrices(monkeypatch):
+    """For an intercept and a slope in each level."""
+    rng, n, seen = np.random.default_rng(0), 200, []
+    data = pd.DataFrame({"g": rng.integers(15, size=n), "x": rng.normal(size=n)})
+    data["y"] = rng.normal(size=n) + rng.normal(size=15)[data.g] * data.x
+    data["y"] += rng.normal(size=15)[data.g]
+    made = spread._Levels.of
+    monkeypatch.setattr(spread._Levels, "of", lambda *given: seen.append(made(*given)) or seen[-1])
+    model = fl.smooth("y ~ x + (x | g)", data, family="gaussian")
+    levels = seen[0]
+    x, is_same = levels.rows.matrix.to_dense().T, np.equal.outer(levels.codes, levels.codes)
+    inverse = np.diag(levels.weight) - is_same * (levels.loadings.T @ levels.loadings)
+    loadings, covariance = inverse @ x, np.linalg.inv(x.T @ inverse @ x)
+    assert levels.weight == pytest.approx(1 / model.dispersion)
+    leverages = np.diag(loadings @ covariance @ loadings.T) / levels.weight
+    np.testing.assert_allclose(levels.row_leverages(covariance), leverages, atol=1e-10)
+    factors = 1 + rng.uniform(size=n)
+    excess = spread._excess(levels, SimpleNamespace(at=lambda _: factors), None)
+    np.testing.assert_allclose(excess, loadings.T * ((factors - 1) / levels.weight) @ loadings)

@@ -158,3 +158,15 @@ def test_large_counts_have_the_correlation_of_their_logarithms():
     logs = fl.smooth(f"log(drivers) ~ {terms}", rows, family="gaussian").serial_correlation
     counts = fl.smooth(f"drivers ~ {terms}", rows, family="poisson").serial_correlation
     assert counts == pytest.approx(logs, abs=0.05)
+
+
+def test_noise_that_grows_with_a_skewed_covariate_is_no_curve_and_no_step():
+    p_values = []
+    for seed in range(8):
+        data = series(seed, n=200).assign(x=np.exp(0.7 * series(seed + 100, 0.5, 200).y))
+        data["y"] *= np.sqrt(data.x)
+        p_values += [
+            fl.smooth("y ~ s(x)", data, serial="t", **GAUSSIAN).smooths.p_value.item(),
+            fl.change_test("y ~ 1", data, "x", serial="t", **GAUSSIAN).p_value,
+        ]
+    assert min(p_values) > 0.005

@@ -119,9 +119,36 @@ def test_a_wave_in_the_quiet_rows_is_found_beside_a_noisy_tail():
     rng = np.random.default_rng(0)
     u = rng.lognormal(size=3_000)
     data = pd.DataFrame({"y": np.sin(3 * np.log1p(u)) + u * rng.normal(size=u.size), "u": u})
-    model, at = fl.smooth("y ~ s(u)", data, family="gaussian"), np.array([0.2, 0.7, 1.5, 3.0])
+    model, at = fl.smooth("y ~ s(u)", data, family="gaussian"), np.array([0.4, 0.7, 1.5, 3.0])
     assert model.smooths.p_nonlinear.item() < 1e-3
     np.testing.assert_allclose(model.predict({"u": at}), np.sin(3 * np.log1p(at)), atol=0.3)
+    curve = model.curve("u", scale="response")  # The smoothing flattens the rise from 0.
+    assert np.sin(3 * np.log1p(curve.u)).between(curve.band_low, curve.band_high).all()
+
+
+def test_a_gamma_outcome_that_a_few_values_dominate_makes_no_findings():
+    rng, p_values = np.random.default_rng(0), []
+    for _ in range(100):
+        data = pd.DataFrame({"x": rng.normal(size=100), "y": rng.lognormal(0, 3, 100)})
+        p_values.append(
+            [
+                fl.smooth("y ~ x", data, family="gamma", cov_type=each).coefficients.p_value["x"]
+                for each in (None, "HC3")
+            ]
+        )
+    default, expected_information = (np.array(p_values) <= 0.05).sum(axis=0)
+    assert default <= 9 < expected_information
+
+
+def test_counts_that_vary_most_in_a_tail_have_no_kink():
+    rng, p_values = np.random.default_rng(0), []
+    for _ in range(30):
+        x = rng.lognormal(0, 0.9, 300)
+        sd = 0.3 * x**0.7
+        data = pd.DataFrame({"x": x, "y": rng.poisson(20 * rng.lognormal(-(sd**2) / 2, sd))})
+        test = fl.change_test("y ~ 1", data, "x", family="poisson", shape="segmented", draws=199)
+        p_values.append(test.p_value)
+    assert np.count_nonzero(np.array(p_values) <= 0.05) <= 4
 
 
 def test_sampling_weights_make_no_curves_in_a_skewed_covariate():

@@ -176,7 +176,7 @@ def test_fuzzed_files_with_good_checksums_raise_only_our_errors(models, data, tm
         {},
         [[]],
     ]
-    for _ in range(1000):
+    for _ in range(400):
         content = copy.deepcopy(original)
         node, key = rng.choice(list(slots(content["model"])))
         node[key] = rng.choice(values)

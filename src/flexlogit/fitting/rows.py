@@ -12,6 +12,7 @@ from flexlogit.fitting.sample import Sample
 
 # A row with less weight than this is fitted at 0 or 1, and tells nothing more.
 SATURATED_WEIGHT = 1e-7
+MOST_LEVERAGE = 0.75  # Past it, one step overstates a jackknife (Fay and Graubard, 2001).
 _PAST = 1e-11  # In eta: enough for a row to count as on a bound, and too little to cost anything.
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from flexlogit.engine.algebra import eliminate, symmetric
 from flexlogit.engine.tensor import Tensor
+from flexlogit.fitting.dependent import chased_noise
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.reml import Spectrum
 from flexlogit.fitting.smoothing import Smoother
@@ -73,7 +74,10 @@ def summarise_curves(
             doubt = _smoothing_doubt(spectrum, testers[-1].scores @ through, penalty, scale)
             added += through @ doubt @ through.T
     likelihood, shrinkage = fit.likelihood, fit.inverse * fit.penalty
-    fixed = Correction.of(fit.parameters, variance.in_parameters[0], shrinkage, sandwich(fit, 0.0))
+    bias = sandwich(fit, 0.0)
+    fixed = Correction.of(fit.parameters, variance.in_parameters[0], shrinkage, bias)
+    if chased_noise(fit) is not None:  # Among the quiet rows, no noise hides what bias is left.
+        fixed = replace(fixed, variance=fixed.variance + shrinkage @ bias @ shrinkage.T)
     added, excess = (
         symmetric(likelihood.in_coefficients(each)) for each in (added, fixed.variance)
     )

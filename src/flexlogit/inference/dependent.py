@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from flexlogit.fitting.dependent import chased_noise
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed import variances
 from flexlogit.fitting.mixed.marginal import Marginal
@@ -73,6 +74,9 @@ class _ByUnit(Hypotheses):
             variance, df, alone = null.added(loadings, scores)
             if self._is_uneven:  # A noisy unit's own residual is then the best guide.
                 least = np.einsum("ij,ij->i", loadings @ null.meat, loadings)
+                np.fill_diagonal(variance, np.maximum(np.diag(variance), least))
+            if model.count < fit.observations and (excess := chased_noise(fit)) is not None:
+                least = np.einsum("ij,ij->i", loadings @ (model.modelled + excess), loadings)
                 np.fill_diagonal(variance, np.maximum(np.diag(variance), least))
             variance = (
                 variance

@@ -13,6 +13,7 @@ from flexlogit.errors import OptionError
 from flexlogit.families import Family
 from flexlogit.fitting import separation
 from flexlogit.fitting.correlation import Correlation
+from flexlogit.fitting.dependent import chased_noise
 from flexlogit.fitting.dispersion import Dispersion
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed.spread import excess_meat
@@ -225,6 +226,8 @@ class Variance:
         """A linear coefficient's variance allows for each unit's own leverage on it."""
         fit, (variances, df) = self.fit, self.units.coefficients()
         covariance, factors = sandwich(fit, self.meat), np.ones(fit.parameters.size)
+        if self.unit_model.count < fit.observations and (excess := chased_noise(fit)) is not None:
+            covariance += fit.inverse @ excess @ fit.inverse  # The units' residuals hide it.
         prior = (fit.inverse[: df.size] ** 2) @ fit.roughness
         own, wanted = np.arange(df.size), variances + prior
         # Residuals that show next to nothing show no correlations either.

@@ -8,7 +8,7 @@ from flexlogit.engine.algebra import invert
 from flexlogit.families import Family
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.likelihood import Likelihood
-from flexlogit.fitting.rows import Residuals, Rows, boundary_meat
+from flexlogit.fitting.rows import MOST_LEVERAGE, Residuals, Rows, boundary_meat
 
 _FEW_EVENTS = 0.5  # The variance of an eta that two events decide.
 _LEAST_FALL = 0.5  # Of the promised one.
@@ -56,13 +56,10 @@ def _curvature(rows: _Observed, extras: int) -> np.ndarray:
 
 
 def _jackknives(rows: _Observed, inverse: np.ndarray, extras: int) -> np.ndarray:
-    """HC3's meat under each information. Leaving a large outcome out lowers its eta by δ in one
-    Newton step, but by log(1 + δ) in the end, as the others' curvature grows with e^−eta.
-    """
-    at, spread = rows.at, rows.at.rows.matrix.variances(inverse)
-    observed = at.residual / np.maximum(1 - rows.weight * spread, 1e-6)
-    step = np.maximum(observed * spread, 1e-12)
-    scores = observed * np.log1p(step) / step, at.residual / (1 - at.leverage)
+    """HC3's meat under each information."""
+    at = rows.at
+    leverages = rows.weight * at.rows.matrix.variances(inverse), at.leverage
+    scores = (at.residual / (1 - np.minimum(each, MOST_LEVERAGE)) for each in leverages)
     return np.array([at.rows.gram(each**2, extras) for each in scores])
 
 

@@ -15,11 +15,10 @@ from flexlogit.families import Family
 from flexlogit.fitting.dispersion import Modelled, scaled_to_residuals
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed.marginal import Components, Marginal, posteriors
-from flexlogit.fitting.rows import Residuals, Rows
+from flexlogit.fitting.rows import MOST_LEVERAGE, Residuals, Rows
 from flexlogit.fitting.spread import Spread
 
 _VALUES = 2**22  # Held at once.
-_MOST_LEVERAGE = 0.75
 
 
 class _Levels(NamedTuple):
@@ -149,7 +148,7 @@ def _sums(
     counts: np.ndarray,
     leverages: np.ndarray,
 ) -> np.ndarray:
-    rest = 1 - np.clip(leverages / np.maximum(kept, 1e-6), 0.0, _MOST_LEVERAGE)
+    rest = 1 - np.clip(leverages / np.maximum(kept, 1e-6), 0.0, MOST_LEVERAGE)
     size = np.sqrt(squares / np.maximum(kept * rest, 1e-6))
     size, roots = size / (size + 0.5), np.sqrt(parts)
     pairs = (
