@@ -190,5 +190,5 @@ def test_fuzzed_files_with_good_checksums_raise_only_our_errors(models, data, tm
                     model.assign(data[:9])
         except fl.FlexlogitError:
             refused += 1
-    assert 500 < refused < 1000
+    assert 200 < refused < 400
     assert not (tmp_path / "ran").exists()

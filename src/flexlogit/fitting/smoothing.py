@@ -61,7 +61,7 @@ class Smoother:
         noise: Noise | None = None,
     ) -> None:
         """Without a `scale`, it is estimated as the fit goes. With `noise` it only sets units."""
-        self.noise = noise
+        self.noise, self._first_weight = noise, 0.0
         kinds = [each.kind for each in terms.adaptive]
         self._shared = None if terms.ridges is None else SharedPrior(kinds)
         self.likelihood, self.spans, self.observations = likelihood, terms.adaptive, observations
@@ -195,8 +195,13 @@ class Smoother:
         _, gradient, information, *_ = self._working(parameters)
         drift = self._laplace_drift(parameters, penalty) if number else 0 * gradient
         sides = np.column_stack([gradient + information @ parameters, drift])
+        growth, family = 1.0, self.likelihood.family
         if self.noise is not None:
             sides = np.hstack([sides, np.eye(penalty.size)])
+            if family.estimated and not family.levels:
+                # Over-dispersion scales the weights, and the scores with them, as the fit moves.
+                self._first_weight = self._first_weight or information[0, 0]
+                growth = (information[0, 0] / self._first_weight) ** 2
         penalty, parts = penalty.copy(), [span.penalised for span in self.spans]
         self._change = 0.0
         for place, (own, adjusted) in enumerate(each_part(information, sides, penalty, parts)):
@@ -213,9 +218,9 @@ class Smoother:
                 z, pull = adjusted.T @ spectrum.vectors
                 best = choose(spectrum, z * (z / scale - 2 * pull))
             else:
-                others = scale * penalty
+                others = scale * penalty / growth
                 others[part] = 0.0
-                variance = self.noise.of_term(adjusted[:, 2:], spectrum, others)
+                variance = growth * self.noise.of_term(adjusted[:, 2:], spectrum, others)
                 best = _best_under_noise(spectrum, variance, adjusted[:, 0], choose)
             move = best - np.log(penalty[part.start])
             # The criterion shifts with the weights, and could chase two maxima for ever.

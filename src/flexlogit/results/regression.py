@@ -71,8 +71,8 @@ class Regression(ScoringModel):
             return "serially correlated", "adjusted for first-order autoregressive errors"
         if self.random and self.cov_type == "moderated":
             return "model-based, widened", (
-                "model-based, and widened where the residuals vary more among the rows or groups that "
-                "decide a term"
+                "model-based, and widened where the residuals vary more among the rows or groups "
+                "that decide a term"
             )
         return _COVARIANCES.get(self.cov_type, ("", ""))
 

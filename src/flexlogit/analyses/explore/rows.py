@@ -96,7 +96,7 @@ def wants_log(options: ExploreOptions, dataset: Dataset, formula: Formula) -> bo
     errors = []
     for rows in (frame, logged):
         changed = replace(dataset, formula=formula, frames=Chunks([rows]))
-        model = smooth_model(options.turned(SmoothOptions), changed)
+        model = smooth_model(options.turned(SmoothOptions), changed, tests_curves=False)
         errors.append(response.read(rows).y - model.link_at(rows))
         worst = np.argmax(np.abs(errors[0]))
         shares = outcome.shares * (1 - (np.arange(len(frame)) == worst) / outcome.counts)
