@@ -18,6 +18,19 @@ _NEIGHBOURS = 50, 10  # In rows. A wide window has power, and a narrow one follo
 _EVIDENT = 2.0  # In standard errors. An excess counts from there, and in full from one more.
 _EVIDENT_TREND = 2.5
 _STEPS = 12
+_SIZES = 64  # Intervals for a curve's multiplier, each √2 times the last.
+
+
+def _places(matrix: Matrix) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's knot intervals and positions there; then the same for any multipliers' sizes."""
+    if not len(matrix.factors):
+        return matrix.cells, matrix.positions
+    logs = np.clip(2 * np.log2(np.abs(matrix.factors) + 1e-30) + _SIZES / 2, 0, _SIZES - 1)
+    positions, cells = np.modf(logs)
+    cells += len(matrix.pieces.first) + _SIZES * np.arange(len(logs))[:, None]
+    return np.vstack([matrix.cells, cells.astype(np.int32)]), np.vstack(
+        [matrix.positions, positions]
+    )
 
 
 def _cell_sums(rows: Modelled, linear: int) -> tuple[np.ndarray, np.ndarray]:
@@ -26,11 +39,12 @@ def _cell_sums(rows: Modelled, linear: int) -> tuple[np.ndarray, np.ndarray]:
     """
     at, matrix, counts = rows.at, rows.at.rows.matrix, rows.at.rows.outcome.counts
     squares = at.residual**2 / (rows.variances * (1 - at.leverage))
-    size, cells = np.sqrt(squares), len(matrix.pieces.first)
+    is_curve = np.append(matrix.pieces.first >= linear, np.ones(_SIZES * len(matrix.factors), bool))
+    size, cells = np.sqrt(squares), is_curve.size
     size /= size + 0.5
     terms = counts, counts * squares, counts * size, counts * size**2
-    sums = [[np.bincount(band, each, cells) for each in terms] for band in matrix.cells]
-    return np.array(sums, dtype=float), matrix.pieces.first >= linear
+    sums = [[np.bincount(band, each, cells) for each in terms] for band in _places(matrix)[0]]
+    return np.array(sums, dtype=float), is_curve
 
 
 def _nearby(sums: np.ndarray, rows: int) -> np.ndarray:
@@ -90,11 +104,12 @@ class Spread:
         sums, is_curve = rows.total(_cell_sums, linear)
         logs = np.zeros((3, is_curve.size))
         for band in sums * worth:
-            if (own := np.flatnonzero(is_curve & (band[0] > 0))).size:
+            if (own := np.flatnonzero(is_curve & (band[0] > 0))).size > 1:
                 logs[:, own] = _log_factors(band[:, own])
         return cls(logs) if logs[0].max() > 1e-9 else None
 
     def at(self, matrix: Matrix, least: float = 1.0) -> np.ndarray:
-        nearby, low, high = self.logs[:, matrix.cells]
-        logs = np.maximum(nearby, low + matrix.positions.clip(0, 1) * (high - low))
+        cells, positions = _places(matrix)
+        nearby, low, high = self.logs[:, cells]
+        logs = np.maximum(nearby, low + positions.clip(0, 1) * (high - low))
         return np.exp(logs.max(axis=0, initial=np.log(least)))

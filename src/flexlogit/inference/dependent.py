@@ -117,6 +117,8 @@ class _InSeries(Hypotheses):
         smoothest = Directions.of(self.working[place].information, *span.hypotheses[0], span.free)
         if len(smoothest.contrasts):
             along = smoothest.contrasts[:2] @ model.columns[:, span.whole].T / model.slope
+            if span.smooth.is_nested:  # Its multiplier, or its level, may be what is noisy.
+                along = np.vstack([along, np.linalg.norm(along, axis=0)])
             model = evened(model, fit, along)
         own, centre = model.columns[:, span.whole], fit.parameters + move
         is_other = np.ones(fit.parameters.size, dtype=bool)
