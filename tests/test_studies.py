@@ -1,11 +1,14 @@
 """The studies' own judgement: it must pass the product, and fail a faulty one."""
 
 import math
+import pickle
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
 import flexlogit as fl
+from flexlogit import api
 from studies import __main__ as command
 from studies.bounds import COVERAGE, SIZE, Bound, Known, Status, judge
 from studies.figures import Estimate, Percentage
@@ -25,12 +28,17 @@ def test_the_quick_tier_passes_and_writes_no_page(pages):
     assert not list(pages.iterdir())
 
 
+@cache
+def right_p_value(call):
+    return api.change_test(**pickle.loads(call)).p_value
+
+
 @pytest.mark.parametrize("factor", [1 / 3, 10, math.nan])
 def test_the_quick_tier_catches_wrong_p_values(monkeypatch, capsys, factor):
-    right = fl.change_test
-    monkeypatch.setattr(
-        fl, "change_test", lambda **call: SimpleNamespace(p_value=factor * right(**call).p_value)
-    )
+    def wrong(**call):
+        return SimpleNamespace(p_value=factor * right_p_value(pickle.dumps(call)))
+
+    monkeypatch.setattr(fl, "change_test", wrong)
     assert command.main(STEP_TEST) == 1
     assert "default = " in capsys.readouterr().out
 

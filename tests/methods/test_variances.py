@@ -115,6 +115,15 @@ def test_noise_that_grows_with_a_skewed_covariate_is_no_curve(seed):
     assert min(term.p_value, term.p_nonlinear) > 0.01
 
 
+def test_noise_that_grows_with_a_multiplier_is_no_varying_coefficient():
+    rng, edfs = np.random.default_rng(0), []
+    for _ in range(10):
+        x, (z, errors) = rng.lognormal(0, 0.8, 300), rng.normal(size=(2, 300))
+        data = pd.DataFrame({"y": x * errors, "x": x, "z": z})
+        edfs.append(fl.smooth("y ~ x + s(z, by=x)", data, family="gaussian").smooths.edf.item())
+    assert np.count_nonzero(np.array(edfs) > 4) <= 1
+
+
 def test_a_wave_in_the_quiet_rows_is_found_beside_a_noisy_tail():
     rng = np.random.default_rng(0)
     u = rng.lognormal(size=3_000)

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 
-from flexlogit.fitting.dependent import chased_noise
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed import variances
 from flexlogit.fitting.mixed.marginal import Marginal
@@ -72,16 +71,14 @@ class _ByUnit(Hypotheses):
             null = UnitVariance(UnitModel(fit, move, held))
             loadings = contrasts @ working.adjust
             variance, df, alone = null.added(loadings, scores)
-            if self._is_uneven:  # A noisy unit's own residual is then the best guide.
-                least = np.einsum("ij,ij->i", loadings @ null.meat, loadings)
-                np.fill_diagonal(variance, np.maximum(np.diag(variance), least))
-            if model.count < fit.observations and (excess := chased_noise(fit)) is not None:
-                least = np.einsum("ij,ij->i", loadings @ (model.modelled + excess), loadings)
-                np.fill_diagonal(variance, np.maximum(np.diag(variance), least))
-            variance = (
-                variance
-                + contrasts @ self.score_variance(span, working, 0 * fit.information) @ contrasts.T
-            )
+            # Where some are noisier, a unit's own residual or its rows' spread is the best guide.
+            floors = [null.meat] if self._is_uneven else []
+            if self.variance.within_units is not None:
+                floors.append(model.modelled + self.variance.within_units)
+            least = [np.einsum("ij,ij->i", loadings @ each, loadings) for each in floors]
+            np.fill_diagonal(variance, np.max([np.diag(variance), *least], axis=0))
+            roughness = self.score_variance(span, working, 0 * fit.information)
+            variance = variance + contrasts @ roughness @ contrasts.T
         sd = np.sqrt(np.maximum(np.diag(variance), 1e-290))
         t = scores / sd
         shrinkage = np.divide(as_normal(t, df), t, out=np.ones(t.size), where=t != 0)

@@ -109,6 +109,11 @@ class Variance:
     def units(self) -> UnitVariance:
         return UnitVariance(self.unit_model)
 
+    @cached_property
+    def within_units(self) -> np.ndarray | None:
+        """What a noisy tail's rows add to the meat. A curve hides it from the units' residuals."""
+        return chased_noise(self.fit) if self.unit_model.count < self.fit.observations else None
+
     @property
     def is_family(self) -> bool:
         """Whether it is a multiple of the information, but for any serial correlation."""
@@ -226,8 +231,8 @@ class Variance:
         """A linear coefficient's variance allows for each unit's own leverage on it."""
         fit, (variances, df) = self.fit, self.units.coefficients()
         covariance, factors = sandwich(fit, self.meat), np.ones(fit.parameters.size)
-        if self.unit_model.count < fit.observations and (excess := chased_noise(fit)) is not None:
-            covariance += fit.inverse @ excess @ fit.inverse  # The units' residuals hide it.
+        if self.within_units is not None:
+            covariance += fit.inverse @ self.within_units @ fit.inverse
         prior = (fit.inverse[: df.size] ** 2) @ fit.roughness
         own, wanted = np.arange(df.size), variances + prior
         # Residuals that show next to nothing show no correlations either.

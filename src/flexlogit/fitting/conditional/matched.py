@@ -90,9 +90,8 @@ class Matched(Conditioned):
         last = np.floor(widest * nodes / (2 * np.pi))
         k = np.arange(last.max() + 1)
         angles = 2 * np.pi * k / nodes * (k <= last)
-        return np.exp(1j * angles), np.exp(-1j * cases * angles) * (
-            (k <= last) * (1 + (k > 0)) / nodes
-        )
+        counts = (k <= last) * (1 + (k > 0))  # A term stands for its conjugate too.
+        return np.exp(1j * angles), np.exp(-1j * cases * angles) * (counts / nodes)
 
     def _moments(self, coefficients: np.ndarray) -> _Moments:
         sets = self._sets
