@@ -366,6 +366,8 @@ def test_a_kink_is_located_in_many_series():
         ("2031/independent/181/threshold", 0),  # A kink at a value of 0, up to rounding.
         ("2031/series/15/smooth", 0),  # A series whose thin tail is noisy.
         ("2031/series/21/placebo-linear", 10),  # A few counts that hold all the information.
+        ("2032/independent/154/placebo-linear", 16),  # Firth's first step is all but infinite.
+        ("2032/independent/6/change_test", 0),  # Cut points that a threshold sends to infinity.
     ],
 )
 def test_hard_problems_pass_every_check(name, draw):

@@ -273,8 +273,8 @@ def test_the_sparse_sums_are_those_of_the_whole_matrices(monkeypatch):
     data = pd.DataFrame({"g": rng.integers(15, size=n), "x": rng.normal(size=n)})
     data["y"] = rng.normal(size=n) + rng.normal(size=15)[data.g] * data.x
     data["y"] += rng.normal(size=15)[data.g]
-    made = spread._Levels.of
-    monkeypatch.setattr(spread._Levels, "of", lambda *given: seen.append(made(*given)) or seen[-1])
+    made = spread.Levels.of
+    monkeypatch.setattr(spread.Levels, "of", lambda *given: seen.append(made(*given)) or seen[-1])
     model = fl.smooth("y ~ x + (x | g)", data, family="gaussian")
     levels = seen[0]
     x, is_same = levels.rows.matrix.to_dense().T, np.equal.outer(levels.codes, levels.codes)

@@ -122,6 +122,11 @@ def test_noise_that_grows_with_a_multiplier_is_no_varying_coefficient():
         data = pd.DataFrame({"y": x * errors, "x": x, "z": z})
         edfs.append(fl.smooth("y ~ x + s(z, by=x)", data, family="gaussian").smooths.edf.item())
     assert np.count_nonzero(np.array(edfs) > 4) <= 1
+    found, rescaled = (
+        fl.smooth("y ~ x + s(z, by=x)", data.assign(x=unit * x), family="gaussian").smooths
+        for unit in (1.0, 3e7)
+    )
+    np.testing.assert_allclose(found.p_value, rescaled.p_value, rtol=1e-3)
 
 
 def test_a_wave_in_the_quiet_rows_is_found_beside_a_noisy_tail():

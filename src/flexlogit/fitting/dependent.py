@@ -33,8 +33,10 @@ def chased_noise(fit: Fit) -> np.ndarray | None:
         excess = excess_meat(fit)
     else:
         excess = None if fit.spread is None else _spread_meat(fit, is_excess=True)
-    most = _MOST_EXCESS * fit.scale * fit.freedom.sum()
-    return excess if excess is not None and np.vdot(fit.inverse, excess) > most else None
+    if excess is None:
+        return None
+    is_much = np.vdot(fit.inverse, excess) > _MOST_EXCESS * fit.scale * fit.freedom.sum()
+    return excess if is_much else None
 
 
 def with_noise(fit: Fit, earlier: Serial | None = None) -> tuple[Fit, Noise | None]:

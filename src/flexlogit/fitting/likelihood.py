@@ -22,6 +22,7 @@ _DIFFERENCE = 1e-3  # In eta.
 _MOST_STEPS, _MOST_REFINEMENTS = 500, 20
 _MOST_LAGGED = 5
 _FEW_WALLS, _SOFT_WALLS = 20, (1e1, 1e3, 1e5, 1e7)
+_LONGEST_STEP = 20.0
 _NONE = np.zeros(0)
 
 
@@ -91,7 +92,8 @@ def _jeffreys_weights(family: Family, eta: np.ndarray, outcome: Outcome) -> np.n
         return weights if family.estimated else weights.sum(axis=0, keepdims=True)
     if family.is_bounded:
         return (outcome.trials * outcome.weights * family.inverse(eta)[2])[None]
-    return family.expected.rows(eta, outcome).weight[None]
+    expected = family if family.is_canonical else replace(family, is_expected=True)
+    return expected.rows(eta, outcome).weight[None]
 
 
 def _jeffreys_gram(rows: Rows, family: Family, coefficients: np.ndarray) -> np.ndarray:
@@ -122,6 +124,13 @@ def _log_det_slope(
         return slope, np.zeros(0)
     bend = half * np.maximum(2 * middle - low - high, 0.0) / _DIFFERENCE**2
     return slope, rows.split_gram(bend, family.estimated)
+
+
+def _short_of_infinity(parameters: np.ndarray, step: np.ndarray) -> float:
+    """The share of a step to take. Where a few rows have no curvature, Newton's leaps so far that
+    no digits are left to find the way back.
+    """
+    return min(max(_LONGEST_STEP, np.abs(parameters).max()) / (np.abs(step).max() + 1e-290), 1.0)
 
 
 class Likelihood:
@@ -305,9 +314,10 @@ class Likelihood:
         if self.family.is_least_squares and self.is_by_row:  # Later steps only refine the first.
             max_steps = min(max_steps, _MOST_REFINEMENTS)
         has_walls = self.family.is_bounded and self.is_by_row and self.family.wall > _SOFT_WALLS[-1]
+        may_leap = firth or (self.family.can_separate and not self.family.is_canonical)
         run = partial(
             newton.maximize, objective, tolerance=tolerance, slack=self.slack,
-            reach=self._reach if has_walls else None,
+            reach=self._reach if has_walls else _short_of_infinity if may_leap else None,
         )  # fmt: skip
         with np.errstate(over="ignore", invalid="ignore"):  # A wild trial step is simply refused.
             ascent = run(

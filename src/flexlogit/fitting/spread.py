@@ -21,19 +21,23 @@ _STEPS = 12
 _SIZES = 64  # Intervals for a curve's multiplier, each √2 times the last.
 
 
-def _places(matrix: Matrix) -> tuple[np.ndarray, np.ndarray]:
+def _multiplier_sums(rows: Modelled) -> tuple[np.ndarray, float]:
+    counts = rows.at.rows.outcome.counts
+    return np.abs(rows.at.rows.matrix.factors) @ counts, float(counts.sum())
+
+
+def _places(matrix: Matrix, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's knot intervals and positions there; then the same for any multipliers' sizes."""
     if not len(matrix.factors):
         return matrix.cells, matrix.positions
-    logs = np.clip(2 * np.log2(np.abs(matrix.factors) + 1e-30) + _SIZES / 2, 0, _SIZES - 1)
-    positions, cells = np.modf(logs)
+    logs = 2 * np.log2(np.abs(matrix.factors) / units[:, None] + 1e-30) + (_SIZES + 1) / 2
+    positions, cells = np.modf(logs.clip(0, _SIZES - 1))
     cells += len(matrix.pieces.first) + _SIZES * np.arange(len(logs))[:, None]
-    return np.vstack([matrix.cells, cells.astype(np.int32)]), np.vstack(
-        [matrix.positions, positions]
-    )
+    cells = np.vstack([matrix.cells, cells.astype(np.int32)])
+    return cells, np.vstack([matrix.positions, positions])
 
 
-def _cell_sums(rows: Modelled, linear: int) -> tuple[np.ndarray, np.ndarray]:
+def _cell_sums(rows: Modelled, linear: int, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """By band and knot interval: the rows, their squared studentised residuals, and two powers of a
     bounded measure of those, to which one wild row adds little. Also which intervals are curves'.
     """
@@ -43,7 +47,9 @@ def _cell_sums(rows: Modelled, linear: int) -> tuple[np.ndarray, np.ndarray]:
     size, cells = np.sqrt(squares), is_curve.size
     size /= size + 0.5
     terms = counts, counts * squares, counts * size, counts * size**2
-    sums = [[np.bincount(band, each, cells) for each in terms] for band in _places(matrix)[0]]
+    sums = [
+        [np.bincount(band, each, cells) for each in terms] for band in _places(matrix, units)[0]
+    ]
     return np.array(sums, dtype=float), is_curve
 
 
@@ -97,19 +103,21 @@ def _log_factors(sums: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class Spread:
     logs: np.ndarray  # Of a variance over the modelled one: see `_log_factors`.
+    units: np.ndarray  # The multipliers' mean sizes.
 
     @classmethod
     def of(cls, rows: Chunks[Modelled], linear: int, worth: float) -> Self | None:
         """None if no stretch is evidently noisier. A row is `worth` so many independent ones."""
-        sums, is_curve = rows.total(_cell_sums, linear)
+        units = np.divide(*rows.total(_multiplier_sums)) + 1e-290
+        sums, is_curve = rows.total(_cell_sums, linear, units)
         logs = np.zeros((3, is_curve.size))
         for band in sums * worth:
             if (own := np.flatnonzero(is_curve & (band[0] > 0))).size > 1:
                 logs[:, own] = _log_factors(band[:, own])
-        return cls(logs) if logs[0].max() > 1e-9 else None
+        return cls(logs, units) if logs[0].max() > 1e-9 else None
 
     def at(self, matrix: Matrix, least: float = 1.0) -> np.ndarray:
-        cells, positions = _places(matrix)
+        cells, positions = _places(matrix, self.units)
         nearby, low, high = self.logs[:, cells]
         logs = np.maximum(nearby, low + positions.clip(0, 1) * (high - low))
         return np.exp(logs.max(axis=0, initial=np.log(least)))

@@ -19,6 +19,7 @@ from flexlogit.inference.rlrt import Directions, Smoothings
 from flexlogit.inference.serial import RatioTest
 from flexlogit.inference.units import UnitVariance, as_normal
 from flexlogit.inference.variance import Variance
+from flexlogit.inference.widening import widening
 
 _MANY_UNITS = 5_000  # With more, the null's residuals tell nothing that the fit's do not.
 
@@ -179,7 +180,7 @@ class _Mixed(Hypotheses):
             if (excess := excess_meat(null)) is not None:
                 variance += np.einsum("ij,ij->i", loadings @ excess, loadings)
             variance = np.maximum(
-                variance, null.scale * mixed.widening(null, loadings, null.inverse).factors
+                variance, null.scale * widening(null, loadings, null.inverse).factors
             )
         sd = np.sqrt(variance)
         alone = mixed.lone_scores(null, loadings / sd[:, None])

@@ -1,21 +1,19 @@
 """What estimating the random effects' variances does to everything else."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from flexlogit.families import Family
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed.marginal import Marginal
-from flexlogit.fitting.mixed.spread import Sums, has_free_variance, level_sums, row_sums
 from flexlogit.fitting.mixed.variances import DIFFERENCE, in_parameters
 from flexlogit.fitting.rows import Rows
 from flexlogit.fitting.separation import bounded_inverse
 from flexlogit.inference.units import MOST_OUTLIERS
 
 _MANY_LEVELS = 400  # So many fix the variances well enough.
-_EVIDENT = 1.5  # In standard errors. An excess counts from there, and in full from one more.
 
 
 class Doubt(NamedTuple):
@@ -83,49 +81,6 @@ def through_variances(fit: Fit) -> np.ndarray:
     information = in_parameters(likelihood, likelihood.joint(fit.coefficients))[1]
     slopes = fit.scale * fit.inverse @ information[:size, size:]
     return slopes @ likelihood.parts.covariance @ slopes.T
-
-
-class Widening(NamedTuple):
-    factors: np.ndarray  # Of the variances.
-    noise: np.ndarray  # Half the variance of their logs, which adds to 1/df.
-
-    @classmethod
-    def of(cls, sums: Sums, whole: np.ndarray, usual: float) -> Self:
-        """The evidence is the excess itself, or that residuals grow with their loadings. It is
-        measured from the `usual` ratio of the squares to their expected values.
-        """
-        parts, seen, left_out, expected, fourth, roots, sizes, _ = (each[1:] for each in sums)
-        count, mean = sums.parts[0], sums.sizes[0] / sums.parts[0]
-        seen, left_out = seen / usual, left_out / usual
-        variance = max(sums.squared_sizes[0] / count - mean**2, 1e-12)
-        spread = np.maximum(parts - roots**2 / count, 1e-6 * parts + 1e-290)
-        trend = (sizes - mean * roots) / np.sqrt(variance * spread)
-        z = np.maximum((seen - expected) / np.sqrt(2 * fourth + 1e-290), trend)
-        share = np.clip(z - _EVIDENT, 0.0, 1.0) * np.minimum(parts / whole, 1.0)
-        ratio = np.maximum(left_out / (expected + 1e-290), 1.0)
-        factors = 1 + share * (ratio - 1)
-        return cls(factors, (share * ratio / factors) ** 2 * fourth / (expected**2 + 1e-290))
-
-
-def widening(fit: Fit, loadings: np.ndarray, inverse: np.ndarray) -> Widening:
-    """For `loadings` @ the parameters' scores, where the rows or the levels that they rest on vary
-    more than the others, or a link misfits. `inverse` is that of the terms that were fitted.
-    """
-    likelihood = fit.likelihood
-    assert isinstance(likelihood, Marginal)
-    if fit.is_exact or not len(loadings):
-        return Widening(np.ones(len(loadings)), np.zeros(len(loadings)))
-    whole = np.maximum(np.einsum("ij,ij->i", loadings @ fit.information, loadings), 1e-290)
-    columns = likelihood.coefficients(loadings.T).T
-    covariance = likelihood.in_coefficients(fit.scale * inverse)
-    arguments = fit.family, fit.coefficients, likelihood.parts, columns, covariance
-    sums = Sums(*likelihood.chunks.total(level_sums, *arguments))
-    found = Widening.of(sums, whole, max(sums.ratio, 1.0))
-    if not (has_free_variance(fit) or fit.may_misfit):
-        return found
-    sums = Sums(*likelihood.chunks.total(row_sums, *arguments))
-    usual = 1.0 if fit.may_misfit else sums.ratio
-    return Widening(*np.maximum(found, Widening.of(sums, whole, usual)))
 
 
 def _level_scores(

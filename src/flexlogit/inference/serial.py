@@ -116,7 +116,8 @@ class RatioTest:
         if draws:
             free, fixed = (np.sort(each[1:])[-top:].mean() for each in (ratios, known))
             factor = free / fixed if min(free, fixed) > 0 else 1.0
-        rescaled = scores * np.sqrt(np.maximum(np.diag(information), 0) / np.maximum(sizes, 1e-290))
+        sizes = np.where(sizes > 0, sizes, np.inf)  # Else all rounding.
+        rescaled = scores * np.sqrt(np.maximum(np.diag(information), 0) / sizes)
         surprises = self._at(best).surprises(times, self.model.residual) ** 2
         has_outlier = bool(surprises.max() > _OUTLIER * surprises.mean() * np.log(len(times)))
         is_uneven = has_outlier or self.model.is_evened

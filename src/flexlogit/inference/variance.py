@@ -24,6 +24,7 @@ from flexlogit.inference import mixed, surveys, wald
 from flexlogit.inference.estimates import Estimates
 from flexlogit.inference.moderated import Variances, moderated_variances, satterthwaite_df
 from flexlogit.inference.units import UnitVariance
+from flexlogit.inference.widening import widening
 
 _UNSEEN = 1e-6  # Of the model's variance: no more than an unfinished last step leaves.
 # With the residual degrees of freedom, and any that each coefficient has of its own.
@@ -278,7 +279,7 @@ class Variance:
         covariance = sandwich(fit, self.meat) if fit.design_effects else fit.scale * fit.inverse
         covariance = covariance + mixed.through_variances(fit)
         if self.cov_type == "moderated":
-            widened, noise = mixed.widening(fit, fit.inverse[:linear], fit.inverse)
+            widened, noise = widening(fit, fit.inverse[:linear], fit.inverse)
             wanted, factors = widened * np.diag(covariance)[:linear], np.ones(len(covariance))
             if (excess := excess_meat(fit)) is not None:
                 covariance = covariance + fit.inverse @ excess @ fit.inverse

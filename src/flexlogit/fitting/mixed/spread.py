@@ -10,18 +10,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from flexlogit.engine.matrix import Matrix
 from flexlogit.families import Family
 from flexlogit.fitting.dispersion import Modelled, scaled_to_residuals
 from flexlogit.fitting.fit import Fit
 from flexlogit.fitting.mixed.marginal import Components, Marginal, posteriors
-from flexlogit.fitting.rows import MOST_LEVERAGE, Residuals, Rows
+from flexlogit.fitting.rows import Residuals, Rows
 from flexlogit.fitting.spread import Spread
 
-_VALUES = 2**22  # Held at once.
 
-
-class _Levels(NamedTuple):
+class Levels(NamedTuple):
     """Given any further factors' effects, V⁻¹x = w x − Σ loading × its level's shift."""
 
     rows: Rows
@@ -42,9 +39,8 @@ class _Levels(NamedTuple):
         )
         variance = weight - np.square(ones).sum(axis=0)
         sd = np.where(variance > 1e-9 * np.abs(weight), np.sqrt(np.abs(variance)), np.inf)
-        u = rows.matrix.sums_by(first.codes, count, found.weight) - np.einsum(
-            "ji,jik->ik", ones, shifts
-        )
+        u = rows.matrix.sums_by(first.codes, count, found.weight)
+        u -= np.einsum("ji,jik->ik", ones, shifts)
         return cls(
             rows, np.maximum(found.weight, 1e-100), loadings, shifts, u / sd[:, None], residual / sd
         )
@@ -69,7 +65,7 @@ class _Levels(NamedTuple):
         return variances * self.weight / self.rows.outcome.counts
 
 
-def _as_rows(levels: _Levels, inverse: np.ndarray) -> Modelled:
+def _as_rows(levels: Levels, inverse: np.ndarray) -> Modelled:
     """Each row with its level's residual."""
     codes, leverage = levels.codes, levels.leverages(inverse).clip(0, 0.999)
     ones = np.ones(codes.size)
@@ -78,11 +74,11 @@ def _as_rows(levels: _Levels, inverse: np.ndarray) -> Modelled:
     )
 
 
-def _count(levels: _Levels) -> int:
+def _count(levels: Levels) -> int:
     return levels.residual.size
 
 
-def _excess(levels: _Levels, of_rows: Spread | None, of_levels: Spread | None) -> np.ndarray:
+def _excess(levels: Levels, of_rows: Spread | None, of_levels: Spread | None) -> np.ndarray:
     matrix, codes, count = levels.rows.matrix, levels.codes, levels.residual.size
     total = np.zeros((levels.u.shape[1],) * 2)
     if of_levels is not None:
@@ -110,7 +106,7 @@ def excess_meat(fit: Fit) -> np.ndarray | None:
     assert isinstance(likelihood, Marginal)
     if not fit.terms.spans or fit.is_exact:
         return None
-    levels = likelihood.chunks.derive(_Levels.of, fit.family, fit.coefficients, likelihood.parts)
+    levels = likelihood.chunks.derive(Levels.of, fit.family, fit.coefficients, likelihood.parts)
     inverse, worth = likelihood.in_coefficients(fit.scale * fit.inverse), levels.total(_count)
     of_levels = Spread.of(levels.derive(_as_rows, inverse), linear, worth / fit.observations)
     of_rows = None
@@ -120,88 +116,3 @@ def excess_meat(fit: Fit) -> np.ndarray | None:
         return None
     excess = np.pad(levels.total(_excess, of_rows, of_levels), (0, fit.terms.extras))
     return fit.scale**2 * likelihood.in_parameters(excess)
-
-
-class Sums(NamedTuple):
-    """Over rows or levels. Each has a part b of a score's variance, a standardised residual e that
-    keeps the share k of its own, and a bounded size s. The first entries are for b = 1.
-    """
-
-    parts: np.ndarray  # Σ b
-    seen: np.ndarray  # Σ b e²/(1 − h), for the leverage h in the coefficients.
-    left_out: np.ndarray  # Σ b e²/(1 − h)²
-    expected: np.ndarray  # Σ b k
-    fourth: np.ndarray  # Σ (b k)²
-    roots: np.ndarray  # Σ √b
-    sizes: np.ndarray  # Σ √b s
-    squared_sizes: np.ndarray  # Σ b s²
-
-    @property
-    def ratio(self) -> float:
-        return float(self.seen[0] / (self.expected[0] + 1e-290)) + 1e-290
-
-
-def _sums(
-    parts: np.ndarray,
-    squares: np.ndarray,
-    kept: np.ndarray,
-    counts: np.ndarray,
-    leverages: np.ndarray,
-) -> np.ndarray:
-    rest = 1 - np.clip(leverages / np.maximum(kept, 1e-6), 0.0, MOST_LEVERAGE)
-    size = np.sqrt(squares / np.maximum(kept * rest, 1e-6))
-    size, roots = size / (size + 0.5), np.sqrt(parts)
-    pairs = (
-        (parts, 1.0), (parts, squares / rest), (parts, squares / rest**2), (parts, kept),
-        (parts**2, kept**2), (roots, 1.0), (roots, size), (parts, size**2),
-    )  # fmt: skip
-    return np.array([left @ (counts * right) for left, right in pairs])
-
-
-def level_sums(
-    rows: Rows, family: Family, coefficients: np.ndarray, parts: Components, columns: np.ndarray,
-    covariance: np.ndarray,
-) -> np.ndarray:  # fmt: skip
-    """`Sums`, times any σ². Each row of `columns` combines the model's into an x."""
-    levels = _Levels.of(rows, family, coefficients, parts)
-    ones = np.ones(levels.residual.size)
-    own = np.vstack([ones, parts.scale * (columns[:, : levels.u.shape[1]] @ levels.u.T) ** 2])
-    return _sums(own, levels.residual**2, ones, ones, levels.leverages(covariance))
-
-
-def row_sums(
-    rows: Rows, family: Family, coefficients: np.ndarray, parts: Components, columns: np.ndarray,
-    covariance: np.ndarray,
-) -> np.ndarray:  # fmt: skip
-    """The same for the rows' conditional residuals."""
-    (found, laplace), first = (
-        posteriors(rows, family, coefficients, parts),
-        rows.sample.groupings[0],
-    )
-    loadings, counts, scale = found.loadings[: len(first.z)], rows.outcome.counts, parts.scale
-    weight = np.maximum(found.weight / counts, 1e-100)
-    kept = np.maximum(1 - ((loadings / counts) ** 2).sum(axis=0) / weight, 0.0)
-    leverages = _Levels.of(rows, family, coefficients, parts).row_leverages(covariance)
-    residuals = (found.residual / counts) ** 2 / weight, kept, counts, leverages
-
-    def given_others(x: np.ndarray) -> np.ndarray:
-        """V⁻¹x, if further factors' effects were known."""
-        product = x * found.weight
-        for each in loadings:
-            product -= (
-                Matrix.of(x).sums_by(first.codes, len(first.names), each)[first.codes].T * each
-            )
-        return product
-
-    # Their sizes are compared with the mean, and their squares with that by information.
-    even, informed = _sums(np.array([np.ones(len(rows)), weight]), *residuals).T
-    even[1:4] = informed[1:4]
-    sums = [even[:, None]]
-    blocks = min(len(columns) * len(rows) // _VALUES + 1, len(columns))
-    for some in np.array_split(columns, blocks):
-        a = given_others(rows.matrix.products(some))
-        if laplace is not None:
-            moves = laplace.solve(laplace.crossing.sums(laplace.entries, a)).T
-            a -= given_others((moves[:, laplace.crossing.columns] * laplace.entries).sum(axis=1))
-        sums.append(_sums((a / counts) ** 2 * (scale / weight), *residuals))
-    return np.hstack(sums)

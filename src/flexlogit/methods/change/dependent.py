@@ -19,6 +19,7 @@ from flexlogit.inference.evening import evened
 from flexlogit.inference.moderated import bounded
 from flexlogit.inference.serial import MOST_SIMULATED, Ratio, RatioTest
 from flexlogit.inference.units import Assessed, Loadings, UnitVariance, as_normal
+from flexlogit.inference.widening import widening
 from flexlogit.methods.change.bridge import SMALLEST_P
 from flexlogit.methods.change.cells import above
 from flexlogit.methods.change.contrasts import MOST_KINKS
@@ -225,9 +226,7 @@ class _DependentTest(ScoreTest):
             np.arange(fit.parameters.size) < count,
         )
         loadings = eliminate(fit.information, np.eye(is_added.size), is_added, fit.penalty)[1]
-        sd *= np.sqrt(
-            mixed.widening(fit, loadings, np.pad(self.null.fit.inverse, (count, 0))).factors
-        )
+        sd *= np.sqrt(widening(fit, loadings, np.pad(self.null.fit.inverse, (count, 0))).factors)
         z = bounded(
             scores / sd,
             mixed.lone_scores(fit, loadings * contrasts.informative[:, None] / sd[:, None]),

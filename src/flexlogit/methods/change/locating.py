@@ -92,6 +92,8 @@ def _in_turns(
         is_same_rows = (best.weighting is None) == (null.source.weighting is None)
         if not holds or (is_same_rows and np.abs(anchor.locations - last).max() < 1e-4):
             break
+        if best.family.levels and best.diverging.size:  # Cut points cannot be held at infinity.
+            break
         null, last = Null.of(null.unweighted, own, best), np.array(anchor.locations)
     return found
 

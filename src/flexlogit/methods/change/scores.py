@@ -122,7 +122,7 @@ class ScoreTest:
         self, scores: np.ndarray, variances: np.ndarray, across: np.ndarray | None
     ) -> np.ndarray:
         """Along the last axis. With two kinds of column, the length of the standardised pair."""
-        usable = self.contrasts.informative
+        usable = self.contrasts.informative & (variances > 0)
         sd = np.where(usable, np.sqrt(np.maximum(variances, 1e-300)), np.inf)
         z = scores / sd
         if across is None:
