@@ -156,7 +156,7 @@ def test_bootstrap_on_workers_gives_the_same_p_value(client, data):
     [
         ("y ~ x + g", {}),
         ("level ~ x", {"family": "gaussian", "shape": "step", "breaks": 2}),
-        ("count ~ x", {"family": "poisson", "shape": "step_slope", "by": "hidden", "breaks": 1}),
+        ("count ~ x", {"family": "poisson", "shape": "step", "by": "hidden", "breaks": 1}),
         ("y ~ x", {"shape": "plateau", "groups": "pair", "breaks": 1}),
     ],
 )
