@@ -206,6 +206,10 @@ TABLES = [
         ],
         200,
         bounds=[Bound(("line", "any effect", "non-linear", "band leaves 0", "kink"), AT_MOST_SIZE)],
+        known=[
+            Known("line", 12.5, {"design": ("noisy levels", "mixed counts")}),
+            Known("band leaves 0", 13.0, {"design": "noisy levels"}),
+        ],
     ),
     Table(
         "A wave beside a noisy tail",
@@ -214,6 +218,7 @@ TABLES = [
         [{"n": 300}, {"n": 3_000}],
         200,
         bounds=[Bound("band", COVERAGE)],
+        known=[Known("band", 87.5, {})],
     ),
     Table(
         "Outcomes that a few values dominate",

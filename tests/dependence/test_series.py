@@ -1,3 +1,5 @@
+import zlib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from scipy import optimize, signal
 import flexlogit as fl
 from flexlogit.fitting.correlation import Correlation, Times
 from flexlogit.fitting.sample import Sample
+from studies import variances
 from tests import samples
 
 GAUSSIAN = {"family": "gaussian"}
@@ -180,3 +183,8 @@ def test_over_dispersed_counts_beside_a_surface_settle(monkeypatch):
         formula = "strikes ~ te(time, output) + s(output)"
         fits.append(fl.smooth(formula, data, family="negative_binomial", serial="time").edf)
     assert fits[0] == pytest.approx(fits[1], abs=0.1)
+
+
+def test_the_search_for_a_spread_ends_before_its_weights_overflow():
+    key = zlib.crc32(repr([("design", "four series")]).encode())
+    assert not all(variances.noisy_tail(np.random.default_rng([key, 130]), "four series").values())

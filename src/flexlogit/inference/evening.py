@@ -14,6 +14,7 @@ from flexlogit.fitting.serial import Linearised
 
 _EVIDENT = 0.05
 _MOST_STEPS, _SETTLED = 20, 0.01
+_WIDEST = 10.0  # In the log of a weight. Past it, a few rows are being fitted exactly.
 
 
 def _normal_scores(values: np.ndarray) -> np.ndarray:
@@ -59,6 +60,8 @@ def evened(model: Linearised, fit: Fit, along: np.ndarray) -> Linearised:
         if count * step @ gram[0, 1:] < _SETTLED * sums[-1]:
             break
         slopes += step
+        if np.abs(features @ slopes).max() > _WIDEST:
+            break
     squares = correlation.surprises(times, errors) ** 2
     kurtosis = max(squares.var() / (2 * squares.mean() ** 2 + 1e-290), 1.0)
     if count * np.log(sums[0] / sums[-1]) < kurtosis * special.chdtri(len(along), _EVIDENT):
